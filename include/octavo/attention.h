@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "octavo/error.h"
+#include "octavo/kv_cache.h"
+#include "octavo/tensor.h"
+
+namespace octavo::attention {
+
+/// Quantises new keys and values into the cache: divides by the scale, rounds to nearest even and
+/// saturates.
+///
+/// `k` and `v` are [tokens, kv_heads, head_dim] in BF16, FP16 or FP32. `slots` is int64 [tokens],
+/// each `page × page_size + slot`; a negative one is skipped. All are on the cache's device. A slot
+/// past the cache's end is an error on the CPU; a GPU cannot report it without a wait, and skips
+/// it.
+void append(const KvCache& cache, const TensorView& k, const TensorView& v, const TensorView& slots,
+            Stream stream = {});
+
+/// A ragged batch, in host memory. A decode is a request with one query token.
+struct Batch {
+  /// [requests + 1], from 0: request i owns the query rows [query_offsets[i], query_offsets[i+1]).
+  std::span<const std::int32_t> query_offsets;
+  /// [requests]: the tokens that each request has in the cache, its query tokens included.
+  std::span<const std::int32_t> kv_lengths;
+  /// [requests + 1]: request i's pages are page_ids[page_offsets[i]] to
+  /// page_ids[page_offsets[i+1]].
+  std::span<const std::int32_t> page_offsets;
+  std::span<const std::int32_t> page_ids;
+};
+
+/// The largest batch that `plan` accepts. These fix the workspace's size.
+struct Limits {
+  int max_requests = 4096;
+  int max_query_tokens = 1 << 17;
+  int max_page_ids = 1 << 20;  ///< summed over a batch's requests
+};
+
+enum class Kernels : std::uint8_t {
+  automatic,  ///< the fastest for the cache's device
+  reference,  ///< plain double-precision loops on the CPU, to test against
+};
+
+/// Query token j of q, in a request with kv keys, stands at position kv - q + j.
+struct Options {
+  int num_heads = 0;         ///< query heads: a multiple of the cache's KV heads
+  bool causal = true;        ///< a token sees no key past its position
+  int window = 0;            ///< if positive, a token sees no key at or before `position - window`
+  bool allow_splits = true;  ///< a GPU may share one tile's keys among several thread blocks
+  Kernels kernels = Kernels::automatic;
+  Limits limits = {};
+};
+
+/// What `Attention::plan` decided. Tiles and splits are counted over all KV heads.
+struct Plan {
+  std::string kernels;
+  int requests = 0;
+  int query_tokens = 0;
+  std::int64_t narrow_tiles = 0;  ///< few rows: bound by memory
+  std::int64_t wide_tiles = 0;    ///< many rows: bound by arithmetic
+  std::int64_t splits = 0;        ///< partial results that are merged
+  int workers = 0;                ///< threads or thread blocks that have work
+};
+
+std::ostream& operator<<(std::ostream& out, const Plan& plan);
+
+struct RunOptions {
+  std::optional<float> softmax_scale = {};  ///< positive; 1 / sqrt(head_dim) if unset
+  TensorView lse = {};  ///< optional output: float32 [tokens, heads], the natural log-sum-exp
+  /// Accepts more rows than the plan has tokens, as the buffers of a CUDA graph do. Rows past the
+  /// plan's are neither read nor written.
+  bool allow_padding = false;
+};
+
+class Backend;
+
+/// Attention over a paged cache for any mix of prompt chunks and decodes: plan once a step, then
+/// run once a layer. An instance serves one thread and one stream at a time.
+class Attention {
+ public:
+  /// Allocates the workspace; nothing is allocated on the device after this.
+  Attention(const CacheSpec& spec, const Options& options);
+  Attention(Attention&&) noexcept;
+  Attention& operator=(Attention&&) noexcept;
+  ~Attention();
+
+  /// Validates the batch and balances its work. The batch is copied, in stream order: runs queued
+  /// earlier keep their plan, and later ones follow this one, replays of a captured `run` included.
+  /// If the batch is refused, the previous plan stays.
+  Plan plan(const Batch& batch, Stream stream = {});
+
+  /// out = softmax(scale × q Kᵀ) V. `q` and `out` are [tokens, heads, head_dim], both BF16 or both
+  /// FP16 (or FP32, on the CPU). A row that sees no key gives 0 and an LSE of -inf. Never waits for
+  /// the device, and may be captured in a CUDA graph.
+  void run(const TensorView& q, const KvCache& cache, const TensorView& out,
+           const RunOptions& options = {}, Stream stream = {});
+
+  /// The kernels that run, such as "cpu avx2".
+  std::string kernels() const;
+  /// The GPU memory that this instance holds; 0 on the CPU.
+  std::size_t workspace_bytes() const;
+
+ private:
+  CacheSpec spec_;
+  Options options_;
+  std::optional<int> planned_tokens_;
+  std::unique_ptr<Backend> backend_;
+};
+
+}  // namespace octavo::attention

@@ -1,0 +1,31 @@
+// octavo._core: the private native half of the Python package.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include "device/driver.h"
+#include "module.h"
+#include "octavo/error.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+/// Every other Octavo error reaches Python as the RuntimeError it derives from.
+void translate(const std::exception_ptr& error, void* /*payload*/) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const octavo::InvalidArgument& invalid) {
+    PyErr_SetString(PyExc_ValueError, invalid.what());
+  } catch (const octavo::OutOfMemory& exhausted) {
+    PyErr_SetString(PyExc_MemoryError, exhausted.what());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  nb::register_exception_translator(translate);
+  module.def("built_with_cuda", &octavo::device::built_with_cuda);
+  module.def("cuda_device_count", &octavo::device::cuda_device_count);
+}

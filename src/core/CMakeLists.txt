@@ -1,0 +1,1 @@
+octavo_library(core codec.cpp kv_cache.cpp tensor.cpp)

@@ -1,0 +1,10 @@
+octavo_library(device driver.cpp staging.cpp)
+target_link_libraries(octavo_device PUBLIC octavo::core)
+add_subdirectory(cpu)
+
+if(OCTAVO_WITH_CUDA)
+  target_sources(octavo_device PRIVATE cuda/driver.cpp)
+  target_link_libraries(octavo_device PUBLIC CUDA::cudart_static)
+else()
+  target_sources(octavo_device PRIVATE cuda/stub.cpp)
+endif()

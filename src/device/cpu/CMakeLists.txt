@@ -1,0 +1,1 @@
+target_sources(octavo_device PRIVATE driver.cpp)
