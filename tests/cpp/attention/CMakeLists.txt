@@ -1,0 +1,12 @@
+octavo_test(attention
+  SOURCES
+    problem.cpp conformance.cpp
+    append_test.cpp error_test.cpp mask_test.cpp number_test.cpp sanitize_test.cpp shape_test.cpp
+    state_test.cpp
+  LIBRARIES octavo::attention OpenMP::OpenMP_CXX)
+
+# The run above takes the machine's widest instruction set; these take the narrower ones.
+foreach(isa baseline avx2)
+  add_test(NAME attention_${isa} COMMAND test_attention --gtest_filter=*/cpu)
+  set_tests_properties(attention_${isa} PROPERTIES ENVIRONMENT OCTAVO_CPU_ISA=${isa})
+endforeach()

@@ -1,0 +1,168 @@
+#include "attention/conformance.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/codec.h"
+#include "core/integer.h"
+
+namespace octavo::attention::test {
+namespace {
+
+using testing::AssertionFailure;
+using testing::AssertionResult;
+using testing::AssertionSuccess;
+
+std::string name_row(const Case& c, std::size_t row) {
+  return concat("token ", row / c.heads, ", head ", row % c.heads);
+}
+
+/// Compares the LSE of the planned rows, and checks that the padding rows are still NaN.
+AssertionResult check_lse_and_padding(const Case& c, const Result& actual, const Result& expected,
+                                      float tolerance) {
+  for (std::size_t row = 0; row < expected.lse.size(); ++row) {
+    const float got = actual.lse[row];
+    const float want = expected.lse[row];
+    const bool near =
+        std::isinf(want) ? got == want : std::abs(got - want) <= tolerance + 1e-5F * std::abs(want);
+    if (!near) return AssertionFailure() << name_row(c, row) << ": LSE " << got << ", not " << want;
+  }
+  const auto is_nan = [](float value) { return std::isnan(value); };
+  if (!std::all_of(actual.out.begin() + std::ssize(expected.out), actual.out.end(), is_nan) ||
+      !std::all_of(actual.lse.begin() + std::ssize(expected.lse), actual.lse.end(), is_nan)) {
+    return AssertionFailure() << "a padding row was written";
+  }
+  return AssertionSuccess();
+}
+
+}  // namespace
+
+Case Route::shape(Case c) const {
+  c.requests = {{rows / (c.heads / c.kv_heads), split ? 2051 : 149}};
+  c.allow_splits = split;
+  return c;
+}
+
+Result reference_result(Case c) {
+  c.q = [q = c.q, dtype = c.query](const Element& element) {
+    return visit_float(dtype, [&]<class T>(T) { return float(narrow_to<T>(q(element))); });
+  };
+  c.query = DType::f32;
+  c.page_size = 32;
+  c.layout = Layout::nhd;
+  c.strided = false;
+  c.min_pages = c.padding_rows = 0;
+
+  const auto host = device::open(Device::cpu());
+  const Problem problem(*host, c);
+  Options options = c.options();
+  options.kernels = Kernels::reference;
+  Attention attention(problem.cache().spec(), options);
+  attention.plan(problem.table().batch());
+  problem.run(attention);
+  return problem.take_result();
+}
+
+Case counting(Case c) {
+  c.q = constant(0);
+  c.v = [dim = c.head_dim](const Element& e) { return e.token % dim == e.channel ? 1.0F : 0.0F; };
+  return c;
+}
+
+Result counted_result(const Case& c) {
+  Result result;
+  for (const Request& request : c.requests) {
+    for (int position = request.keys - request.queries; position < request.keys; ++position) {
+      const int begin = c.window > 0 ? std::max(0, position + 1 - c.window) : 0;
+      const int end = c.causal ? std::max(0, position + 1) : request.keys;
+      const auto seen = static_cast<float>(end - begin);
+      for (int head = 0; head < c.heads; ++head) {
+        for (int channel = 0; channel < c.head_dim; ++channel) {
+          const int count =
+              ceil_div(end - channel, c.head_dim) - ceil_div(begin - channel, c.head_dim);
+          result.out.push_back(count > 0 ? static_cast<float>(count) / seen : 0);
+        }
+        result.lse.push_back(std::log(seen));
+      }
+    }
+  }
+  return result;
+}
+
+AssertionResult is_close(const Case& c, const Result& actual, const Result& expected) {
+  double total_error = 0;  // sums of squares
+  double total_size = 0;
+  for (std::size_t row = 0; row < expected.lse.size(); ++row) {
+    double error = 0;
+    double size = 0;
+    for (std::size_t i = row * c.head_dim; i < (row + 1) * c.head_dim; ++i) {
+      error += std::pow(double{actual.out[i]} - expected.out[i], 2);
+      size += std::pow(double{expected.out[i]}, 2);
+    }
+    if (!(std::sqrt(error) <= 0.01 * std::sqrt(size))) {
+      return AssertionFailure() << name_row(c, row) << ": error " << std::sqrt(error / size);
+    }
+    total_error += error;
+    total_size += size;
+  }
+  if (std::sqrt(total_error) > 0.004 * std::sqrt(total_size)) {
+    return AssertionFailure() << "error " << std::sqrt(total_error / total_size);
+  }
+  return check_lse_and_padding(c, actual, expected, 0.01F);
+}
+
+AssertionResult is_exact(const Case& c, const Result& actual, const Result& expected,
+                         float tolerance) {
+  for (std::size_t i = 0; i < expected.out.size(); ++i) {
+    if (!(std::abs(actual.out[i] - expected.out[i]) <= tolerance * std::abs(expected.out[i]))) {
+      return AssertionFailure() << name_row(c, i / c.head_dim) << ", channel " << i % c.head_dim
+                                << ": " << actual.out[i] << ", not " << expected.out[i];
+    }
+  }
+  return check_lse_and_padding(c, actual, expected, 1e-4F);
+}
+
+void Conformance::SetUp() {
+  const bool cuda = GetParam() == "cuda";
+  if (cuda && device::cuda_device_count() == 0) GTEST_SKIP() << "there is no CUDA device";
+  driver_ = device::open(cuda ? Device::cuda() : Device::cpu());
+}
+
+Attention Conformance::make_attention(const CacheSpec& spec, Options options) const {
+  options.kernels = GetParam() == "reference" ? Kernels::reference : Kernels::automatic;
+  return {spec, options};
+}
+
+Result Conformance::solve(const Case& c, const Route* route) const {
+  const Problem problem(driver(), c);
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  const Plan plan = attention.plan(problem.table().batch());
+  if (route != nullptr && on_gpu()) {
+    EXPECT_EQ(plan.narrow_tiles > 0, route->rows <= 16) << plan;
+    EXPECT_EQ(plan.wide_tiles > 0, route->rows > 16) << plan;
+    EXPECT_EQ(plan.splits > 0, route->split) << plan;
+  }
+  if (!c.allow_splits) {
+    EXPECT_EQ(plan.splits, 0) << plan;
+  }
+  problem.run(attention);
+  return problem.take_result();
+}
+
+void Conformance::expect_reference(const Case& c, const Route* route) const {
+  EXPECT_TRUE(is_close(c, solve(c, route), reference_result(c)));
+}
+
+void Conformance::expect_reference_on_every_route(const Case& c) const {
+  for (const Route& route : routes) {
+    SCOPED_TRACE(route.name);
+    expect_reference(route.shape(c), &route);
+  }
+}
+
+void Conformance::expect_counts(const Case& c) const {
+  const float rounding = c.query == DType::bf16 ? 0x1p-8F : 0x1p-10F;
+  EXPECT_TRUE(is_exact(c, solve(counting(c)), counted_result(c), rounding));
+}
+
+}  // namespace octavo::attention::test

@@ -1,0 +1,194 @@
+// Bad arguments are refused with a message that names them.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "attention/conformance.h"
+
+namespace octavo::attention::test {
+namespace {
+
+OCTAVO_CONFORMANCE_SUITE(Errors);
+
+/// A way to spoil valid arguments, and a part of the message that it must bring.
+template <class Arguments>
+struct Fault {
+  const char* message;
+  void (*spoil)(Arguments&);
+};
+
+template <class Arguments>
+void expect_refusals(const Arguments& valid, const std::function<void(const Arguments&)>& call,
+                     std::initializer_list<Fault<Arguments>> faults) {
+  call(valid);
+  for (const Fault<Arguments>& fault : faults) {
+    Arguments spoiled = valid;
+    fault.spoil(spoiled);
+    try {
+      call(spoiled);
+      ADD_FAILURE() << "accepted, instead of: " << fault.message;
+    } catch (const InvalidArgument& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr(fault.message));
+    }
+  }
+}
+
+/// 21 tokens and 4/2 heads of size 64, on 5 + 3 of 11 pages.
+Case small_case() { return {.requests = {{1, 70}, {20, 33}}, .per_head_scales = true}; }
+
+struct Construction {
+  CacheSpec spec;
+  Options options;
+};
+
+TEST_P(Errors, Options) {
+  const Construction valid{{driver().device(), DType::e4m3, 8, 16, 2, 64}, {.num_heads = 4}};
+  expect_refusals<Construction>(
+      valid, [&](const Construction& a) { make_attention(a.spec, a.options); },
+      {{"8-bit or 16-bit format", [](auto& a) { a.spec.dtype = DType::f32; }},
+       {"no empty axis", [](auto& a) { a.spec.page_size = 0; }},
+       {"no empty axis", [](auto& a) { a.spec.num_kv_heads = 0; }},
+       {"num_heads is 0", [](auto& a) { a.options.num_heads = 0; }},
+       {"num_heads is 3", [](auto& a) { a.options.num_heads = 3; }},
+       {"window is -1", [](auto& a) { a.options.window = -1; }},
+       {"must be positive", [](auto& a) { a.options.limits.max_page_ids = 0; }},
+       {"4 heads allow at most", [](auto& a) { a.options.limits.max_query_tokens = 1 << 29; }}});
+}
+
+TEST(ErrorsWithoutDevice, ReferenceKernelsNeedAHostCache) {
+  const CacheSpec spec{Device::cuda(), DType::e4m3, 8, 16, 2, 64};
+  EXPECT_THROW(Attention(spec, {.num_heads = 4, .kernels = Kernels::reference}), InvalidArgument);
+}
+
+TEST_P(Errors, Metadata) {
+  const Problem problem(driver(), small_case());
+  Attention attention = make_attention(
+      problem.cache().spec(),
+      {.num_heads = 4, .limits = {.max_requests = 2, .max_query_tokens = 21, .max_page_ids = 8}});
+  expect_refusals<PageTable>(
+      problem.table(), [&](const PageTable& t) { attention.plan(t.batch()); },
+      {{"request 1 names page -1", [](auto& t) { t.page_ids[7] = -1; }},
+       {"request 0 names page 11, but the cache has 11 pages", [](auto& t) { t.page_ids[0] = 11; }},
+       {"has 49 keys, but its 3 pages hold only 48", [](auto& t) { t.kv_lengths[1] = 49; }},
+       {"kv length of -1", [](auto& t) { t.kv_lengths[0] = -1; }},
+       {"query_offsets fall from 22 to 21", [](auto& t) { t.query_offsets[1] = 22; }},
+       {"query_offsets start at 1", [](auto& t) { t.query_offsets[0] = 1; }},
+       {"page_offsets fall from 9 to 8", [](auto& t) { t.page_offsets[1] = 9; }},
+       {"page_offsets start at -1", [](auto& t) { t.page_offsets[0] = -1; }},
+       {"need 3 query_offsets, but there are 0", [](auto& t) { t.query_offsets.clear(); }},
+       {"need 3 page_offsets, but there are 2", [](auto& t) { t.page_offsets.pop_back(); }},
+       {"end at 8, but there are 7 page_ids", [](auto& t) { t.page_ids.resize(7); }},
+       {"max_query_tokens is 21", [](auto& t) { t.query_offsets[2] = 22; }},
+       {"max_page_ids is 8", [](auto& t) { t.page_offsets[2] = 9; }},
+       {"max_requests is 2", [](auto& t) {
+          t = {{0, 0, 0, 0}, {0, 0, 0}, {0, 0, 0, 0}, {}};
+        }}});
+}
+
+TEST_P(Errors, PagesPastTheLastKeyMayHoldAnything) {
+  const Case c{.requests = {{20, 33}}};
+  const Problem problem(driver(), c);
+  PageTable table = problem.table();
+  table.page_offsets[1] = 5;
+  table.page_ids[3] = -1;
+  table.page_ids[4] = 1 << 30;
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  attention.plan(table.batch());
+  problem.run(attention);
+  EXPECT_TRUE(is_close(c, problem.take_result(), reference_result(c)));
+}
+
+TEST_P(Errors, Cache) {
+  const Problem problem(driver(), small_case());
+  expect_refusals<KvCache>(
+      problem.cache(), [](const KvCache& c) { c.spec(); },
+      {{"k must be [pages, slots", [](auto& c) { c.k = c.k.select(0, 0); }},
+       {"but v is fp8_e5m2", [](auto& c) { c.v.dtype = DType::e5m2; }},
+       {"but v is fp8_e4m3[10, ", [](auto& c) { c.v.shape[0] = 10; }},
+       {"but it is float32", [](auto& c) { c.k.dtype = c.v.dtype = DType::f32; }},
+       {"every axis needs", [](auto& c) { c.k.shape[1] = c.v.shape[1] = 0; }},
+       {"the same strides", [](auto& c) { c.v.strides[1] *= 2; }},
+       {"head_dim must be contiguous", [](auto& c) { c.k.strides[3] = c.v.strides[3] = 2; }},
+       {"has no data", [](auto& c) { c.v.data = nullptr; }},
+       {"k_scale is 0", [](auto& c) { c.k_scale.value = 0; }},
+       {"v_scale is nan", [](auto& c) { c.v_scale.value = std::nanf(""); }},
+       {"k_scale must be float32[2]", [](auto& c) { c.k_scale.per_head.shape[0] = 1; }}});
+}
+
+TEST(ErrorsWithoutDevice, PerHeadScalesArePositive) {
+  const auto host = device::open(Device::cpu());
+  const Problem problem(*host, small_case());
+  *problem.cache().v_scale.per_head.slice(0, 1, 1).as<float>() = -2;
+  EXPECT_THAT([&] { problem.cache().spec(); }, testing::ThrowsMessage<InvalidArgument>(
+                                                   testing::HasSubstr("v_scale of head 1 is -2")));
+}
+
+struct RunArguments {
+  TensorView q;
+  KvCache cache;
+  TensorView out;
+  RunOptions options;
+
+  void set_rows(int rows) { q.shape[0] = out.shape[0] = options.lse.shape[0] = rows; }
+};
+
+TEST_P(Errors, Run) {
+  const Problem problem(driver(), small_case());
+  Attention attention = make_attention(problem.cache().spec(), {.num_heads = 4});
+  EXPECT_THAT([&] { problem.run(attention); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("call plan first")));
+  attention.plan(problem.table().batch());
+
+  const RunArguments valid{problem.q(), problem.cache(), problem.out(), problem.run_options()};
+  const auto run = [&](const RunArguments& a) { attention.run(a.q, a.cache, a.out, a.options); };
+  expect_refusals<RunArguments>(
+      valid, run,
+      {{"q has 20 tokens, but the plan's query_offsets end at 21", [](auto& a) { a.set_rows(20); }},
+       {"set allow_padding", [](auto& a) { a.set_rows(22); }},
+       {"but the plan is for", [](auto& a) { a.cache.k.dtype = a.cache.v.dtype = DType::e5m2; }},
+       {"q must be [tokens, 4, 64]", [](auto& a) { a.q.shape[1] = 2; }},
+       {"on cuda:7", [](auto& a) { a.q.device = Device::cuda(7); }},
+       {"q must be bfloat16, float16 or float32", [](auto& a) { a.q.dtype = DType::e4m3; }},
+       {"q has no data", [](auto& a) { a.q.data = nullptr; }},
+       {"head_dim of out must be contiguous", [](auto& a) { a.out.strides[2] = 2; }},
+       {"but out is float16", [](auto& a) { a.out.dtype = DType::f16; }},
+       {"but out is bfloat16[20, ", [](auto& a) { a.out.shape[0] = 20; }},
+       {"softmax_scale is -1", [](auto& a) { a.options.softmax_scale = -1.0F; }},
+       {"lse must be float32[21, 4]", [](auto& a) { a.options.lse.dtype = DType::bf16; }},
+       {"lse has no data", [](auto& a) { a.options.lse.data = nullptr; }}});
+  if (on_gpu()) {
+    expect_refusals<RunArguments>(
+        valid, run,
+        {{"16", [](auto& a) { a.q.data = a.q.slice(2, 1, 1).data; }},
+         {"16", [](auto& a) { a.out.strides[0] -= 1; }},
+         {"16", [](auto& a) { a.cache.v.data = a.cache.v.slice(3, 8, 1).data; }},
+         {"16", [](auto& a) { a.cache.k.strides[1] = a.cache.v.strides[1] -= 8; }}});
+  }
+  driver().synchronize({});
+}
+
+struct AppendArguments {
+  TensorView k;
+  TensorView v;
+  TensorView slots;
+};
+
+TEST_P(Errors, Append) {
+  const Problem problem(driver(), small_case());
+  const Mirror rows(driver(), DType::bf16, {3, 2, 64});
+  const Mirror slots(driver(), DType::i64, {3});  // every slot is -1
+  expect_refusals<AppendArguments>(
+      {rows.resident, rows.resident, slots.resident},
+      [&](const AppendArguments& a) { append(problem.cache(), a.k, a.v, a.slots); },
+      {{"k must be [tokens, 2, 64]", [](auto& a) { a.k.shape[2] = 32; }},
+       {"v must be bfloat16, float16 or float32", [](auto& a) { a.v.dtype = DType::i32; }},
+       {"but v is float16", [](auto& a) { a.v.dtype = DType::f16; }},
+       {"slots must be int64[3]", [](auto& a) { a.slots.dtype = DType::i32; }},
+       {"slots must be int64[3]", [](auto& a) { a.slots.shape[0] = 2; }},
+       {"slots has no data", [](auto& a) { a.slots.data = nullptr; }}});
+  driver().synchronize({});
+}
+
+}  // namespace
+}  // namespace octavo::attention::test

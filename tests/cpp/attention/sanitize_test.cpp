@@ -1,0 +1,46 @@
+// Small cases that reach every GPU kernel. With `SanitizeAppend`, they are the subset to run under
+// compute-sanitizer: --gtest_filter='Sanitize*cuda'.
+
+#include <algorithm>
+
+#include "attention/conformance.h"
+#include "core/check.h"
+
+namespace octavo::attention::test {
+namespace {
+
+OCTAVO_CONFORMANCE_SUITE(Sanitize);
+
+TEST_P(Sanitize, EveryVariantOnEveryRoute) {
+  for (const int head_dim : {64, 128, 256}) {
+    for (const DType cache : cache_formats) {
+      SCOPED_TRACE(concat(cache, ", head size ", head_dim));
+      expect_reference_on_every_route(
+          {.heads = 2, .kv_heads = 1, .head_dim = head_dim, .cache = cache});
+    }
+  }
+}
+
+TEST_P(Sanitize, MixedBatchInSeveralOrders) {
+  Case c{.requests = {{1, 17}, {33, 33}, {1, 4097}, {128, 1000}, {1, 1}},
+         .heads = 2,
+         .kv_heads = 1,
+         .head_dim = 128};
+  for (int order = 0; order < 3; ++order) {
+    SCOPED_TRACE(concat("order ", order));
+    expect_reference(c);
+    std::rotate(c.requests.begin(), c.requests.begin() + 2 + order, c.requests.end());
+    std::swap(c.requests[1], c.requests[4]);
+  }
+}
+
+TEST_P(Sanitize, PaddedHeadWithWindowAndEmptyRows) {
+  expect_reference({.requests = {{1, 0}, {40, 7}, {0, 40}, {2, 300}, {20, 200}},
+                    .head_dim = 80,
+                    .window = 70,
+                    .page_size = 3,
+                    .padding_rows = 2});
+}
+
+}  // namespace
+}  // namespace octavo::attention::test
