@@ -4,9 +4,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  bindings/attention.cpp
+  bindings/bench.cpp
   bindings/module.cpp
+  bindings/tensor.cpp
 )
-target_link_libraries(_core PRIVATE octavo::attention)
+target_link_libraries(_core PRIVATE octavo::attention octavo::bench)
+target_compile_definitions(_core PRIVATE OCTAVO_VERSION="${PROJECT_VERSION}")
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION octavo)

@@ -1,0 +1,166 @@
+// octavo._core.attention: what `octavo.attention` wraps. Streams cross as integers.
+
+#include "octavo/attention.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <bit>
+#include <mutex>
+
+#include "core/check.h"
+#include "module.h"
+#include "tensor.h"
+
+namespace octavo::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using attention::Plan;
+
+Stream stream_at(std::uintptr_t address) { return {std::bit_cast<void*>(address)}; }
+
+/// A `KvCache` that keeps its arrays alive.
+class BorrowedCache {
+ public:
+  BorrowedCache(nb::handle k, nb::handle v, bool head_major, nb::handle k_scale, nb::handle v_scale,
+                const std::optional<std::string>& dtype) {
+    const auto holds = dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt;
+    view_.k = borrow(k, "kv_cache: k", Access::write, holds);
+    view_.v = borrow(v, "kv_cache: v", Access::write, holds);
+    if (head_major) {
+      require(view_.k.rank == 4 && view_.v.rank == 4, "kv_cache: HND means [pages, kv_heads, ",
+              "slots, head_dim], but k is ", view_.k, " and v is ", view_.v);
+      view_.k = view_.k.transpose(1, 2);
+      view_.v = view_.v.transpose(1, 2);
+    }
+    view_.k_scale = borrow_scale(k_scale, "kv_cache: k_scale");
+    view_.v_scale = borrow_scale(v_scale, "kv_cache: v_scale");
+    spec_ = view_.spec();
+  }
+
+  const KvCache& view() const { return view_; }
+  const CacheSpec& spec() const { return spec_; }
+
+ private:
+  TensorView borrow(nb::handle array, const char* name, Access access, std::optional<DType> holds) {
+    return arrays_.emplace_back(array, name, access, holds);
+  }
+
+  Scale borrow_scale(nb::handle scale, const char* name) {
+    if (nb::isinstance<nb::float_>(scale)) return {.value = nb::cast<float>(scale)};
+    TensorView heads = borrow(scale, name, Access::read, {});
+    if (heads.rank == 1 && heads.shape[0] == 1) {  // one scale for all heads, read on the device
+      heads.shape[0] = view_.k.shape[2];
+      heads.strides[0] = 0;
+    }
+    return {.per_head = heads};
+  }
+
+  std::vector<BorrowedTensor> arrays_;
+  KvCache view_;
+  CacheSpec spec_;
+};
+
+void append(const BorrowedCache& cache, nb::handle k, nb::handle v, nb::handle slots,
+            std::uintptr_t stream) {
+  const BorrowedTensor keys(k, "attention.append: k", Access::read);
+  const BorrowedTensor values(v, "attention.append: v", Access::read);
+  const BorrowedTensor places(slots, "attention.append: slots", Access::read);
+  const nb::gil_scoped_release unlocked;
+  attention::append(cache.view(), keys, values, places, stream_at(stream));
+}
+
+/// Calls run without the GIL, so a lock keeps one thread's `plan` out of another's `run`.
+class LockedAttention {
+ public:
+  LockedAttention(const BorrowedCache& cache, int num_heads, bool causal, int window,
+                  bool allow_splits, bool reference, int max_requests, int max_query_tokens,
+                  int max_page_ids)
+      : attention_(cache.spec(), {.num_heads = num_heads,
+                                  .causal = causal,
+                                  .window = window,
+                                  .allow_splits = allow_splits,
+                                  .kernels = reference ? attention::Kernels::reference
+                                                       : attention::Kernels::automatic,
+                                  .limits = {max_requests, max_query_tokens, max_page_ids}}) {}
+
+  Plan plan(nb::handle query_offsets, nb::handle kv_lengths, nb::handle page_offsets,
+            nb::handle page_ids, std::uintptr_t stream) {
+    const auto queries = copy_indices(query_offsets, "attention.plan: query_offsets");
+    const auto lengths = copy_indices(kv_lengths, "attention.plan: kv_lengths");
+    const auto pages = copy_indices(page_offsets, "attention.plan: page_offsets");
+    const auto ids = copy_indices(page_ids, "attention.plan: page_ids");
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(mutex_);
+    return attention_.plan({queries, lengths, pages, ids}, stream_at(stream));
+  }
+
+  void run(nb::handle q, const BorrowedCache& cache, nb::handle out, nb::handle lse,
+           std::optional<float> softmax_scale, bool allow_padding, std::uintptr_t stream) {
+    const BorrowedTensor queries(q, "attention.run: q", Access::read);
+    const BorrowedTensor output(out, "attention.run: out", Access::write);
+    const BorrowedTensor sums =
+        lse.is_none() ? BorrowedTensor() : BorrowedTensor(lse, "attention.run: lse", Access::write);
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(mutex_);
+    attention_.run(queries, cache.view(), output,
+                   {.softmax_scale = softmax_scale, .lse = sums, .allow_padding = allow_padding},
+                   stream_at(stream));
+  }
+
+  std::string kernels() const { return attention_.kernels(); }
+  std::size_t workspace_bytes() const { return attention_.workspace_bytes(); }
+
+ private:
+  std::mutex mutex_;
+  attention::Attention attention_;
+};
+
+}  // namespace
+
+void bind_attention(nb::module_ module) {
+  const attention::Limits limits;
+  module.attr("MAX_REQUESTS") = limits.max_requests;
+  module.attr("MAX_QUERY_TOKENS") = limits.max_query_tokens;
+  module.attr("MAX_PAGE_IDS") = limits.max_page_ids;
+
+  nb::class_<BorrowedCache>(module, "KvCache")
+      .def(nb::init<nb::handle, nb::handle, bool, nb::handle, nb::handle,
+                    const std::optional<std::string>&>(),
+           "k"_a.none(), "v"_a.none(), "head_major"_a, "k_scale"_a.none(), "v_scale"_a.none(),
+           "dtype"_a.none())
+      .def_prop_ro("cuda_index",
+                   [](const BorrowedCache& cache) {
+                     const Device device = cache.spec().device;
+                     return device.is_cuda() ? std::optional(device.index) : std::nullopt;
+                   })
+      .def("__str__", [](const BorrowedCache& cache) { return concat(cache.spec()); });
+
+  module.def("append", &append, "cache"_a, "k"_a.none(), "v"_a.none(), "slots"_a.none(),
+             "stream"_a);
+
+  nb::class_<Plan>(module, "Plan", "What `Attention.plan` decided, over all KV heads.")
+      .def_ro("kernels", &Plan::kernels)
+      .def_ro("requests", &Plan::requests)
+      .def_ro("query_tokens", &Plan::query_tokens)
+      .def_ro("narrow_tiles", &Plan::narrow_tiles, "Tiles of few rows: bound by memory.")
+      .def_ro("wide_tiles", &Plan::wide_tiles, "Tiles of many rows: bound by arithmetic.")
+      .def_ro("splits", &Plan::splits, "Partial results that are merged.")
+      .def_ro("workers", &Plan::workers, "Threads or thread blocks that have work.")
+      .def("__repr__", [](const Plan& plan) { return concat("Plan(", plan, ")"); });
+
+  nb::class_<LockedAttention>(module, "Attention")
+      .def(nb::init<const BorrowedCache&, int, bool, int, bool, bool, int, int, int>(), "cache"_a,
+           "num_heads"_a, "causal"_a, "window"_a, "allow_splits"_a, "reference"_a, "max_requests"_a,
+           "max_query_tokens"_a, "max_page_ids"_a)
+      .def("plan", &LockedAttention::plan, "query_offsets"_a.none(), "kv_lengths"_a.none(),
+           "page_offsets"_a.none(), "page_ids"_a.none(), "stream"_a)
+      .def("run", &LockedAttention::run, "q"_a.none(), "cache"_a, "out"_a, "lse"_a.none(),
+           "softmax_scale"_a.none(), "allow_padding"_a, "stream"_a)
+      .def_prop_ro("kernels", &LockedAttention::kernels)
+      .def_prop_ro("workspace_bytes", &LockedAttention::workspace_bytes);
+}
+
+}  // namespace octavo::python

@@ -1,0 +1,124 @@
+"""`octavo bench attention`: the time and the error of one attention call, for each workload."""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from octavo import __version__
+from octavo._core import bench as native
+from octavo._device import choose_device
+from octavo.bench._attention_workloads import BUILT_IN, Workload, read_workloads
+
+__all__ = ["add_arguments", "run"]
+
+_REPORT_VERSION = 1
+_CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16")
+_COLUMNS = f"{'time (us)':>12}{'TB/s':>8}{'TFLOP/s':>10}{'error':>8}{'plan (us)':>11}{'runs':>9}"
+_LEGEND = """\
+time   one call without planning: the median replay, divided by the caches it runs over
+error  relative L2 against the reference kernels, on a seeded sample of query tokens
+runs   caches x replays"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workloads", type=Path, metavar="FILE", help="JSON workloads, instead of the built-in")
+    add("--json", type=Path, metavar="OUT", help="also write the results to this file")
+    add("--only", nargs="+", metavar="NAME", help="workloads to run; 'decode-*' is a pattern")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
+    add("--kv-cache-dtype", choices=_CACHE_DTYPES, default="fp8", help="default: fp8 (e4m3)")
+    add("--head-dim", type=_size, default=128, metavar="N", help="head size (default: 128)")
+    add("--page-size", type=_size, default=16, metavar="N", help="tokens a page (default: 16)")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if a workload's output is not finite, and 0 otherwise."""
+    workloads = _select(read_workloads(args.workloads) if args.workloads else BUILT_IN, args.only)
+    cuda = choose_device(args.device) == "cuda"
+    report: dict[str, Any] = {
+        "version": _REPORT_VERSION,
+        "octavo": __version__,
+        "device": native.device_name(cuda),
+        "kv_cache_dtype": "fp8_e4m3" if args.kv_cache_dtype == "fp8" else args.kv_cache_dtype,
+        "head_dim": args.head_dim,
+        "page_size": args.page_size,
+        "results": [],
+    }
+    _save(report, args.json)  # a path that cannot be written fails before the wait
+
+    width = max(len("workload"), *(len(workload.name) for workload in workloads))
+    for workload in workloads:
+        result = _measure(workload, report["kv_cache_dtype"], args.head_dim, args.page_size, cuda)
+        if not report["results"]:
+            print(
+                f"{report['device']}; {result['kernels']} kernels; {report['kv_cache_dtype']} "
+                f"cache, head size {args.head_dim}, {args.page_size}-token pages\n\n"
+                f"{'workload':<{width}}{_COLUMNS}"
+            )
+        print(f"{workload.name:<{width}}{_format(result)}", flush=True)
+        report["results"].append(result)
+        _save(report, args.json)  # an interrupted run keeps what it measured
+    print(f"\n{_LEGEND}")
+    return int(any(result["error"] is None for result in report["results"]))
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 2**20:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^20")
+    return int(text)
+
+
+def _select(workloads: Sequence[Workload], patterns: list[str] | None) -> Sequence[Workload]:
+    if patterns is None:
+        return workloads
+    for pattern in patterns:
+        if not any(fnmatchcase(workload.name, pattern) for workload in workloads):
+            names = ", ".join(workload.name for workload in workloads)
+            raise ValueError(f"bench: no workload matches {pattern!r}; there are {names}")
+    return [w for w in workloads if any(fnmatchcase(w.name, pattern) for pattern in patterns)]
+
+
+def _measure(
+    workload: Workload, cache_dtype: str, head_dim: int, page_size: int, cuda: bool
+) -> dict[str, Any]:
+    measured = native.measure_attention(
+        workload.requests, workload.heads, workload.kv_heads, head_dim, page_size, cache_dtype, cuda
+    )
+    moved = workload.bytes_moved(head_dim, 1 if cache_dtype.startswith("fp8") else 2)
+    return {
+        "name": workload.name,
+        "heads": [workload.heads, workload.kv_heads],
+        "requests": workload.requests,
+        "kernels": measured.kernels,
+        "plan": measured.plan,
+        "time_us": measured.run_seconds * 1e6,
+        "plan_us": measured.plan_seconds * 1e6,
+        "tb_per_s": moved / measured.run_seconds / 1e12,
+        "tflop_per_s": workload.flops(head_dim) / measured.run_seconds / 1e12,
+        "error": measured.error if math.isfinite(measured.error) else None,
+        "error_tokens": measured.error_tokens,
+        "caches": measured.caches,
+        "replays": measured.replays,
+    }
+
+
+def _format(result: dict[str, Any]) -> str:
+    error = "NaN" if result["error"] is None else f"{result['error']:.2%}"
+    runs = f"{result['caches']} x {result['replays']}"
+    return (
+        f"{result['time_us']:>12.1f}{result['tb_per_s']:>8.3f}{result['tflop_per_s']:>10.3f}"
+        f"{error:>8}{result['plan_us']:>11.1f}{runs:>9}"
+    )
+
+
+def _save(report: dict[str, Any], path: Path | None) -> None:
+    if path is None:
+        return
+    try:
+        path.write_text(json.dumps(report, indent=2) + "\n")
+    except OSError as error:
+        raise ValueError(f"bench: cannot write {path}: {error.strerror}") from None
