@@ -8,5 +8,6 @@ octavo_test(attention
 # The run above takes the machine's widest instruction set; these take the narrower ones.
 foreach(isa baseline avx2)
   add_test(NAME attention_${isa} COMMAND test_attention --gtest_filter=*/cpu)
-  set_tests_properties(attention_${isa} PROPERTIES ENVIRONMENT OCTAVO_CPU_ISA=${isa})
+  set_tests_properties(attention_${isa} PROPERTIES
+    ENVIRONMENT OCTAVO_CPU_ISA=${isa} SKIP_REGULAR_EXPRESSION "this CPU only goes up to")
 endforeach()
