@@ -143,6 +143,9 @@ class Info:
     @property
     def weight_bytes(self) -> int: ...
     @property
+    def activation_bytes(self) -> int:
+        """All other device memory."""
+    @property
     def max_num_batched_tokens(self) -> int: ...
 
 @final

@@ -1,0 +1,49 @@
+#include "engine/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/check.h"
+
+namespace octavo::engine {
+
+int EngineConfig::token_budget() const {
+  const int usual = device.is_cuda() ? 8192 : 512;
+  return max_num_batched_tokens.value_or(enable_chunked_prefill ? usual
+                                                                : std::max(usual, max_model_len));
+}
+
+int EngineConfig::max_running() const { return std::min(max_num_seqs, token_budget()); }
+
+void validate(const EngineConfig& config, const model::ModelConfig& model) {
+  constexpr int max_size = 1 << 24;
+  const std::pair<const char*, int> sizes[] = {{"max_model_len", config.max_model_len},
+                                               {"max_num_batched_tokens", config.token_budget()},
+                                               {"max_num_seqs", config.max_num_seqs},
+                                               {"block_size", config.page_size}};
+  for (const auto& [name, size] : sizes) {
+    require(size > 0 && size <= max_size, "engine: ", name, " is ", size, ", outside 1 to 2^24");
+  }
+  require(config.num_pages.value_or(1) > 0, "engine: num_gpu_blocks_override is ",
+          config.num_pages.value_or(1), ", but it must be positive");
+  require(config.gpu_memory_utilization > 0 && config.gpu_memory_utilization <= 1,
+          "engine: gpu_memory_utilization is ", config.gpu_memory_utilization, ", outside (0, 1]");
+  require(config.enable_chunked_prefill || config.token_budget() >= config.max_model_len,
+          "engine: without chunked prefill a prompt runs in one step, so raise ",
+          "max_num_batched_tokens (", config.token_budget(), ") to max_model_len (",
+          config.max_model_len, "), or leave it unset");
+
+  require(std::ssize(config.cache_formats) == model.num_layers, "engine: there are ",
+          config.cache_formats.size(), " cache formats for ", model.num_layers, " layers");
+  for (const model::CacheFormat& format : config.cache_formats) {
+    require(size_of(format.dtype) <= 2, "engine: the cache cannot be ", format.dtype,
+            "; use fp8_e4m3, fp8_e5m2, bfloat16 or float16");
+    for (const float scale : {format.k_scale, format.v_scale}) {
+      require(std::isfinite(scale) && scale > 0, "engine: a KV scale is ", scale,
+              ", but it must be positive and finite");
+    }
+  }
+}
+
+}  // namespace octavo::engine

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/prefix_cache.h"
+#include "model/cache.h"
+#include "model/config.h"
+
+namespace octavo::engine {
+
+/// The options have vLLM's meanings.
+struct EngineConfig {
+  Device device = {};
+  std::vector<model::CacheFormat> cache_formats = {};  ///< [layers]
+  int max_model_len = 0;
+  std::optional<int> max_num_batched_tokens = {};  ///< see `token_budget`
+  int max_num_seqs = 256;
+  bool enable_chunked_prefill = true;
+  bool enable_prefix_caching = true;
+  int page_size = 16;
+  std::optional<int> num_pages = {};  ///< as many as memory allows, if unset
+  /// The share of a GPU's total memory, or of the host's available memory, to use at most.
+  double gpu_memory_utilization = 0.9;
+  PrefixHash prefix_hash = hash_page;
+
+  /// The most tokens in a step: `max_num_batched_tokens`, or a default that suits the device.
+  int token_budget() const;
+  /// The most requests that run at once. Each needs a token of every step's budget.
+  int max_running() const;
+};
+
+/// Throws `InvalidArgument`, naming the option, unless `config` can run `model`.
+void validate(const EngineConfig& config, const model::ModelConfig& model);
+
+}  // namespace octavo::engine

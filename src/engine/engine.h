@@ -1,0 +1,56 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "engine/config.h"
+#include "engine/event.h"
+#include "engine/mailbox.h"
+#include "engine/runner.h"
+#include "engine/submission.h"
+#include "model/weights.h"
+
+namespace octavo::engine {
+
+/// Generates tokens on a thread of its own. Any thread may call any method, and none waits for a
+/// running step. Once the engine has failed or is closed, `add` and `poll` throw an `Error`.
+class Engine {
+ public:
+  /// Returns once the model is loaded, with random weights if `checkpoint` is null. Meanwhile it
+  /// calls `while_loading` often, on this thread; an exception from that stops the loading.
+  Engine(const model::ModelConfig& model, const EngineConfig& config,
+         const model::Checkpoint* checkpoint, const std::function<void()>& while_loading = {});
+  ~Engine() { close(); }
+
+  /// Queues all of them, or throws `InvalidArgument` and queues none.
+  void add(std::vector<Submission> submissions);
+  /// Ends each with `FinishReason::abort`, unless it ends by itself first. Ignores unknown ids.
+  void abort(std::span<const RequestId> ids) { mailbox_.abort(ids); }
+  /// Every event since the last call, after waiting up to `timeout` for the first.
+  std::vector<Event> poll(std::chrono::duration<double> timeout) { return mailbox_.poll(timeout); }
+
+  const Info& info() const { return info_; }
+  Stats stats() const { return mailbox_.stats(); }
+
+  /// Drops every request, stops the thread at the next layer, and frees the device's memory.
+  void close();
+
+ private:
+  /// The whole life of the thread. It loads the model too, so that only one thread ever uses the
+  /// device, and there is only one pool of OpenMP workers.
+  void work(const model::ModelConfig& model, const EngineConfig& config,
+            const model::Checkpoint* checkpoint, std::promise<Info> loaded);
+
+  Mailbox mailbox_;
+  Info info_;
+  RequestLimits limits_;
+  std::once_flag joined_;
+  std::thread thread_;
+};
+
+}  // namespace octavo::engine

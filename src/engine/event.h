@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/submission.h"
+
+namespace octavo::engine {
+
+/// One position, under the model's own distribution: before penalties and temperature.
+struct Logprobs {
+  std::int32_t token = 0;
+  float logprob = 0;
+  int rank = 0;                                          ///< 1 for the likeliest token
+  std::vector<std::pair<std::int32_t, float>> top = {};  ///< likeliest first
+
+  friend bool operator==(const Logprobs&, const Logprobs&) = default;
+};
+
+enum class FinishReason : std::uint8_t { stop, length, abort, error };
+
+/// One new token of a request, or its end, or both.
+struct Event {
+  RequestId id = 0;
+  std::optional<std::int32_t> token = {};          ///< absent with `abort` and `error`
+  std::optional<Logprobs> logprobs = {};           ///< of `token`, if asked for
+  std::vector<Logprobs> prompt_logprobs = {};      ///< with the first token; none for position 0
+  int num_cached_tokens = 0;                       ///< prompt tokens found in the prefix cache
+  std::optional<FinishReason> finish_reason = {};  ///< set in a request's last event alone
+  std::string message = {};                        ///< with `error`
+};
+
+struct Stats {
+  int running = 0;
+  int waiting = 0;
+  int free_pages = 0;
+  int cached_pages = 0;
+  int held_pages = 0;
+  std::int64_t preemptions = 0;
+  std::int64_t prefix_queries = 0;  ///< in prompt tokens
+  std::int64_t prefix_hits = 0;     ///< in prompt tokens
+  std::int64_t steps = 0;
+  std::int64_t computed_tokens = 0;  ///< recomputed ones count again
+};
+
+}  // namespace octavo::engine

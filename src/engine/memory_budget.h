@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+
+#include "device/driver.h"
+#include "engine/config.h"
+#include "model/config.h"
+
+namespace octavo::engine {
+
+/// Shares a device's memory among the weights, the activations and the cache. Where something does
+/// not fit, it throws an `OutOfMemory` that names the way out.
+class MemoryBudget {
+ public:
+  /// `memory` is the device's before anything is loaded.
+  MemoryBudget(EngineConfig config, device::MemoryInfo memory);
+
+  void check_weights(std::size_t bytes) const;
+  /// The size of the page pool, when `used` bytes are spent on everything else.
+  int count_pages(const model::ModelConfig& model, const model::Shard& shard,
+                  std::size_t used) const;
+
+ private:
+  EngineConfig config_;
+  std::size_t usable_;   ///< what the device could give
+  std::size_t allowed_;  ///< of that, what gpu_memory_utilization allows
+};
+
+}  // namespace octavo::engine

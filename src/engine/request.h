@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/event.h"
+#include "engine/page_pool.h"
+#include "engine/submission.h"
+#include "engine/token_edits.h"
+#include "ops/sampling.h"
+
+namespace octavo::engine {
+
+/// A submission on its way through the engine: a token list, and a count of tokens computed.
+struct Request {
+  enum class State : std::uint8_t { waiting, prefilling, decoding, finished };
+
+  /// Throws `InvalidArgument`, naming the cause, if `submission` is malformed or can never run.
+  Request(Submission submission, const RequestLimits& limits);
+
+  int length() const { return static_cast<int>(tokens.size()); }
+  int remaining() const { return length() - scheduled; }
+  /// The tokens before this position need not run if the cache has them. The others need logits.
+  int first_needed() const { return scored < to_score ? scored : length() - 1; }
+
+  /// Takes the log-probabilities of the next prompt tokens.
+  void score_prompt(std::span<const ops::Sample> samples);
+  /// Puts `sample` in place of the placeholder at `position`.
+  Event accept(int position, const ops::Sample& sample);
+  /// The last event of a request that ends without a token.
+  Event ending(FinishReason reason, std::string message = {}) const;
+
+  RequestId id;
+  SamplingParams params;
+  std::string cache_salt;
+  int prompt_length;
+  int max_length;  ///< of `tokens`: what max_tokens, the model and the cache all allow
+  TokenEdits edits;
+  std::vector<std::uint32_t> allowed;  ///< as `ops::SampleRule::allowed`; empty allows all
+
+  /// The prompt, the output, and an `ops::placeholder` for each draw that is still in flight.
+  std::vector<std::int32_t> tokens;
+  State state = State::waiting;
+  int scheduled = 0;  ///< tokens that are in the cache once the steps in flight have run
+  std::vector<PageId> pages;
+  int entered_pages = 0;                 ///< how many of `pages` are in the prefix cache
+  std::optional<int> num_cached_tokens;  ///< set by the first chunk
+
+  int to_score;    ///< prompt positions whose next token gets a log-probability
+  int scored = 0;  ///< of those, how many have been scheduled
+  std::vector<Logprobs> prompt_logprobs;
+};
+
+}  // namespace octavo::engine

@@ -1,0 +1,139 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/check.h"
+#include "core/integer.h"
+#include "engine/memory_budget.h"
+
+namespace octavo::engine {
+namespace {
+
+/// How many rows of logits are held at once. A GPU gets enough to read the output head only once
+/// for a full batch of decodes.
+int slab_rows(const EngineConfig& config, int vocab_size) {
+  const int max_logits = config.device.is_cuda() ? 1 << 27 : 1 << 23;
+  const int useful = std::min(config.token_budget(), std::max(config.max_running(), 256));
+  return std::clamp(max_logits / vocab_size, 1, useful);
+}
+
+model::CacheOptions cache_options(const EngineConfig& config, int num_pages) {
+  // Requests that share a prefix each name its pages, so the total can exceed the pool.
+  const std::int64_t pages_each = std::min(ceil_div(config.max_model_len, config.page_size),
+                                           config.num_pages.value_or(config.max_model_len));
+  const std::int64_t page_ids = pages_each * config.max_running();
+  require(page_ids <= std::numeric_limits<int>::max() / 2, "engine: a step could name ", page_ids,
+          " pages; raise block_size, or lower max_num_seqs or max_model_len");
+  return {.formats = config.cache_formats,
+          .num_pages = num_pages,
+          .page_size = config.page_size,
+          .limits = {.max_requests = config.max_running(),
+                     .max_query_tokens = config.token_budget(),
+                     .max_page_ids = static_cast<int>(page_ids)}};
+}
+
+}  // namespace
+
+Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
+               const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going)
+    : config_(config),
+      driver_(device::open(config.device)),
+      stream_(driver_->make_stream()),
+      ops_(ops::make_ops(config.device, model.dtype, *stream_)) {
+  // Whatever can be refused without the weights is refused before they load. A cache of one page
+  // shows whether attention takes this shape, and how much workspace it needs.
+  const model::Shard shard(model, communicator_.rank(), communicator_.size());
+  const MemoryBudget budget(config, driver_->memory());
+  budget.check_weights(model::survey_weights(model, shard, checkpoint));
+  const std::size_t workspace =
+      model::Cache(model, shard, cache_options(config, 1), *driver_).workspace_bytes();
+
+  const model::Rank rank{*driver_, *stream_, *ops_, communicator_};
+  model::Weights weights = model::load_weights(model, rank, checkpoint, keep_going);
+  try {
+    decoder_ = std::make_unique<model::Decoder>(model, std::move(weights), rank,
+                                                config.token_budget(), config.max_model_len);
+    inputs_ = std::make_unique<StepInputs>(driver_, config.token_budget(), config.page_size);
+    allocate_sampler(model.vocab_size);
+  } catch (const OutOfMemory&) {
+    fail<OutOfMemory>("engine: ", config.device, " has no room for a step of ",
+                      config.token_budget(),
+                      " tokens; lower max_num_batched_tokens or max_model_len");
+  }
+
+  const int num_pages =
+      budget.count_pages(model, shard, decoder_->weight_bytes() + activation_bytes() + workspace);
+  cache_ = std::make_unique<model::Cache>(model, shard, cache_options(config, num_pages), *driver_);
+  driver_->synchronize(*stream_);
+}
+
+Runner::~Runner() {
+  try {
+    driver_->synchronize(*stream_);  // queued work uses the memory that is about to be freed
+  } catch (const Error&) {           // NOLINT(bugprone-empty-catch): a failed device runs nothing
+  }
+}
+
+void Runner::allocate_sampler(int vocab_size) {
+  logits_ = device::Tensor(*driver_, DType::f32, {slab_rows(config_, vocab_size), vocab_size});
+  scratch_ = device::Tensor(*driver_, DType::f32, {logits_.shape[0], vocab_size});
+  const std::size_t bytes = config_.token_budget() * sizeof(ops::Sample);
+  samples_ = driver_->allocate(bytes);
+  for (Download& download : downloads_) {
+    download = {.pinned = driver_->allocate_pinned(bytes), .done = driver_->make_event()};
+  }
+}
+
+std::size_t Runner::activation_bytes() const {
+  return decoder_->activation_bytes() + inputs_->bytes() + logits_.bytes() + scratch_.bytes() +
+         config_.token_budget() * sizeof(ops::Sample);
+}
+
+Info Runner::info() const {
+  const std::int64_t num_pages = cache_->layer(0).k.shape[0];
+  return {.kernels = cache_->kernels(),
+          .device_name = driver_->name(),
+          .num_pages = static_cast<int>(num_pages),
+          .token_capacity = num_pages * config_.page_size,
+          .cache_bytes = cache_->bytes(),
+          .weight_bytes = decoder_->weight_bytes(),
+          .activation_bytes = activation_bytes() + cache_->workspace_bytes(),
+          .max_num_batched_tokens = config_.token_budget()};
+}
+
+void Runner::prepare(const Step& step) {
+  inputs_->upload(step, *stream_);
+  cache_->plan(inputs_->batch(), *stream_);
+}
+
+bool Runner::launch(const model::KeepGoing& keep_going) {
+  auto* samples = static_cast<ops::Sample*>(samples_.get());
+  const model::Inputs inputs = inputs_->model_inputs();
+  ops_->fill_placeholders(inputs.tokens, samples);
+  if (!decoder_->forward(inputs, *cache_, keep_going)) return false;
+
+  const TensorView rows = inputs_->rows();
+  for (std::int64_t first = 0; first < rows.shape[0]; first += logits_.shape[0]) {
+    if (!keep_going()) return false;
+    const std::int64_t count = std::min(logits_.shape[0], rows.shape[0] - first);
+    const TensorView logits = logits_.slice(0, 0, count);
+    decoder_->logits(rows.slice(0, first, count), logits);
+    ops_->sample(logits, scratch_.slice(0, 0, count), inputs_->rules() + first, samples + first);
+  }
+
+  Download& download = downloads_[launched_++ % downloads_.size()];
+  download.rows = rows.shape[0];
+  driver_->copy(download.pinned.get(), samples, download.rows * sizeof(ops::Sample), *stream_);
+  download.done->record(*stream_);
+  return true;
+}
+
+std::span<const ops::Sample> Runner::collect() {
+  const Download& download = downloads_[collected_++ % downloads_.size()];
+  download.done->wait();
+  return {static_cast<const ops::Sample*>(download.pinned.get()), download.rows};
+}
+
+}  // namespace octavo::engine

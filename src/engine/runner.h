@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "device/communicator.h"
+#include "engine/config.h"
+#include "engine/step.h"
+#include "engine/step_inputs.h"
+#include "model/decoder.h"
+
+namespace octavo::engine {
+
+struct Info {
+  std::string kernels;
+  std::string device_name;
+  int num_pages = 0;
+  std::int64_t token_capacity = 0;
+  std::size_t cache_bytes = 0;
+  std::size_t weight_bytes = 0;
+  std::size_t activation_bytes = 0;  ///< all other device memory; it does not grow with a prompt
+  int max_num_batched_tokens = 0;
+};
+
+/// Owns the device: the model, the cache and the sampler. Runs steps in order, at most two ahead of
+/// `collect`.
+class Runner {
+ public:
+  /// Loads the model, with random weights if `checkpoint` is null, and sizes the cache.
+  Runner(const model::ModelConfig& model, const EngineConfig& config,
+         const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going);
+  ~Runner();
+
+  Info info() const;
+
+  /// Takes all that it needs from the step's requests, which may change afterwards.
+  void prepare(const Step& step);
+  /// Queues the prepared step; the CPU runs it. Returns false if `keep_going` cut it short, and
+  /// there is then nothing to collect.
+  bool launch(const model::KeepGoing& keep_going);
+  /// Waits for the samples of the oldest step. They last until the next `launch`.
+  std::span<const ops::Sample> collect();
+
+ private:
+  /// Where the host finds one step's samples.
+  struct Download {
+    device::Allocation pinned;
+    std::unique_ptr<device::Event> done;
+    std::size_t rows = 0;
+  };
+
+  void allocate_sampler(int vocab_size);
+  std::size_t activation_bytes() const;
+
+  EngineConfig config_;
+  std::shared_ptr<const device::Driver> driver_;
+  std::shared_ptr<const Stream> stream_;
+  std::unique_ptr<ops::Ops> ops_;
+  device::SoleRank communicator_;
+  std::unique_ptr<model::Decoder> decoder_;
+  std::unique_ptr<model::Cache> cache_;
+  std::unique_ptr<StepInputs> inputs_;
+  device::Tensor logits_;  ///< one slab of rows
+  device::Tensor scratch_;
+  /// One `ops::Sample` a row. A step reads the last one's before it writes its own.
+  device::Allocation samples_;
+  std::array<Download, 2> downloads_;
+  std::size_t launched_ = 0;
+  std::size_t collected_ = 0;
+};
+
+}  // namespace octavo::engine

@@ -1,0 +1,166 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+
+namespace octavo::engine {
+namespace {
+
+using State = Request::State;
+
+template <class Queue>
+void remove(Queue& queue, const Request& request) {
+  queue.erase(std::ranges::find(queue, &request, &std::shared_ptr<Request>::get));
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const EngineConfig& config, int num_pages)
+    : config_(config), pager_(config, num_pages) {}
+
+void Scheduler::abort(Request& request) {
+  if (request.state != State::finished) report(request, request.ending(FinishReason::abort));
+}
+
+Step Scheduler::schedule() {
+  Step step;
+  step.chunks.reserve(running_.size());
+  if (config_.enable_chunked_prefill) {
+    // A request that was just preempted may have a token in flight, and must wait to learn it.
+    const bool may_admit = schedule_decodes(step);
+    while (may_admit && admit(config_.max_model_len)) continue;
+    schedule_chunks(step);
+  } else {
+    schedule_whole_prompts(step);
+    if (step.empty()) schedule_decodes(step);
+  }
+  return step;
+}
+
+bool Scheduler::schedule_decodes(Step& step) {
+  const std::size_t were_running = running_.size();
+  for (std::size_t i = 0; i < running_.size(); ++i) {
+    Request& request = *running_[i];
+    if (request.state != State::decoding || request.length() == request.max_length) continue;
+    while (request.state == State::decoding && !pager_.grow(request)) preempt_youngest();
+    if (request.state == State::decoding) add_chunk(step, running_[i], 1);
+  }
+  return running_.size() == were_running;
+}
+
+/// The oldest prompt is sure of half of the budget that is left, so it cannot starve. The rest goes
+/// to the shortest first, so that none of them waits out a long one.
+void Scheduler::schedule_chunks(Step& step) {
+  std::vector<std::shared_ptr<Request>> prompts;
+  for (const auto& request : running_) {
+    if (request->state != State::prefilling) continue;
+    pager_.skip_cached(*request);
+    prompts.push_back(request);
+  }
+  if (prompts.empty()) return;
+
+  const Request* oldest = prompts.front().get();
+  const int reserved = std::min(oldest->remaining(), (config_.token_budget() - step.tokens) / 2);
+  int spare = config_.token_budget() - step.tokens - reserved;
+  std::ranges::stable_sort(prompts, {}, &Request::remaining);
+  for (const auto& request : prompts) {
+    const int sure = request.get() == oldest ? reserved : 0;
+    const int extra = std::min(request->remaining() - sure, spare);
+    spare -= extra;
+    if (sure + extra > 0) add_chunk(step, request, sure + extra);
+  }
+}
+
+void Scheduler::schedule_whole_prompts(Step& step) {
+  while (admit(config_.token_budget() - step.tokens)) {
+    add_chunk(step, running_.back(), running_.back()->remaining());
+  }
+}
+
+void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
+  const int begin = request->scheduled;
+  const int end = begin + tokens;
+  const Chunk& chunk = step.chunks.emplace_back(
+      Chunk{.request = request,
+            .begin = begin,
+            .end = end,
+            .first_row = step.rows,
+            .first_scored = request->scored,
+            .scores = std::max(0, std::min(end, request->to_score) - request->scored),
+            .draws = end == request->length()});
+  step.tokens += tokens;
+  step.rows += chunk.rows();
+  request->scheduled = end;
+  request->scored += chunk.scores;
+  if (chunk.draws) {
+    request->tokens.push_back(ops::placeholder(step.rows - 1));
+    request->state = State::decoding;
+  }
+  if (!request->num_cached_tokens) {
+    request->num_cached_tokens = begin;
+    totals_.prefix_queries += config_.enable_prefix_caching ? request->prompt_length : 0;
+    totals_.prefix_hits += begin;
+  }
+}
+
+bool Scheduler::admit(int max_tokens) {
+  if (waiting_.empty() || std::ssize(running_) == config_.max_running() ||
+      !pager_.admit(*waiting_.front(), max_tokens)) {
+    return false;
+  }
+  running_.push_back(std::move(waiting_.front()));
+  waiting_.pop_front();
+  running_.back()->state = State::prefilling;
+  return true;
+}
+
+void Scheduler::preempt_youngest() {
+  waiting_.push_front(std::move(running_.back()));
+  running_.pop_back();
+  waiting_.front()->state = State::waiting;
+  pager_.release(*waiting_.front());
+  ++totals_.preemptions;
+}
+
+void Scheduler::commit(const Step& step, std::span<const ops::Sample> samples) {
+  ++totals_.steps;
+  totals_.computed_tokens += step.tokens;
+  events_.reserve(events_.size() + step.chunks.size());
+  for (const Chunk& chunk : step.chunks) {
+    Request& request = *chunk.request;
+    if (request.state == State::finished) continue;  // a token past its end
+    const auto own = samples.subspan(chunk.first_row, chunk.rows());
+    if (std::ranges::count(own, ops::Sample::failed, &ops::Sample::token) > 0) {
+      report(request, request.ending(FinishReason::error,
+                                     "engine: no token can be drawn: the logits are not finite "
+                                     "(try dtype bfloat16), or the options forbid every token"));
+      continue;
+    }
+    // A request that was preempted since has lost its pages, but keeps what it learnt.
+    if (request.state != State::waiting) pager_.enter(request, chunk.end);
+    request.score_prompt(own.first(chunk.scores));
+    if (chunk.draws) report(request, request.accept(chunk.end, own.back()));
+  }
+}
+
+void Scheduler::report(Request& request, Event event) {
+  events_.push_back(std::move(event));
+  if (!events_.back().finish_reason) return;
+  pager_.release(request);
+  if (std::exchange(request.state, State::finished) == State::waiting) {
+    remove(waiting_, request);
+  } else {
+    remove(running_, request);
+  }
+}
+
+Stats Scheduler::stats() const {
+  Stats stats = totals_;
+  stats.running = static_cast<int>(running_.size());
+  stats.waiting = static_cast<int>(waiting_.size());
+  stats.free_pages = pager_.pool().num_free();
+  stats.cached_pages = pager_.pool().num_cached();
+  stats.held_pages = pager_.pool().num_held();
+  return stats;
+}
+
+}  // namespace octavo::engine

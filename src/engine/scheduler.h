@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "engine/config.h"
+#include "engine/event.h"
+#include "engine/pager.h"
+#include "engine/step.h"
+
+namespace octavo::engine {
+
+/// Decides what each step computes, and turns its samples into events. It knows no model.
+///
+/// Steps are committed in order, and at most one may be uncommitted when `schedule` is called.
+class Scheduler {
+ public:
+  Scheduler(const EngineConfig& config, int num_pages);
+
+  void add(std::shared_ptr<Request> request) { waiting_.push_back(std::move(request)); }
+  /// Ends the request wherever it is, unless it has ended already.
+  void abort(Request& request);
+
+  /// The next step. It is empty if nothing can run before the step in flight is committed.
+  Step schedule();
+  /// Takes one sample for each row of the step.
+  void commit(const Step& step, std::span<const ops::Sample> samples);
+
+  bool idle() const { return running_.empty() && waiting_.empty(); }
+  std::vector<Event> take_events() { return std::exchange(events_, {}); }
+  Stats stats() const;
+
+ private:
+  /// Returns false if that took a preemption.
+  bool schedule_decodes(Step& step);
+  void schedule_chunks(Step& step);
+  void schedule_whole_prompts(Step& step);
+  void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
+  /// Starts the first waiting request, if it fits and has at most `max_tokens` to run.
+  bool admit(int max_tokens);
+  void preempt_youngest();
+  void report(Request& request, Event event);
+
+  EngineConfig config_;
+  Pager pager_;
+  // Both in order of arrival, and every running request arrived before every waiting one.
+  std::vector<std::shared_ptr<Request>> running_;
+  std::deque<std::shared_ptr<Request>> waiting_;
+  std::vector<Event> events_;
+  Stats totals_;
+};
+
+}  // namespace octavo::engine

@@ -1,0 +1,152 @@
+#include "engine/step_inputs.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/integer.h"
+
+namespace octavo::engine {
+namespace {
+
+constexpr std::size_t initial_edit_bytes = std::size_t{1} << 18;
+/// Dividing by a smaller temperature could overflow, and would give the greedy answer if not.
+constexpr float min_temperature = 1e-5F;
+
+std::size_t edit_bytes(const Request& request) {
+  return request.edits.size() * sizeof(ops::TokenEdit);
+}
+
+std::size_t mask_bytes(const Request& request) {
+  return round_up(request.allowed.size() * sizeof(std::uint32_t), sizeof(ops::TokenEdit));
+}
+
+ops::SampleRule draw_rule(const SamplingParams& params, int position) {
+  return {.temperature = params.temperature < min_temperature ? 0 : params.temperature,
+          .min_p = params.min_p,
+          .top_k = std::max(params.top_k, 0),
+          .top_p = params.top_p,
+          .seed = params.seed,
+          .position = position,
+          .presence_penalty = params.presence_penalty,
+          .frequency_penalty = params.frequency_penalty,
+          .repetition_penalty = params.repetition_penalty,
+          .top_logprobs = params.logprobs.value_or(-1)};
+}
+
+}  // namespace
+
+StepInputs::Arrays::Arrays(std::byte* base, int max_tokens)
+    : slots(reinterpret_cast<std::int64_t*>(base)),
+      tokens(reinterpret_cast<std::int32_t*>(slots + max_tokens)),
+      positions(tokens + max_tokens),
+      rows(positions + max_tokens),
+      rules(reinterpret_cast<ops::SampleRule*>(rows + max_tokens)) {}
+
+StepInputs::StepInputs(std::shared_ptr<const device::Driver> driver, int max_tokens, int page_size)
+    : driver_(std::move(driver)),
+      capacity_(round_up(max_tokens, 64)),
+      page_size_(page_size),
+      fixed_(driver_, capacity_ * Arrays::bytes_per_token),
+      on_device_(fixed_.device_data(), capacity_),
+      edits_(std::make_unique<device::StagedBuffer>(driver_, initial_edit_bytes)) {}
+
+void StepInputs::upload(const Step& step, Stream stream) {
+  const Arrays staged(fixed_.stage(), capacity_);
+  int first = 0;
+  for (const Chunk& chunk : step.chunks) {
+    write_tokens(chunk, first, staged);
+    write_rules(chunk, first, staged);
+    first += chunk.end - chunk.begin;
+  }
+  upload_edits(step, staged.rules, stream);
+  fixed_.upload(fixed_.size() - (capacity_ - step.rows) * sizeof(ops::SampleRule), stream);
+  describe_batch(step);
+  num_tokens_ = step.tokens;
+  num_rows_ = step.rows;
+}
+
+void StepInputs::write_tokens(const Chunk& chunk, int first, const Arrays& staged) const {
+  const Request& request = *chunk.request;
+  for (int position = chunk.begin, i = first; position < chunk.end; ++position, ++i) {
+    const std::int64_t page = request.pages[position / page_size_];
+    staged.tokens[i] = request.tokens[position];
+    staged.positions[i] = position;
+    staged.slots[i] = page * page_size_ + position % page_size_;
+  }
+}
+
+void StepInputs::write_rules(const Chunk& chunk, int first, const Arrays& staged) const {
+  const Request& request = *chunk.request;
+  int row = chunk.first_row;
+  for (int position = chunk.first_scored; row < chunk.first_row + chunk.scores; ++position, ++row) {
+    staged.rows[row] = first + position - chunk.begin;
+    staged.rules[row] = {.given_token = request.tokens[position + 1],
+                         .top_logprobs = request.params.prompt_logprobs.value_or(0)};
+  }
+  if (!chunk.draws) return;
+  const int last = first + chunk.end - chunk.begin - 1;
+  staged.rows[row] = last;
+  staged.rules[row] = draw_rule(request.params, chunk.end);
+  const bool last_is_placeholder = request.tokens[chunk.end - 1] < 0;
+  if (last_is_placeholder && request.params.has_penalties()) {
+    staged.rules[row].uncounted_token = on_device_.tokens + last;
+  }
+}
+
+void StepInputs::upload_edits(const Step& step, ops::SampleRule* rules, Stream stream) {
+  std::size_t bytes = 0;
+  for (const Chunk& chunk : step.chunks) {
+    if (chunk.draws) bytes += edit_bytes(*chunk.request) + mask_bytes(*chunk.request);
+  }
+  if (bytes == 0) return;
+  if (bytes > edits_->size()) {
+    driver_->synchronize(stream);  // the step in flight may be reading the old buffer
+    edits_ = std::make_unique<device::StagedBuffer>(driver_, std::bit_ceil(bytes));
+  }
+
+  std::byte* staged = edits_->stage();
+  std::size_t offset = 0;
+  for (const Chunk& chunk : step.chunks) {
+    if (!chunk.draws) continue;
+    const Request& request = *chunk.request;
+    ops::SampleRule& rule = rules[chunk.first_row + chunk.scores];
+    request.edits.write(chunk.end - request.prompt_length,
+                        reinterpret_cast<ops::TokenEdit*>(staged + offset));
+    rule.edits = reinterpret_cast<const ops::TokenEdit*>(edits_->device_data() + offset);
+    rule.num_edits = static_cast<std::int32_t>(request.edits.size());
+    offset += edit_bytes(request);
+    if (request.allowed.empty()) continue;
+    std::ranges::copy(request.allowed, reinterpret_cast<std::uint32_t*>(staged + offset));
+    rule.allowed = reinterpret_cast<const std::uint32_t*>(edits_->device_data() + offset);
+    offset += mask_bytes(request);
+  }
+  edits_->upload(bytes, stream);
+}
+
+void StepInputs::describe_batch(const Step& step) {
+  query_offsets_.assign(1, 0);
+  page_offsets_.assign(1, 0);
+  kv_lengths_.clear();
+  page_ids_.clear();
+  for (const Chunk& chunk : step.chunks) {
+    const auto pages = chunk.request->pages.begin();
+    page_ids_.insert(page_ids_.end(), pages, pages + ceil_div(chunk.end, page_size_));
+    page_offsets_.push_back(static_cast<std::int32_t>(page_ids_.size()));
+    query_offsets_.push_back(query_offsets_.back() + chunk.end - chunk.begin);
+    kv_lengths_.push_back(chunk.end);
+  }
+}
+
+model::Inputs StepInputs::model_inputs() const {
+  const Device device = driver_->device();
+  return {.tokens = TensorView::dense(on_device_.tokens, DType::i32, device, {num_tokens_}),
+          .positions = TensorView::dense(on_device_.positions, DType::i32, device, {num_tokens_}),
+          .slots = TensorView::dense(on_device_.slots, DType::i64, device, {num_tokens_})};
+}
+
+TensorView StepInputs::rows() const {
+  return TensorView::dense(on_device_.rows, DType::i32, driver_->device(), {num_rows_});
+}
+
+}  // namespace octavo::engine

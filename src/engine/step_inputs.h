@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "device/staging.h"
+#include "engine/step.h"
+#include "model/decoder.h"
+#include "octavo/attention.h"
+
+namespace octavo::engine {
+
+/// A step as the device reads it. Every array has a fixed address, as a captured graph needs, and
+/// one upload fills them all.
+///
+/// Token edits and masks have no useful bound. Only the rules point to them, so they live in a
+/// second buffer that can grow, and that is uploaded only in steps that have any.
+class StepInputs {
+ public:
+  StepInputs(std::shared_ptr<const device::Driver> driver, int max_tokens, int page_size);
+
+  /// Queues the upload of `step`, which must be the one scheduled last.
+  void upload(const Step& step, Stream stream);
+
+  // Of the step uploaded last.
+  model::Inputs model_inputs() const;
+  /// int32 [rows]: the tokens of the step that need logits.
+  TensorView rows() const;
+  const ops::SampleRule* rules() const { return on_device_.rules; }
+  attention::Batch batch() const { return {query_offsets_, kv_lengths_, page_offsets_, page_ids_}; }
+
+  /// Of device memory.
+  std::size_t bytes() const { return fixed_.size() + edits_->size(); }
+
+ private:
+  /// Arrays of `max_tokens` each, in one buffer. The rules go last, so only those in use are sent.
+  struct Arrays {
+    static constexpr std::size_t bytes_per_token =
+        sizeof(std::int64_t) + 3 * sizeof(std::int32_t) + sizeof(ops::SampleRule);
+
+    Arrays(std::byte* base, int max_tokens);
+
+    std::int64_t* slots;
+    std::int32_t* tokens;
+    std::int32_t* positions;
+    std::int32_t* rows;
+    ops::SampleRule* rules;
+  };
+
+  // `first` is the index, in the step, of the chunk's first token.
+  void write_tokens(const Chunk& chunk, int first, const Arrays& staged) const;
+  void write_rules(const Chunk& chunk, int first, const Arrays& staged) const;
+  /// Uploads the edits and masks, and points the staged rules to them.
+  void upload_edits(const Step& step, ops::SampleRule* rules, Stream stream);
+  void describe_batch(const Step& step);
+
+  std::shared_ptr<const device::Driver> driver_;
+  int capacity_;  ///< in tokens; rounded up so that every array is aligned
+  int page_size_;
+  device::StagedBuffer fixed_;
+  Arrays on_device_;
+  std::unique_ptr<device::StagedBuffer> edits_;
+  int num_tokens_ = 0;
+  int num_rows_ = 0;
+  // The host's description of the batch, for the attention planner.
+  std::vector<std::int32_t> query_offsets_;
+  std::vector<std::int32_t> kv_lengths_;
+  std::vector<std::int32_t> page_offsets_;
+  std::vector<std::int32_t> page_ids_;
+};
+
+}  // namespace octavo::engine

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "device/tensor.h"
+#include "model/config.h"
+#include "octavo/attention.h"
+
+namespace octavo::model {
+
+/// How one layer stores its keys and values. Real value = stored value × scale.
+struct CacheFormat {
+  DType dtype = DType::e4m3;
+  float k_scale = 1;
+  float v_scale = 1;
+};
+
+struct CacheOptions {
+  std::vector<CacheFormat> formats = {};  ///< [layers]
+  std::int64_t num_pages = 0;
+  int page_size = 0;
+  attention::Limits limits = {};
+};
+
+/// One shard's paged keys and values for every layer, and the attention over them. A page id names
+/// the same page in each layer. The pages start uninitialised and untouched.
+class Cache {
+ public:
+  Cache(const ModelConfig& config, const Shard& shard, const CacheOptions& options,
+        const device::Driver& driver);
+
+  /// Plans a step, once for each pair of format and window.
+  void plan(const attention::Batch& batch, Stream stream);
+  /// `q` and `out` are [tokens, heads, head_dim]. Rows past the plan's are padding.
+  void attend(int layer, const TensorView& q, const TensorView& out, Stream stream);
+
+  const KvCache& layer(int index) const { return layers_[index].view; }
+  /// Of the pages of all layers.
+  std::size_t bytes() const;
+  std::size_t workspace_bytes() const;
+  std::string kernels() const { return plans_.front().kernels(); }
+
+ private:
+  struct Layer {
+    /// [pages, K and V, kv_heads, slots, head_dim]: one head's keys in a page are contiguous.
+    device::Tensor pages;
+    KvCache view;
+    std::size_t plan;  ///< index into `plans_`
+  };
+
+  std::vector<Layer> layers_;
+  std::vector<attention::Attention> plans_;
+};
+
+}  // namespace octavo::model

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+
+#include "device/tensor.h"
+#include "model/cache.h"
+#include "model/config.h"
+#include "model/rank.h"
+#include "model/weights.h"
+
+namespace octavo::model {
+
+/// One step's tokens, on the device.
+struct Inputs {
+  TensorView tokens = {};     ///< int32 [tokens]
+  TensorView positions = {};  ///< int32 [tokens]
+  TensorView slots = {};      ///< int64 [tokens]; negative for a padding row, which writes nothing
+};
+
+/// One shard of a Llama-family model. Its calls queue work on the rank's stream, between buffers at
+/// fixed addresses, and neither allocate on the device nor wait for it.
+class Decoder {
+ public:
+  /// A step has at most `max_tokens`, each at a position below `max_positions`.
+  Decoder(const ModelConfig& config, Weights weights, const Rank& rank, int max_tokens,
+          int max_positions);
+
+  /// Runs every layer, and appends the tokens to `cache`, which must be planned for them. Returns
+  /// false if `keep_going`, which is asked before each layer, cut it short.
+  bool forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going);
+  /// Fills float32 `out` [rows, vocabulary] for the int32 `rows` of the last `forward`.
+  void logits(const TensorView& rows, const TensorView& out);
+
+  std::size_t weight_bytes() const { return weights_.bytes; }
+  /// The device memory held beside the weights.
+  std::size_t activation_bytes() const;
+
+ private:
+  // Each block adds the previous block's output, found in `hidden_`, to `residual_`, and leaves its
+  // own in `hidden_`. That way the sum is fused with the norm.
+  void attention_block(int index, const Inputs& inputs, Cache& cache);
+  void mlp_block(const LayerWeights& layer, std::int64_t tokens);
+
+  ModelConfig config_;
+  Rank rank_;
+  Weights weights_;
+  device::Tensor rotations_;  ///< as `ops::RopeAndAppend` takes them
+  // Activations, each [max_tokens, its width].
+  device::Tensor residual_;
+  device::Tensor hidden_;
+  device::Tensor qkv_;
+  device::Tensor attended_;
+  device::Tensor gate_up_;
+  device::Tensor gated_;
+};
+
+}  // namespace octavo::model
