@@ -1,0 +1,44 @@
+"""LLM inference with chunked prefill over a paged FP8 KV cache."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from octavo._core import __version__
+
+if TYPE_CHECKING:
+    from octavo import attention
+    from octavo._llm import LLM
+    from octavo._outputs import CompletionOutput, Logprob, RequestOutput
+    from octavo._sampling import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "__version__",
+    "attention",
+]
+
+# Imported on first use, so that `octavo.attention` does not pay for the tokenizer and the hub.
+_MODULE_OF = {
+    "LLM": "_llm",
+    "CompletionOutput": "_outputs",
+    "Logprob": "_outputs",
+    "RequestOutput": "_outputs",
+    "SamplingParams": "_sampling",
+}
+
+if not TYPE_CHECKING:  # Or type checkers would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name == "attention":
+            return importlib.import_module("octavo.attention")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'octavo' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"octavo.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,5 @@
+import sys
+
+from octavo._cli import main
+
+sys.exit(main())

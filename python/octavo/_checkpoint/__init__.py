@@ -1,0 +1,1 @@
+"""Model folders: finding their files, and reading the configuration and the weights."""

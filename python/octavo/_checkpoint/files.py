@@ -1,0 +1,123 @@
+"""Where a model's files are: in a folder, on the hub, or in the hub's cache."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from octavo._checkpoint.fields import Fields
+
+_log = logging.getLogger("octavo")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_TIMEOUT_SECONDS = 10
+
+
+class ModelFiles:
+    """The files of one folder."""
+
+    def __init__(self, name: str, folder: Path, way_out: str) -> None:
+        self.name = name
+        self._folder = folder
+        self._way_out = way_out
+
+    def find(self, filename: str) -> Path | None:
+        path = self._folder / filename
+        return path if path.is_file() else None
+
+    def require(self, filename: str, way_out: str = "") -> Path:
+        path = self.find(filename)
+        if path is None:
+            alternative = f", or {way_out}" if way_out else ""
+            raise FileNotFoundError(f"{self.name} has no {filename}; {self._way_out}{alternative}")
+        return path
+
+    def fields(self, filename: str) -> Fields:
+        """An optional JSON file."""
+        return Fields.read(self.find(filename))
+
+
+class _HubFiles(ModelFiles):
+    """One commit of a hub repository. A file is downloaded when it is first asked for."""
+
+    def __init__(self, name: str, revision: str | None, listing: set[str]) -> None:
+        self._listing = listing
+        # This first download records the revision's commit in the cache, for offline use.
+        first = next((file for file in ("config.json", "tokenizer.json") if file in listing), None)
+        if first is None:
+            raise FileNotFoundError(
+                f"{name} has no config.json; use a model in transformers' format"
+            )
+        snapshot = _download(name, first, revision).parent
+        super().__init__(name, snapshot, "use another repository")
+
+    def find(self, filename: str) -> Path | None:
+        if filename not in self._listing:
+            return None
+        return super().find(filename) or _download(self.name, filename, self._folder.name)
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelFiles:
+    """The files of a folder or, if there is no such folder, of a hub name."""
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if revision is not None:
+            raise ValueError(f"revision applies to hub names, but {name} is a folder; leave it out")
+        return ModelFiles(name, path, "copy or download the whole model")
+    if path.is_file():
+        raise NotADirectoryError(f"{name} is a file; pass the folder that holds config.json")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
+        raise FileNotFoundError(
+            f"there is no folder {name!r}; pass a model's folder, or a hub name such as owner/model"
+        )
+    return _locate_on_hub(name, revision)
+
+
+def _locate_on_hub(name: str, revision: str | None) -> ModelFiles:
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # The types depend on the hub client's HTTP library.
+        for filename in ("config.json", "tokenizer.json"):
+            cached = hub.try_to_load_from_cache(name, filename, revision=revision)
+            if isinstance(cached, str):
+                _log.info("the hub is not available for %s: using the cached copy", name)
+                return ModelFiles(
+                    f"the cached copy of {name}", Path(cached).parent, "go online to download it"
+                )
+        raise _hub_failure(name, revision, error) from None
+    return _HubFiles(name, revision, {file.rfilename for file in info.siblings or ()})
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path:
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.hf_hub_download(name, filename, revision=revision))
+    except Exception as error:
+        raise _hub_failure(name, revision, error) from None
+
+
+def _hub_failure(name: str, revision: str | None, error: Exception) -> OSError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return PermissionError(
+            f"{name} is gated; accept its terms on the hub, and set HF_TOKEN to your token"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return FileNotFoundError(
+            f"{name} has no revision {revision!r}; name a branch, tag or commit"
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return FileNotFoundError(
+            f"{name} is neither a folder nor a model on the hub; "
+            "check the name, and set HF_TOKEN if it is private"
+        )
+    cause = " ".join(str(error).split()) or type(error).__name__
+    return OSError(
+        f"{name} is not a folder and could not be downloaded ({cause}); "
+        "check the connection and the disk, or pass a model's folder"
+    )

@@ -1,0 +1,128 @@
+"""Safetensors files, checked and memory-mapped. Only their headers are read here."""
+
+import json
+import math
+import mmap
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, NoReturn
+
+from octavo._checkpoint.fields import Fields
+from octavo._checkpoint.files import ModelFiles
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+
+# Octavo's name and the size in bytes. Other types keep the file's name, and are refused if used.
+_DTYPES = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
+
+
+class StoredTensor(NamedTuple):
+    data: memoryview
+    """A file stays mapped for as long as one of its tensors lives."""
+    dtype: str
+    shape: list[int]
+
+
+def map_weights(files: ModelFiles) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, sharded or not, by name."""
+    index_path = None if files.find(_SINGLE) else files.find(_INDEX)
+    if index_path is None:
+        return _map_file(files.require(_SINGLE, "convert its weights to safetensors"))
+
+    index = Fields.read(index_path).nested("weight_map")
+    if not index.values:
+        index.fail("no tensor is listed; download the file again")
+    shards: dict[str, dict[str, StoredTensor]] = {}
+    tensors = {}
+    for name in index.values:
+        shard = index.text(name)
+        if shard not in shards:
+            if shard.startswith("/") or ".." in PurePosixPath(shard).parts:
+                index.reject(name, "a file inside the model's folder")
+            shards[shard] = _map_file(files.require(shard))
+        if name not in shards[shard]:
+            index.fail(f"{name} is not in {shard}; download the model again")
+        tensors[name] = shards[shard][name]
+    return tensors
+
+
+def _map_file(path: Path) -> dict[str, StoredTensor]:
+    size = path.stat().st_size
+    _require_size(path, size, _LENGTH_BYTES)
+    with path.open("rb") as file:
+        prefix = file.read(_LENGTH_BYTES)
+        if prefix == b"version ":
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        header_bytes = int.from_bytes(prefix, "little")
+        if header_bytes > _MAX_HEADER_BYTES:
+            _damaged(path, "it does not begin with a safetensors header")
+        _require_size(path, size, _LENGTH_BYTES + header_bytes)
+        header = _parse_header(path, file.read(header_bytes))
+        try:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise OSError(
+                f"{path} cannot be memory-mapped ({error.strerror}); "
+                "raise the limit on address space, or copy it to a local disk"
+            ) from None
+
+    start = _LENGTH_BYTES + header_bytes
+    entries = {name: _parse_entry(path, name, entry) for name, entry in header.items()}
+    end_so_far = 0
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].begin, item[1].end)):
+        if entry.begin < end_so_far:
+            _damaged(path, f"{name} overlaps another tensor")
+        end_so_far = entry.end
+    _require_size(path, size, start + end_so_far)
+    data = memoryview(mapping)[start:]
+    return {
+        name: StoredTensor(data[entry.begin : entry.end], entry.dtype, entry.shape)
+        for name, entry in entries.items()
+    }
+
+
+class _Entry(NamedTuple):
+    dtype: str
+    shape: list[int]
+    begin: int
+    end: int
+
+
+def _parse_header(path: Path, text: bytes) -> dict[str, Any]:
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        _damaged(path, "its header is not a JSON object")
+    header.pop("__metadata__", None)
+    return header
+
+
+def _parse_entry(path: Path, name: str, entry: object) -> _Entry:
+    match entry:
+        case {
+            "dtype": str(dtype),
+            "shape": list(shape),
+            "data_offsets": [int(begin), int(end)],
+        } if 0 <= begin <= end and all(type(size) is int and 0 <= size < 2**63 for size in shape):
+            if dtype in _DTYPES:
+                dtype, element_bytes = _DTYPES[dtype]
+                if math.prod(shape) * element_bytes != end - begin:
+                    _damaged(path, f"{name} has {end - begin} bytes for {dtype} {shape}")
+            return _Entry(dtype, shape, begin, end)
+    _damaged(path, f"the header's entry for {name} is malformed")
+
+
+def _require_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise ValueError(
+            f"{path} is cut off: it has {size:,} bytes and needs {needed:,} or more; "
+            "delete it and download it again"
+        )
+
+
+def _damaged(path: Path, cause: str) -> NoReturn:
+    raise ValueError(f"{path} is damaged: {cause}; delete it and download it again")

@@ -1,0 +1,84 @@
+"""The `octavo` command."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import octavo
+
+
+class _Command(NamedTuple):
+    help: str
+    target: "str | Mapping[str, _Command]"
+    """Subcommands, or a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+
+_BENCHMARKS = {
+    "attention": _Command("time the attention kernels", "octavo.bench.attention"),
+    "throughput": _Command("time generation from random prompts", "octavo.bench.throughput"),
+}
+_COMMANDS = {
+    "generate": _Command("complete prompts, streaming the text", "octavo._cli.generate"),
+    "bench": _Command("measure speed", _BENCHMARKS),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"octavo: error: {message}; see `{self.prog} --help`\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        _exit_now(signal.SIGINT)
+    except BrokenPipeError:
+        _exit_now(signal.SIGPIPE)
+    except (OSError, ValueError, RuntimeError, MemoryError) as error:
+        cause = " ".join(str(error).splitlines()) or type(error).__name__
+        print(f"octavo: error: {cause}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="octavo", description=octavo.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"octavo {octavo.__version__}")
+    # The chosen command gets a parser of its own, which lets flags come between prompts.
+    target: str | Mapping[str, _Command] = _COMMANDS
+    while not isinstance(target, str):
+        choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+        for name, command in target.items():
+            choices.add_parser(name, help=command.help)
+        name = parser.parse_args(argv[:1]).command
+        description, target = target[name]
+        parser = _Parser(prog=f"{parser.prog} {name}", description=description, allow_abbrev=False)
+        argv = argv[1:]
+
+    module = importlib.import_module(target)
+    module.add_arguments(parser)
+    parser.set_defaults(run=module.run)
+    end = argv.index("--") if "--" in argv else len(argv)
+    arguments = [*map(_with_dashes, argv[:end]), *argv[end:]]
+    return parser.parse_args(arguments) if "--" in argv else parser.parse_intermixed_args(arguments)
+
+
+def _with_dashes(argument: str) -> str:
+    """--max_model_len means --max-model-len."""
+    flag, equals, value = argument.partition("=")
+    is_flag = flag.startswith("--") and " " not in flag
+    return flag.replace("_", "-") + equals + value if is_flag else argument
+
+
+def _exit_now(cause: signal.Signals) -> NoReturn:
+    """Exits with a shell's status for the signal. A tidy exit would wait for the running step."""
+    if cause == signal.SIGINT:
+        print(file=sys.stderr, flush=True)
+    os._exit(128 + cause)

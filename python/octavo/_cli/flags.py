@@ -1,0 +1,55 @@
+"""The engine's options as command-line flags."""
+
+import argparse
+import json
+import re
+from decimal import Decimal
+from typing import Any
+
+from octavo._options import EngineOptions, Option
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmM]?)")
+_MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    group = parser.add_argument_group("engine")
+    for name, option in EngineOptions.described().items():
+        group.add_argument(f"--{name.replace('_', '-')}", help=option.help, **_parsing(option))
+
+
+def engine_options(args: argparse.Namespace, **defaults: Any) -> EngineOptions:
+    """`defaults` are a command's own, for flags that were not given."""
+    flags = {name: getattr(args, name) for name in EngineOptions.described()}
+    given = {name: value for name, value in flags.items() if value is not None}
+    return EngineOptions.from_keywords(args.model, defaults | given)
+
+
+def count(text: str) -> int:
+    """A positive whole number, perhaps with a suffix: 32k is 32,000 and 32K is 32,768."""
+    match = _SIZE.fullmatch(text)
+    value = Decimal(match[1]) * _MULTIPLES[match[2]] if match else 0
+    if value < 1 or value != int(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 512, 32k or 32K")
+    return int(value)
+
+
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON ({error})") from None
+
+
+def _parsing(option: Option) -> dict[str, Any]:
+    if option.choices:
+        return {"choices": option.choices}
+    by_kind: dict[str, dict[str, Any]] = {
+        "flag": {"action": argparse.BooleanOptionalAction},
+        "count": {"type": count, "metavar": "N"},
+        "integer": {"type": int, "metavar": "N"},
+        "share": {"type": float, "metavar": "SHARE"},
+        "object": {"type": _json_object, "metavar": "JSON"},
+    }
+    return by_kind.get(option.kind, {"metavar": "NAME"})

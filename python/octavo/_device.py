@@ -1,0 +1,46 @@
+"""Choosing the device, and making its libraries findable."""
+
+import ctypes
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Literal
+
+from octavo import _core
+
+_log = logging.getLogger("octavo")
+
+_USE_CPU = 'to run on the CPU, set device to "cpu"'
+
+
+def choose_device(requested: str) -> Literal["cpu", "cuda"]:
+    """A GPU that is present but unusable is an error, unless the CPU was asked for."""
+    if requested == "cpu":
+        return "cpu"
+    try:
+        count = _core.cuda_device_count()
+    except RuntimeError as error:
+        raise RuntimeError(f"{error}; {_USE_CPU}") from None
+    if count > 0:
+        preload_cublaslt()
+        return "cuda"
+    if requested == "auto":
+        return "cpu"
+    if _core.built_with_cuda():
+        raise RuntimeError(f"device is cuda, but no GPU is visible; {_USE_CPU}")
+    raise RuntimeError(
+        f"device is cuda, but this build has no CUDA; reinstall with nvcc on PATH or, {_USE_CPU}"
+    )
+
+
+def preload_cublaslt() -> None:
+    """The engine opens cuBLASLt by name. That finds the `cuda` extra's only if it is loaded."""
+    package = importlib.util.find_spec("nvidia")
+    for folder in (package and package.submodule_search_locations) or ():
+        for library in Path(folder).glob("*/lib/libcublasLt.so.13"):
+            try:
+                ctypes.CDLL(str(library))
+            except OSError as error:
+                _log.warning("passing over a cuBLASLt that does not load: %s", error)
+            else:
+                return

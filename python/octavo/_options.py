@@ -1,0 +1,123 @@
+"""The engine's options, declared once for `LLM` and for the command line."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from octavo import _checks
+
+_Kind = Literal["path", "text", "count", "integer", "share", "flag", "object"]
+
+
+@dataclass(frozen=True)
+class Option:
+    """How an option is checked, and described to people."""
+
+    kind: _Kind
+    help: str
+    choices: Sequence[str]
+
+
+def _option(default: Any, kind: _Kind, help: str, choices: Sequence[str] = ()) -> Any:
+    return dataclasses.field(default=default, metadata={"option": Option(kind, help, choices)})
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str | os.PathLike[str]
+    tokenizer: str | os.PathLike[str] | None = _option(  # noqa: RUF009 (it makes a field)
+        None, "path", "a hub name or folder to take the tokenizer from"
+    )
+    revision: str | None = _option(None, "text", "the model's branch, tag or commit on the hub")
+    device: str = _option(
+        "auto", "text", "auto takes a GPU if there is one", ("auto", "cpu", "cuda")
+    )
+    dtype: str = _option(
+        "auto", "text", "the weights' type", ("auto", "bfloat16", "float16", "half")
+    )
+    kv_cache_dtype: str = _option(
+        "auto", "text", "auto is the weights' type", ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
+    )
+    load_format: str = _option(
+        "auto", "text", "dummy makes random weights", ("auto", "safetensors", "dummy")
+    )
+    hf_overrides: Mapping[str, Any] | None = _option(
+        None, "object", "values that replace those in config.json"
+    )
+    skip_tokenizer_init: bool = _option(False, "flag", "work with token ids alone")
+
+    max_model_len: int | None = _option(None, "count", "the most tokens in a prompt and its output")
+    max_num_batched_tokens: int | None = _option(None, "count", "the most tokens in one step")
+    max_num_seqs: int = _option(256, "count", "the most completions that run at once")
+    enable_chunked_prefill: bool = _option(True, "flag", "mix chunks of prompts with decodes")
+    enable_prefix_caching: bool = _option(True, "flag", "reuse the pages of repeated prefixes")
+    block_size: int = _option(16, "count", "tokens in a page of the cache")
+    num_gpu_blocks_override: int | None = _option(
+        None, "count", "pages in the cache, on any device"
+    )
+    gpu_memory_utilization: float = _option(
+        0.9, "share", "the share of a GPU's memory, or of the host's available memory, to use"
+    )
+    seed: int = _option(0, "integer", "seeds the requests that have no seed of their own")
+
+    enforce_eager: bool | None = _option(None, "flag", "never capture steps in CUDA graphs")
+    trust_remote_code: bool = _option(False, "flag", "accepted; no model's code is ever run")
+    quantization: str | None = _option(None, "text", "not supported")
+    tensor_parallel_size: int = _option(1, "count", "only 1 is supported")
+
+    @classmethod
+    def from_keywords(cls, model: Any, keywords: Mapping[str, Any]) -> "EngineOptions":
+        """Checks every keyword. None stands for the default."""
+        if not isinstance(model, str | os.PathLike):
+            _checks.reject("model", "a hub name or a folder", model)
+        known = cls.described()
+        for name in keywords:
+            if name not in known:
+                similar = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                way_out = f"did you mean {similar[0]}?" if similar else "leave it out"
+                raise TypeError(f"the option {name} is not supported; {way_out}")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        return cls(model, **{name: _checked(name, known[name], given[name]) for name in given})
+
+    @classmethod
+    def described(cls) -> dict[str, Option]:
+        return {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if f.metadata}
+
+    def __post_init__(self) -> None:
+        if self.quantization is not None:
+            raise ValueError(
+                f"quantization={self.quantization!r} is not supported: weights are 16-bit; "
+                'leave it out (kv_cache_dtype="fp8" quantises the cache)'
+            )
+        if self.tensor_parallel_size != 1:
+            raise ValueError(
+                f"tensor_parallel_size={self.tensor_parallel_size} is not supported: "
+                "a model runs on one device; leave it out"
+            )
+        if self.tokenizer is not None and self.skip_tokenizer_init:
+            raise ValueError("tokenizer and skip_tokenizer_init exclude each other; leave one out")
+
+
+def _checked(name: str, option: Option, value: object) -> Any:
+    match option.kind:
+        case "text" if option.choices:
+            # A torch dtype prints as torch.bfloat16.
+            return _checks.choice(name, str(value).removeprefix("torch."), option.choices)
+        case "text" if not isinstance(value, str):
+            _checks.reject(name, "a string", value)
+        case "path" if not isinstance(value, str | os.PathLike):
+            _checks.reject(name, "a hub name or a folder", value)
+        case "object" if not isinstance(value, Mapping):
+            _checks.reject(name, "a dict", value)
+        case "count":
+            return _checks.integer(name, value, 1, _checks.INT32_MAX)
+        case "integer":
+            return _checks.integer(name, value)
+        case "share":
+            return _checks.real(name, value, "in (0, 1]", lambda share: 0 < share <= 1)
+        case "flag":
+            return _checks.flag(name, value)
+    return value

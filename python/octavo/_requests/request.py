@@ -1,0 +1,91 @@
+"""A user's request, and the engine requests that carry it out: one for each completion."""
+
+import dataclasses
+import itertools
+import random
+from dataclasses import dataclass
+
+from octavo import _checks
+from octavo._core import engine as native
+from octavo._model import Model
+from octavo._outputs import RequestOutput
+from octavo._requests.completion import Completion
+from octavo._requests.prompts import Prompt, check_prompt
+from octavo._sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Prompt
+    engine_requests: list[native.Request]
+    completions: dict[int, Completion]
+    """By engine request id, in order of index."""
+
+    def output(self) -> RequestOutput:
+        completions = list(self.completions.values())
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.prompt.text,
+            prompt_token_ids=self.prompt.token_ids,
+            prompt_logprobs=completions[0].prompt_logprobs,
+            outputs=[completion.output() for completion in completions],
+            finished=all(completion.finish_reason for completion in completions),
+            num_cached_tokens=completions[0].num_cached_tokens,
+        )
+
+
+class RequestMaker:
+    """Hands out ids and seeds. No id is used twice, so a late event can never be misdelivered."""
+
+    def __init__(self, model: Model, seed: int) -> None:
+        self._model = model
+        self._seeds = random.Random(seed)
+        self._request_ids = itertools.count()
+        self._engine_ids = itertools.count()
+
+    def make(self, prompt: Prompt, params: SamplingParams, *, streamed: bool = False) -> Request:
+        params = dataclasses.replace(params)  # Checks it again, in case it has been changed.
+        check_prompt(self._model, prompt)
+        self._check_params(params)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        request = Request(str(next(self._request_ids)), prompt, [], {})
+        for index in range(params.n):
+            id_ = next(self._engine_ids)
+            request.engine_requests.append(self._engine_request(id_, index, prompt, params, seed))
+            request.completions[id_] = Completion(
+                index, params, self._model.tokenizer, streamed=streamed
+            )
+        return request
+
+    def _check_params(self, params: SamplingParams) -> None:
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            _checks.in_vocabulary(name, getattr(params, name) or (), self._model.vocab_size)
+        if params.stop:
+            self._model.require_tokenizer("stop")
+
+    def _engine_request(
+        self, id_: int, index: int, prompt: Prompt, params: SamplingParams, seed: int
+    ) -> native.Request:
+        model = self._model
+        end_ids = () if params.ignore_eos else model.end_token_ids
+        room = model.max_model_len - len(prompt.token_ids)
+        return native.Request(
+            id=id_,
+            prompt=prompt.token_ids,
+            seed=(seed + index) % 2**64,
+            max_tokens=min(params.max_tokens or room, room),
+            min_tokens=min(params.min_tokens, room),
+            stop_token_ids=sorted({*end_ids, *(params.stop_token_ids or ())}),
+            temperature=params.temperature,
+            top_p=params.top_p,
+            top_k=min(params.top_k, model.vocab_size),
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=params.allowed_token_ids,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+        )

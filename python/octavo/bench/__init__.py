@@ -1,0 +1,1 @@
+"""What `octavo bench` runs. These modules are not a Python API."""
