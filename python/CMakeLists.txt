@@ -6,10 +6,11 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/attention.cpp
   bindings/bench.cpp
+  bindings/engine.cpp
   bindings/module.cpp
   bindings/tensor.cpp
 )
-target_link_libraries(_core PRIVATE octavo::attention octavo::bench)
+target_link_libraries(_core PRIVATE octavo::attention octavo::bench octavo::engine)
 target_compile_definitions(_core PRIVATE OCTAVO_VERSION="${PROJECT_VERSION}")
 
 if(SKBUILD)

@@ -31,4 +31,5 @@ NB_MODULE(_core, module) {
   module.def("cuda_device_count", &octavo::device::cuda_device_count);
   octavo::python::bind_attention(module.def_submodule("attention"));
   octavo::python::bind_bench(module.def_submodule("bench"));
+  octavo::python::bind_engine(module.def_submodule("engine"));
 }
