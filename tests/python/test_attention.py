@@ -1,0 +1,310 @@
+"""`octavo.attention` against float32 attention in PyTorch. The kernels' edge cases are in C++."""
+
+import gc
+import itertools
+import math
+import runpy
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.attention import Attention, KvCache, append
+
+HEADS, KV_HEADS, HEAD_DIM, PAGES, PAGE_SIZE = 8, 2, 64, 160, 16
+MIXED = [(1, 17), (33, 33), (1, 1500), (40, 200), (3, 70)]
+FORMATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16]
+
+
+class Scene:
+    """Requests of (query, key) lengths, on shuffled pages of a pool that is otherwise NaN."""
+
+    def __init__(self, device, requests=MIXED, dtype=FORMATS[0], layout="NHD", scales=(1.0, 1.0)):
+        self.device, self.requests = device, requests
+        self.generator = torch.Generator().manual_seed(0)
+        self.scales = [torch.as_tensor(scale).reshape(-1, 1) for scale in scales]
+        inner = (PAGE_SIZE, KV_HEADS) if layout == "NHD" else (KV_HEADS, PAGE_SIZE)
+        pool = torch.full((PAGES, 2, *inner, HEAD_DIM), math.nan).to(dtype).to(device)
+        self.pool = pool if layout == "NHD" else pool.transpose(2, 3)
+        k_scale, v_scale = (s.to(device) if torch.is_tensor(s) else s for s in scales)
+        self.cache = KvCache(*pool.unbind(1), layout=layout, k_scale=k_scale, v_scale=v_scale)
+
+        queries, keys = zip(*requests, strict=True)
+        pages = torch.randperm(PAGES, generator=self.generator)
+        page_offsets = [0, *itertools.accumulate(-(-n // PAGE_SIZE) for n in keys)]
+        self.batch = ([0, *itertools.accumulate(queries)], list(keys), page_offsets, pages.tolist())
+        slots = (pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()
+        self.slots = [slots[p * PAGE_SIZE :][:n] for p, n in zip(page_offsets, keys, strict=False)]
+        self.k, self.v = self.normal(2, sum(keys), KV_HEADS, HEAD_DIM)
+        append(self.cache, self.k, self.v, torch.cat(self.slots).to(device))
+        self.q = self.normal(sum(queries), HEADS + 2 * KV_HEADS, HEAD_DIM)[:, :HEADS]
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator).bfloat16().to(self.device)
+
+    def planned(self, **options):
+        attention = Attention(self.cache, num_heads=HEADS, **options)
+        attention.plan(*self.batch)
+        return attention
+
+    def stored(self):
+        """K and V as [slots, kv_heads, head_dim] in float32, before their scales."""
+        return self.pool.cpu().float().transpose(0, 1).flatten(1, 2)
+
+    def oracle(self, causal=True, window=0, softmax_scale=HEAD_DIM**-0.5):
+        k, v = (
+            (stored * scale).repeat_interleave(HEADS // KV_HEADS, dim=1)
+            for stored, scale in zip(self.stored(), self.scales, strict=True)
+        )
+        outs, lses = [], []
+        queries = self.q.cpu().float().split([rows for rows, _ in self.requests])
+        for q, slots in zip(queries, self.slots, strict=True):
+            keys = torch.arange(len(slots))
+            age = keys[-len(q) :, None] - keys
+            hidden = ((age < 0) & causal) | ((age >= window) & (window > 0))
+            scores = torch.einsum("qhd,khd->qhk", q, k[slots]) * softmax_scale
+            scores = scores.masked_fill(hidden[:, None], -math.inf)
+            outs.append(torch.einsum("qhk,khd->qhd", scores.softmax(-1), v[slots]))
+            lses.append(scores.logsumexp(-1))
+        return torch.cat(outs), torch.cat(lses)
+
+
+def assert_near(actual, expected):
+    difference = torch.as_tensor(actual).cpu().float() - expected
+    assert difference.norm() <= 0.004 * expected.norm()
+    assert (difference.norm(dim=-1) <= 0.01 * expected.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_mixed_batch(device, dtype, layout):
+    scene = Scene(device, dtype=dtype, layout=layout)
+    lse = torch.empty(len(scene.q), HEADS, device=device)
+    out = scene.planned().run(scene.q, scene.cache, lse=lse)
+    expected, expected_lse = scene.oracle()
+    assert (out.dtype, out.device, out.shape) == (scene.q.dtype, scene.q.device, scene.q.shape)
+    assert_near(out, expected)
+    torch.testing.assert_close(lse.cpu(), expected_lse, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_append_rounds_as_torch_does(device, dtype):
+    scene = Scene(device, dtype=dtype, scales=(0.25, torch.tensor([0.5, 0.125])))
+    for stored, given, scale in zip(scene.stored(), (scene.k, scene.v), scene.scales, strict=True):
+        expected = torch.full_like(stored, math.nan)
+        expected[torch.cat(scene.slots)] = (given.cpu().float() / scale).to(dtype).float()
+        torch.testing.assert_close(stored, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        (0.25, np.float32(0.5)),
+        (2, torch.tensor(0.3)),
+        (torch.tensor([0.3, 0.05]), torch.tensor([0.7])),
+    ],
+    ids=["numbers", "scalar-tensor", "per-head"],
+)
+def test_scales(device, scales):
+    scene = Scene(device, scales=scales)
+    assert_near(scene.planned().run(scene.q, scene.cache), scene.oracle()[0])
+
+
+@pytest.mark.parametrize("mask", [{"causal": False}, {"window": 20}], ids=str)
+def test_options_reach_the_kernels(device, mask):
+    scene = Scene(device)
+    scene.q = scene.q.half()
+    attention = Attention(scene.cache, num_heads=HEADS, allow_splits=False, **mask)
+    assert attention.plan(*scene.batch).splits == 0
+    out = torch.empty_like(scene.q)
+    assert attention.run(scene.q, scene.cache, out, softmax_scale=0.2) is out
+    assert_near(out, scene.oracle(softmax_scale=0.2, **mask)[0])
+
+
+def test_reference_kernels():
+    scene = Scene("cpu")
+    attention = scene.planned(kernels="reference")
+    assert (attention.kernels, attention.workspace_bytes) == ("reference", 0)
+    torch.testing.assert_close(attention.run(scene.q.float(), scene.cache), scene.oracle()[0])
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [tuple, torch.tensor, np.int32, lambda x: np.repeat(x, 2)[::2], lambda x: list(np.array(x))],
+    ids=["tuple", "torch", "numpy", "strided", "numpy-ints"],
+)
+def test_plan_takes_any_integers(device, convert):
+    scene = Scene(device)
+    attention = Attention(scene.cache, num_heads=HEADS)
+    plan = attention.plan(*map(convert, scene.batch))
+    assert (plan.requests, plan.query_tokens, plan.kernels) == (5, 78, attention.kernels)
+    assert "5 requests, 78 query tokens" in str(plan)
+    assert_near(attention.run(scene.q, scene.cache), scene.oracle()[0])
+
+
+def test_empty_batch(device):
+    scene = Scene(device)
+    attention = Attention(scene.cache, num_heads=HEADS)
+    attention.plan([0], [], [0], [])
+    assert attention.run(scene.q[:0], scene.cache).shape == (0, HEADS, HEAD_DIM)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "name"),
+    [(torch.float8_e4m3fn, torch.uint8, "fp8_e4m3"), (torch.bfloat16, torch.uint16, "bfloat16")],
+)
+def test_numpy_arrays_hold_raw_bits(dtype, bits, name):
+    scene = Scene("cpu", dtype=dtype)
+    pool = np.zeros_like(scene.pool.view(bits).numpy())
+    cache = KvCache(pool[:, 0], pool[:, 1], dtype=name)
+    assert repr(cache) == f"KvCache({name}[160, 16, 2, 64] on cpu)"
+    append(cache, scene.k.float().numpy(), scene.v.float().numpy(), torch.cat(scene.slots).numpy())
+    q = scene.q.half().numpy()
+    q.flags.writeable = False
+    out = scene.planned().run(q, cache)
+    assert isinstance(out, np.ndarray)
+    assert_near(out, scene.oracle()[0])
+
+
+def test_cache_keeps_its_tensors_alive(device):
+    scene = Scene(device, scales=(torch.tensor([0.3, 0.05]), 1.0))
+    expected = scene.oracle()[0]
+    shape, dtype = scene.pool.shape, scene.pool.dtype
+    del scene.pool
+    gc.collect()
+    _takes_freed_memory = torch.zeros(shape, dtype=dtype, device=device)
+    assert_near(scene.planned().run(scene.q, scene.cache), expected)
+
+
+def test_threads_may_share_an_instance():
+    scene = Scene("cpu")
+    attention = scene.planned()
+    outs = []
+
+    def work():
+        for _ in range(10):
+            attention.plan(*scene.batch)
+            outs.append(attention.run(scene.q, scene.cache))
+
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(outs) == 20
+    assert all(torch.equal(out, outs[0]) for out in outs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("explicit", [False, True], ids=["current", "argument"])
+def test_calls_are_ordered_on_the_stream(explicit):
+    scene = Scene("cuda")
+    attention = scene.planned()
+    attention.run(scene.q, scene.cache)  # loading a kernel waits for the device
+    q, out = torch.zeros_like(scene.q), torch.empty_like(scene.q)
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)  # on any other stream, the run would see zeros
+        q.copy_(scene.q)
+        if not explicit:
+            attention.run(q, scene.cache, out)
+    if explicit:
+        attention.run(q, scene.cache, out, stream=stream)
+    torch.cuda.synchronize()
+    assert_near(out, scene.oracle()[0])
+
+
+@pytest.mark.gpu
+def test_torch_graph_follows_a_new_plan():
+    scene = Scene("cuda")
+    attention = Attention(scene.cache, num_heads=HEADS)
+    attention.plan([0, 1], [1], [0, 1], scene.batch[3])
+    slots = torch.cat(scene.slots).cuda()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        append(scene.cache, scene.k, scene.v, slots)
+        out = attention.run(scene.q, scene.cache, allow_padding=True)
+    scene.v.neg_()
+    expected = -scene.oracle()[0]
+    attention.plan(*scene.batch)
+    graph.replay()
+    assert_near(out, expected)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+BYTES = np.zeros((4, 16, 2, 64), np.uint8)
+HALVES = np.zeros((4, 16, 2, 64), np.float16)
+
+
+@pytest.mark.parametrize(
+    ("pool", "options", "error", "message"),
+    [
+        (BYTES, {}, ValueError, "k is uint8; .* dtype"),
+        (BYTES, {"dtype": "bfloat16"}, ValueError, "dtype of that size"),
+        (BYTES, {"dtype": "fp4"}, ValueError, "'fp4' is none of"),
+        (BYTES, {"dtype": torch.float8_e5m2}, TypeError, "dtype must be a name"),
+        (HALVES, {"dtype": "bfloat16"}, ValueError, "k is float16, but dtype says bfloat16"),
+        (HALVES.astype(float), {}, ValueError, "k has 64-bit elements"),
+        (HALVES, {"layout": "nhd"}, ValueError, "'NHD' or 'HND'"),
+        (HALVES[0], {"layout": "HND"}, ValueError, "HND means"),
+        (HALVES[None, None], {}, ValueError, "k has 6 axes"),
+        (HALVES, {"k_scale": 0}, ValueError, "k_scale is 0"),
+        (HALVES, {"v_scale": torch.ones(3)}, ValueError, r"v_scale must be float32\[2\]"),
+        (HALVES, {"v_scale": [1.0, 2.0]}, TypeError, "v_scale must be an array"),
+        (read_only(HALVES.copy()), {}, ValueError, "k is read-only"),
+        (None, {}, TypeError, "k must be an array"),
+    ],
+)
+def test_bad_cache(pool, options, error, message):
+    with pytest.raises(error, match=message):
+        KvCache(pool, pool, **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda s, a: Attention(s.pool, num_heads=8), TypeError, "wrap it as KvCache"),
+        (lambda s, a: s.planned(kernels="fast"), ValueError, "kernels is 'fast'"),
+        (lambda s, a: s.planned(window=None), TypeError, "window must be an int"),
+        (lambda s, a: s.planned(window=2**40), ValueError, "window is .* past int32"),
+        (lambda s, a: s.planned(max_requests=1), ValueError, "max_requests is 1"),
+        (lambda s, a: s.planned(max_query_tokens=2), ValueError, "max_query_tokens is 2"),
+        (lambda s, a: s.planned(max_page_ids=3), ValueError, "max_page_ids is 3"),
+        (lambda s, a: a.plan([0, 1], [1], [0, 1], [160]), ValueError, "names page 160"),
+        (lambda s, a: a.plan([0, 1], [1], [0, 1], [2**32]), ValueError, "page_ids holds 4294"),
+        (lambda s, a: a.plan([0, 1], [1.5], [0, 1], [0]), TypeError, "kv_lengths must be a list"),
+        (lambda s, a: a.plan([0, 1], torch.ones(1), [0, 1], [0]), ValueError, "must be int32"),
+        (lambda s, a: a.run(s.q[:3], s.cache), ValueError, "q has 3 tokens"),
+        (lambda s, a: a.run([1.0], s.cache), TypeError, "pass out"),
+        (lambda s, a: a.run(s.q, s.cache, lse=torch.tensor(0.0)), ValueError, "lse must be"),
+        (lambda s, a: a.run(s.q, s.cache, stream=0), ValueError, "the cache is on the CPU"),
+        (lambda s, a: append(s.cache, s.k, s.v, s.slots[0]), ValueError, "slots must be int64"),
+    ],
+)
+def test_bad_call(call, error, message):
+    scene = Scene("cpu", [(1, 17), (3, 33)])
+    with pytest.raises(error, match=message):
+        call(scene, scene.planned())
+
+
+def test_example(device, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mixed_batch.py", device])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "mixed_batch.py"))
+    assert "(25, 32, 128), finite: True" in capsys.readouterr().out
+
+
+def test_import_needs_neither_torch_nor_numpy():
+    check = (
+        f"import sys; sys.path = {sys.path!r}; import octavo.attention; "
+        "assert not {'torch', 'numpy'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
