@@ -1,0 +1,82 @@
+#pragma once
+
+// The small matrix product behind both queries × keys and weights × values.
+
+#include "device/cpu/simd_codec.h"
+
+namespace octavo::attention::cpu {
+OCTAVO_SIMD_BEGIN
+
+/// Rows of floats, `stride` apart.
+struct Rows {
+  float* data;
+  int stride;
+
+  float* operator[](int row) const { return data + row * stride; }
+  Rows from(int row, int column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+/// out = left × right, plus out × its row's `decay` if that is given. Each element is summed from
+/// zero in order of depth, however the rows and columns are grouped.
+struct Product {
+  Rows left;   ///< [rows, depth]
+  Rows right;  ///< [depth, columns]
+  Rows out;    ///< [rows, columns]
+  int depth;
+  int columns;  ///< whole vectors
+  const float* decay = nullptr;
+};
+
+// A patch of the output fills three quarters of the registers.
+constexpr int patch_rows = 6;
+constexpr int patch_vectors = simd::registers / 8;
+
+template <int Height, int Vectors>
+void multiply_patch(const Product& product, int row, int column) {
+  const Rows left = product.left.from(row);
+  const Rows right = product.right.from(0, column);
+  simd::Floats sums[Height][Vectors] = {};
+  for (int k = 0; k < product.depth; ++k) {
+    OCTAVO_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      const simd::Floats factor = simd::splat(left[r][k]);
+      OCTAVO_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = simd::fma(factor, simd::load(right[k] + v * simd::lanes), sums[r][v]);
+      }
+    }
+  }
+  const Rows out = product.out.from(row, column);
+  const float* decay = product.decay;
+  OCTAVO_UNROLL
+  for (int r = 0; r < Height; ++r) {
+    OCTAVO_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      float* target = out[r] + v * simd::lanes;
+      simd::Floats sum = sums[r][v];
+      if (decay) sum = simd::fma(simd::load(target), simd::splat(decay[row + r]), sum);
+      simd::store(sum, target);
+    }
+  }
+}
+
+/// Computes the rows [row, end) of the product.
+template <int Height = patch_rows>
+void multiply(const Product& product, int row, int end) {
+  constexpr int width = patch_vectors * simd::lanes;
+  for (; row + Height <= end; row += Height) {
+    int column = 0;
+    for (; column + width <= product.columns; column += width) {
+      multiply_patch<Height, patch_vectors>(product, row, column);
+    }
+    for (; column < product.columns; column += simd::lanes) {
+      multiply_patch<Height, 1>(product, row, column);
+    }
+  }
+  if constexpr (Height > 1) {
+    if (row < end) multiply<Height - 1>(product, row, end);
+  }
+}
+
+OCTAVO_SIMD_END
+}  // namespace octavo::attention::cpu

@@ -1,0 +1,206 @@
+// The product of a few rows with a panel of weights. Compiled once for each instruction set.
+//
+// Each output has a lane of its own, and is summed there from the first column to the last. How
+// rows and panels are grouped, and on which thread, therefore cannot change its bits.
+
+#include <algorithm>
+
+#include "device/cpu/aligned_buffer.h"
+#include "device/cpu/simd_codec.h"
+#include "ops/cpu/kernels.h"
+
+namespace octavo::ops::cpu {
+OCTAVO_SIMD_BEGIN
+namespace {
+
+using simd::Floats;
+using simd::lanes;
+
+constexpr int panel_rows = PackedMatrix::panel_rows;
+constexpr int chunk_columns = PackedMatrix::chunk_columns;
+/// A step takes two columns of a panel.
+constexpr int step_bytes = 2 * panel_rows * 2;
+/// With two vectors a row, the sums fill three quarters of the registers.
+constexpr int max_tile_rows = simd::registers * 3 / 8;
+
+// The three kinds of arithmetic. Each says how it stores x, and how `add` multiplies one step's
+// inputs by the weights of the `lanes` panel rows from `row` on, in `parts` instructions.
+
+struct WidenedFloat16 {
+  using Input = float;
+  static constexpr int parts = 2;
+
+  static Floats weights(const std::byte* step, int row, int part) {
+    return simd::load(reinterpret_cast<const Float16*>(step) + part * panel_rows + row);
+  }
+  static Floats add(const Input* x, int part, Floats weights, Floats sum) {
+    return simd::fma(simd::splat(x[part]), weights, sum);
+  }
+  static void store(Floats x, Input* target) { simd::store(x, target); }
+};
+
+#if OCTAVO_HAS_BF16_DOT
+/// Twice as fast as widening, at the price of rounding x to BF16.
+struct BFloat16Math {
+  using Input = BFloat16;
+  static constexpr int parts = 1;
+
+  static Floats weights(const std::byte* step, int row, int /*part*/) {
+    return simd::load_bytes<Floats>(step + 4 * row);
+  }
+  static Floats add(const Input* x, int /*part*/, Floats weights, Floats sum) {
+    const __m512i pair = _mm512_set1_epi32(simd::load_bytes<std::int32_t>(x));
+    return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(weights),
+                            reinterpret_cast<__m512bh>(pair));
+  }
+  static void store(Floats x, Input* target) {
+    const __m256bh rounded = _mm512_cvtneps_pbh(x);
+    std::memcpy(target, &rounded, sizeof(rounded));
+  }
+};
+#else
+struct BFloat16Math : WidenedFloat16 {
+  static Floats weights(const std::byte* step, int row, int part) {
+    const auto pairs = simd::load_bytes<simd::Words>(step + 4 * row);
+    return simd::from_bits(part == 0 ? pairs << 16 : pairs & 0xffff0000);
+  }
+};
+#endif
+
+template <class Math>
+typename Math::Input* packed_tile(const Product& product, Range rows) {
+  return static_cast<typename Math::Input*>(product.packed) + rows.begin * product.weights.depth();
+}
+
+template <class Math>
+void pack(const Product& product, std::int64_t tile) {
+  const Range rows = share_of(product.rows, product.tiles, tile);
+  const std::int64_t columns = product.weights.columns();
+  auto* target = packed_tile<Math>(product, rows);
+  for (std::int64_t chunk = 0; chunk < columns; chunk += chunk_columns) {
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      for (std::int64_t column = chunk; column < chunk + chunk_columns; column += lanes) {
+        Math::store(simd::load(product.x + row * columns + column, columns - column), target);
+        target += lanes;
+      }
+    }
+  }
+}
+
+/// Fetches the weights that come next at an even pace, so that memory and arithmetic overlap.
+struct Prefetcher {
+  const std::byte* next;
+  std::int64_t pace;  ///< bytes a step
+
+  [[gnu::always_inline]] void step() {
+    __builtin_prefetch(next, 0, 2);
+    __builtin_prefetch(next + device::cache_line_bytes, 0, 2);
+    next += pace;
+  }
+};
+
+/// One tile's share of one panel.
+template <class Math>
+struct Patch {
+  const typename Math::Input* x;
+  const std::byte* panel;
+  std::int64_t chunks;
+  float* out;
+  std::int64_t out_stride;
+  std::int64_t out_columns;  ///< from `out` to the row's end
+};
+
+/// Computes `Rows` × `Vectors` vectors of output, from the panel's row `first` on.
+template <class Math, int Rows, int Vectors>
+void multiply_strip(const Patch<Math>& patch, int first, Prefetcher prefetcher) {
+  Floats sums[Rows][Vectors] = {};
+  const auto* x = patch.x;
+  const std::byte* step = patch.panel;
+  for (std::int64_t chunk = 0; chunk < patch.chunks; ++chunk, x += Rows * chunk_columns) {
+    OCTAVO_PRAGMA(GCC unroll 1)
+    for (int column = 0; column < chunk_columns; column += 2, step += step_bytes) {
+      prefetcher.step();
+      OCTAVO_UNROLL
+      for (int part = 0; part < Math::parts; ++part) {
+        Floats weights[Vectors];
+        OCTAVO_UNROLL
+        for (int v = 0; v < Vectors; ++v) weights[v] = Math::weights(step, first + v * lanes, part);
+        OCTAVO_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          OCTAVO_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            sums[r][v] = Math::add(x + r * chunk_columns + column, part, weights[v], sums[r][v]);
+          }
+        }
+      }
+    }
+  }
+  // A panel that hangs over the edge goes through a buffer, to keep the sums in registers.
+  constexpr int width = Vectors * lanes;
+  float edge[Rows][width];
+  const std::int64_t wanted = patch.out_columns - first;
+  float* target = wanted >= width ? patch.out + first : edge[0];
+  const std::int64_t stride = wanted >= width ? patch.out_stride : width;
+  OCTAVO_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    OCTAVO_UNROLL
+    for (int v = 0; v < Vectors; ++v) simd::store(sums[r][v], target + r * stride + v * lanes);
+  }
+  if (wanted <= 0 || wanted >= width) return;
+  for (int r = 0; r < Rows; ++r) {
+    std::copy_n(edge[r], wanted, patch.out + r * patch.out_stride + first);
+  }
+}
+
+template <class Math, int Rows = max_tile_rows>
+void multiply_patch(const Patch<Math>& patch, std::int64_t rows, Prefetcher prefetcher) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_patch<Math, Rows - 1>(patch, rows, prefetcher);
+  }
+  // Few rows take wider strips, to have enough sums in flight.
+  constexpr int vectors = std::min(Rows <= 2 ? 4 : 2, panel_rows / lanes);
+  prefetcher.pace /= panel_rows / (vectors * lanes);
+  for (int first = 0; first < panel_rows; first += vectors * lanes) {
+    multiply_strip<Math, Rows, vectors>(patch, first, prefetcher);
+    prefetcher.next += prefetcher.pace * patch.chunks * (chunk_columns / 2);
+  }
+}
+
+template <class Math>
+void multiply(const Product& product, Range tiles, Range panels) {
+  const PackedMatrix& weights = product.weights;
+  // A lone tile streams, and looks a little ahead. Several share out the whole of the next panel.
+  constexpr std::int64_t stream_ahead = 4096;
+  const std::int64_t ahead = tiles.size() == 1 ? stream_ahead : weights.panel_bytes();
+  const std::int64_t pace = ceil_div(step_bytes, tiles.size());
+  const std::int64_t share = weights.panel_bytes() / tiles.size();
+  for (std::int64_t panel = panels.begin; panel < panels.end; ++panel) {
+    const std::byte* upcoming = weights.panel(panel) + ahead;
+    for (std::int64_t tile = tiles.begin; tile < tiles.end; ++tile, upcoming += share) {
+      const Range rows = share_of(product.rows, product.tiles, tile);
+      multiply_patch<Math>({.x = packed_tile<Math>(product, rows),
+                            .panel = weights.panel(panel),
+                            .chunks = weights.depth() / chunk_columns,
+                            .out = product.out + rows.begin * weights.rows() + panel * panel_rows,
+                            .out_stride = weights.rows(),
+                            .out_columns = weights.rows() - panel * panel_rows},
+                           rows.size(), {.next = upcoming, .pace = pace});
+    }
+  }
+}
+
+template <class Math>
+constexpr LinearKernel linear_kernel = {.max_tile_rows = max_tile_rows,
+                                        .packed_bytes = sizeof(typename Math::Input),
+                                        .pack = pack<Math>,
+                                        .multiply = multiply<Math>};
+
+}  // namespace
+
+constexpr LinearKernels linear_kernels = {.bf16 = linear_kernel<BFloat16Math>,
+                                          .f16 = linear_kernel<WidenedFloat16>};
+
+OCTAVO_SIMD_END
+}  // namespace octavo::ops::cpu
+
+OCTAVO_EXPORT_KERNELS(ops::cpu::LinearKernels, ops::cpu::linear_kernels)
