@@ -17,7 +17,7 @@ __all__ = ["add_arguments", "run"]
 
 _REPORT_VERSION = 1
 _CACHE_DTYPES = ("fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16")
-_COLUMNS = f"{'time (us)':>12}{'TB/s':>8}{'TFLOP/s':>10}{'error':>8}{'plan (us)':>11}{'runs':>9}"
+_COLUMNS = f"{'time (us)':>12}{'TB/s':>10}{'TFLOP/s':>10}{'error':>8}{'plan (us)':>11}{'runs':>9}"
 _LEGEND = """\
 time   one call without planning: the median replay, divided by the caches it runs over
 error  relative L2 against the reference kernels, on a seeded sample of query tokens
@@ -110,7 +110,7 @@ def _format(result: dict[str, Any]) -> str:
     error = "NaN" if result["error"] is None else f"{result['error']:.2%}"
     runs = f"{result['caches']} x {result['replays']}"
     return (
-        f"{result['time_us']:>12.1f}{result['tb_per_s']:>8.3f}{result['tflop_per_s']:>10.3f}"
+        f"{result['time_us']:>12.1f}{result['tb_per_s']:>#10.3g}{result['tflop_per_s']:>#10.4g}"
         f"{error:>8}{result['plan_us']:>11.1f}{runs:>9}"
     )
 
