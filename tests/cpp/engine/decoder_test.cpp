@@ -1,0 +1,233 @@
+#include "model/decoder.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <barrier>
+#include <cmath>
+#include <future>
+#include <numeric>
+
+#include "engine/tiny_model.h"
+
+namespace octavo::engine {
+namespace {
+
+using testing::FloatNear;
+using testing::HasSubstr;
+using testing::Pointwise;
+using testing::ThrowsMessage;
+
+constexpr int page_size = 16;
+constexpr int num_pages = 4;
+
+bool always() { return true; }
+
+/// One shard of a model, with a small cache, fed by hand.
+class Rig {
+ public:
+  Rig(const model::ModelConfig& config, const model::Checkpoint* checkpoint, Device device,
+      device::Communicator& communicator, DType cache_dtype = DType::f16)
+      : vocab_size_(config.vocab_size),
+        driver_(device::open(device)),
+        stream_(driver_->make_stream()),
+        ops_(ops::make_ops(device, config.dtype, *stream_)),
+        rank_{*driver_, *stream_, *ops_, communicator},
+        decoder_(config, model::load_weights(config, rank_, checkpoint, always), rank_, 64, 64),
+        cache_(config, {config, communicator.rank(), communicator.size()},
+               {.formats = std::vector<model::CacheFormat>(config.num_layers, {cache_dtype}),
+                .num_pages = num_pages,
+                .page_size = page_size,
+                .limits = {.max_requests = 4, .max_query_tokens = 64, .max_page_ids = num_pages}},
+               *driver_) {
+    for (int layer = 0; layer < config.num_layers; ++layer) {
+      driver_->fill(cache_.layer(layer).k.data, 0x11, cache_.bytes() / config.num_layers, *stream_);
+    }
+  }
+
+  /// The logits of the batch's tokens. Inputs past those are padding.
+  std::vector<float> step(const attention::Batch& batch, const Tokens& tokens,
+                          const Tokens& positions, const std::vector<std::int64_t>& slots) {
+    Tokens rows(batch.query_offsets.back());
+    std::iota(rows.begin(), rows.end(), 0);
+    const std::array on_device = {upload(tokens), upload(positions), upload(slots), upload(rows)};
+    const device::Tensor logits(*driver_, DType::f32, {std::ssize(rows), vocab_size_});
+    cache_.plan(batch, *stream_);
+    decoder_.forward({on_device[0], on_device[1], on_device[2]}, cache_, always);
+    decoder_.logits(on_device[3], logits);
+    return download<float>(logits.data, logits.elements());
+  }
+
+  /// The logits of every position of one prompt.
+  std::vector<float> prefill(const Tokens& prompt) {
+    const auto length = static_cast<int>(prompt.size());
+    Tokens positions(length);
+    std::iota(positions.begin(), positions.end(), 0);
+    return step({Tokens{0, length}, Tokens{length}, Tokens{0, 4}, Tokens{0, 1, 2, 3}}, prompt,
+                positions, {positions.begin(), positions.end()});
+  }
+
+  std::vector<std::uint8_t> pages_of(int layer) {
+    const TensorView& k = cache_.layer(layer).k;
+    return download<std::uint8_t>(k.data, 2 * k.elements() * size_of(k.dtype));
+  }
+
+ private:
+  template <class T>
+  device::Tensor upload(const std::vector<T>& values) {
+    device::Tensor tensor(*driver_, sizeof(T) == 8 ? DType::i64 : DType::i32, {std::ssize(values)});
+    driver_->copy(tensor.data, values.data(), tensor.bytes(), *stream_);
+    return tensor;
+  }
+
+  template <class T>
+  std::vector<T> download(const void* source, std::size_t count) {
+    std::vector<T> values(count);
+    driver_->copy(values.data(), source, count * sizeof(T), *stream_);
+    driver_->synchronize(*stream_);
+    return values;
+  }
+
+  int vocab_size_;
+  std::shared_ptr<const device::Driver> driver_;
+  std::shared_ptr<const Stream> stream_;
+  std::unique_ptr<ops::Ops> ops_;
+  model::Rank rank_;
+  model::Decoder decoder_;
+  model::Cache cache_;
+};
+
+class DecoderOn : public OnDevice {
+ protected:
+  device::SoleRank sole;
+  const Tokens prompt = random_tokens(40, 0);
+};
+
+TEST_P(DecoderOn, APaddingRowOfNaNLeavesThePoolAndItsNeighboursUnchanged) {
+  constexpr int poison = 99;
+  tiny.values("model.embed_tokens.weight")[poison * tiny.config.hidden_size] = NAN;
+  const Tokens offsets = {0, 1, 2, 3};
+  const Tokens lengths = {1, 1, 1};
+  const Tokens pages = {1, 2, 3};
+  const attention::Batch batch{offsets, lengths, offsets, pages};
+  Rig plain(tiny.config, &tiny.checkpoint, device, sole, DType::e4m3);
+  Rig padded(tiny.config, &tiny.checkpoint, device, sole, DType::e4m3);
+  // Both have four rows, so that a GPU picks the same kernels for them.
+  EXPECT_EQ(padded.step(batch, {5, 6, 7, poison}, {0, 0, 0, 0}, {16, 32, 48, -1}),
+            plain.step(batch, {5, 6, 7, 8}, {0, 0, 0, 0}, {16, 32, 48, -1}));
+  for (int layer = 0; layer < TinyModel::num_layers; ++layer) {
+    const std::vector<std::uint8_t> bytes = padded.pages_of(layer);
+    EXPECT_EQ(bytes, plain.pages_of(layer));
+    const auto untouched = static_cast<std::size_t>(std::ranges::count(bytes, 0x11));
+    EXPECT_GE(untouched, bytes.size() / 64 * 61) << "3 of the 64 slots are written";
+    EXPECT_LT(untouched, bytes.size());
+    EXPECT_THAT(std::span(bytes).first(bytes.size() / num_pages), testing::Each(0x11));
+  }
+}
+
+TEST_P(DecoderOn, TiedEmbeddingsServeAsTheOutputHead) {
+  tiny.checkpoint["lm_head.weight"] = tiny.checkpoint["model.embed_tokens.weight"];
+  const std::vector<float> untied =
+      Rig(tiny.config, &tiny.checkpoint, device, sole).prefill(prompt);
+  tiny.checkpoint.erase("lm_head.weight");
+  tiny.config.tied_embeddings = true;
+  EXPECT_EQ(Rig(tiny.config, &tiny.checkpoint, device, sole).prefill(prompt), untied);
+}
+
+TEST_P(DecoderOn, AWindowHidesExactlyTheOlderTokens) {
+  tiny.config.windows = {3, 5, 1};  // together they reach 2 + 4 + 0 positions back
+  Rig rig(tiny.config, &tiny.checkpoint, device, sole);
+  const auto last_logits = [&](int changed_position) {
+    Tokens changed = prompt;
+    ++changed[changed_position];
+    const std::vector<float> logits = rig.prefill(changed);
+    return std::vector(logits.end() - TinyModel::vocab_size, logits.end());
+  };
+  EXPECT_EQ(last_logits(39 - 7), last_logits(0));
+  EXPECT_NE(last_logits(39 - 6), last_logits(0));
+}
+
+TEST_P(DecoderOn, DummyWeightsGiveFiniteLogitsOfARealisticSize) {
+  const std::vector<float> logits = Rig(tiny.config, nullptr, device, sole).prefill(prompt);
+  const double squares = std::inner_product(logits.begin(), logits.end(), logits.begin(), 0.0);
+  EXPECT_NEAR(std::sqrt(squares / logits.size()), 0.02 * std::sqrt(tiny.config.hidden_size), 0.03);
+}
+
+TEST_P(DecoderOn, LogitsAgreeWithTheCpusInBothWeightTypes) {
+  for (const auto& [dtype, tolerance] : {std::pair(DType::f16, 0.02F), {DType::bf16, 0.15F}}) {
+    tiny.config.dtype = dtype;
+    EXPECT_THAT(Rig(tiny.config, &tiny.checkpoint, device, sole, dtype).prefill(prompt),
+                Pointwise(FloatNear(tolerance),
+                          Rig(tiny.config, &tiny.checkpoint, Device::cpu(), sole).prefill(prompt)));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, DecoderOn, each_device(), device_label);
+
+/// One of two threads that sum host tensors.
+class PairedRank final : public device::Communicator {
+ public:
+  struct Link {
+    std::barrier<> barrier{2};
+    std::array<std::vector<float>, 2> terms;
+  };
+
+  PairedRank(Link& link, int rank) : link_(link), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return 2; }
+  void all_reduce(const TensorView& tensor, Stream /*stream*/) override {
+    auto* values = tensor.as<float>();
+    link_.terms[rank_].assign(values, values + tensor.elements());
+    link_.barrier.arrive_and_wait();  // both terms are written
+    std::ranges::transform(link_.terms[0], link_.terms[1], values, std::plus());
+    link_.barrier.arrive_and_wait();  // and read, so they may be replaced
+  }
+
+ private:
+  Link& link_;
+  int rank_;
+};
+
+TEST(Decoder, TwoRanksGiveTheLogitsOfOne) {
+  const Tokens prompt = random_tokens(40, 0);
+  for (const int num_kv_heads : {4, 2, 1}) {
+    const TinyModel tiny(num_kv_heads);
+    PairedRank::Link link;
+    const auto run = [&](int rank) {
+      PairedRank communicator(link, rank);
+      return Rig(tiny.config, &tiny.checkpoint, Device::cpu(), communicator).prefill(prompt);
+    };
+    auto second = std::async(std::launch::async, run, 1);
+    const std::vector<float> logits = run(0);
+    EXPECT_EQ(logits, second.get());
+    device::SoleRank sole;
+    EXPECT_THAT(logits,
+                Pointwise(FloatNear(2e-3F),
+                          Rig(tiny.config, &tiny.checkpoint, Device::cpu(), sole).prefill(prompt)));
+  }
+}
+
+TEST(Decoder, RanksThatDoNotDivideTheModelAreRefused) {
+  EXPECT_THAT([] { model::Shard(TinyModel().config, 0, 3); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("3 ranks cannot share 4 heads")));
+}
+
+TEST(Weights, ABadTensorIsNamed) {
+  const std::string name = "model.layers.2.self_attn.k_proj.weight";
+  const auto expect_refusal = [&](auto spoil, const char* cause) {
+    TinyModel tiny;
+    spoil(tiny.checkpoint);
+    const model::Shard whole(tiny.config, 0, 1);
+    EXPECT_THAT([&] { model::survey_weights(tiny.config, whole, &tiny.checkpoint); },
+                ThrowsMessage<InvalidArgument>(testing::AllOf(HasSubstr(name), HasSubstr(cause))));
+  };
+  expect_refusal([&](auto& all) { all.erase(name); }, "has no tensor");
+  expect_refusal([&](auto& all) { all[name].shape = {32, 128}; }, "calls for [64, 64]");
+  expect_refusal([&](auto& all) { all[name].dtype = "int8"; }, "is int8");
+  expect_refusal([&](auto& all) { all[name].bytes = all[name].bytes.first(9); }, "but has 9");
+}
+
+}  // namespace
+}  // namespace octavo::engine

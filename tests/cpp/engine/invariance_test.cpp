@@ -1,0 +1,163 @@
+// An answer depends on its request alone: to the bit on the CPU, and within rounding on a GPU.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "engine/tiny_model.h"
+
+namespace octavo::engine {
+namespace {
+
+/// By device and cache format. "mixed" gives each layer its own format, scales and window.
+class Invariance : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override {
+    const auto& [device, format] = GetParam();
+    config = tiny_config(device_named(device));
+    if (is_missing(config.device)) GTEST_SKIP() << "there is no CUDA device";
+    if (format == "mixed") {
+      config.cache_formats = {{DType::e4m3, 0.25F, 0.5F}, {DType::bf16}, {DType::e4m3, 0.1F, 3}};
+      tiny.config.windows = {20, 0, 0};
+    } else {
+      config.cache_formats.assign(TinyModel::num_layers, {parse_dtype(format)});
+    }
+    config.enable_prefix_caching = false;
+    alone_ = start();
+    config.enable_prefix_caching = true;
+  }
+
+  std::unique_ptr<Engine> start() {
+    return std::make_unique<Engine>(tiny.config, config, &tiny.checkpoint);
+  }
+
+  /// The id picks one of three ways to sample. Odd ids score their prompts.
+  static Submission ask(RequestId id, Tokens prompt, int max_tokens) {
+    SamplingParams params{.seed = id, .max_tokens = max_tokens, .logprobs = 3};
+    if (id % 3 == 0) params.temperature = 0;
+    if (id % 3 == 1) std::tie(params.top_k, params.top_p, params.min_p) = std::tuple(30, 0.9, 0.02);
+    if (id % 3 != 1) {
+      params.presence_penalty = 0.5F;
+      params.frequency_penalty = 0.7F;
+      params.repetition_penalty = 1.3F;
+    }
+    if (id % 2 == 1) params.prompt_logprobs = 2;
+    return {id, std::move(prompt), params};
+  }
+
+  /// Checks each answer against its request run alone, whole and with no prefix cache.
+  Answers expect_unchanged(Engine& engine, const std::vector<Submission>& submissions) {
+    Answers answers = generate(engine, submissions);
+    for (const Submission& submission : submissions) {
+      SCOPED_TRACE(testing::Message() << "request " << submission.id);
+      const Answer& answer = answers[submission.id];
+      EXPECT_EQ(std::ssize(answer.tokens), submission.params.max_tokens);
+      expect_scored_alike(submission, answer);
+      if (!config.device.is_cuda()) {
+        expect_identical(answer, generate(*alone_, {submission})[submission.id]);
+      }
+    }
+    EXPECT_EQ(engine.stats().held_pages, 0);
+    return answers;
+  }
+
+  TinyModel tiny;
+  EngineConfig config;
+
+ private:
+  /// Rounding may tip a draw, so this scores the tokens that were drawn, as one whole prompt.
+  void expect_scored_alike(const Submission& submission, const Answer& answer) {
+    // On a GPU, a last-bit difference can move a key or value to the next FP8 code.
+    const float tolerance = config.device.is_cuda() ? 0.15F : 0;
+    Submission whole{.prompt = submission.prompt,
+                     .params = {.max_tokens = 1, .prompt_logprobs = 0}};
+    whole.prompt.insert(whole.prompt.end(), answer.tokens.begin(), answer.tokens.end());
+    const std::vector<Logprobs> expected = generate(*alone_, {whole})[0].prompt_logprobs;
+    std::vector<Logprobs> actual = answer.prompt_logprobs;
+    actual.insert(actual.end(), answer.logprobs.begin(), answer.logprobs.end());
+    const std::size_t skipped =
+        submission.params.prompt_logprobs ? 0 : submission.prompt.size() - 1;
+    ASSERT_EQ(skipped + actual.size(), expected.size());
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      ASSERT_EQ(actual[i].token, expected[skipped + i].token);
+      ASSERT_NEAR(actual[i].logprob, expected[skipped + i].logprob, tolerance) << "at " << i;
+    }
+  }
+
+  std::unique_ptr<Engine> alone_;
+};
+
+TEST_P(Invariance, AcrossChunkSizesAndNeighbours) {
+  std::vector<Submission> submissions;
+  for (const int length : {15, 16, 17, 31, 32, 33, 1}) {
+    submissions.push_back(ask(submissions.size(), random_tokens(length, length), 6));
+  }
+  for (const int budget : {1, 7, 16, 64}) {
+    SCOPED_TRACE(testing::Message() << "budget " << budget);
+    config.max_num_batched_tokens = budget;
+    expect_unchanged(*start(), submissions);
+  }
+  config.max_num_batched_tokens = std::nullopt;
+  config.enable_chunked_prefill = false;
+  expect_unchanged(*start(), submissions);
+}
+
+TEST_P(Invariance, AcrossOrdersOfArrival) {
+  config.max_num_seqs = 2;
+  std::vector<Submission> submissions;
+  for (int id = 0; id < 4; ++id) submissions.push_back(ask(id, random_tokens(20 + id, id), 6));
+  expect_unchanged(*start(), submissions);
+  std::ranges::reverse(submissions);
+  expect_unchanged(*start(), submissions);
+}
+
+TEST_P(Invariance, AcrossPrefixHitsEvenIfAllHashesCollide) {
+  config.prefix_hash = [](const PageKey&) { return 0; };
+  const auto engine = start();
+  const auto cached_tokens = [&](RequestId id, const Tokens& prompt) {
+    return expect_unchanged(*engine, {ask(id, prompt, 5)})[id].num_cached_tokens;
+  };
+  Tokens prompt = random_tokens(64, 0);
+  EXPECT_EQ(cached_tokens(0, prompt), 0);
+  EXPECT_EQ(cached_tokens(2, prompt), 48);
+  EXPECT_EQ(cached_tokens(3, prompt), 0) << "scoring a prompt needs all its logits";
+  ++prompt[20];
+  EXPECT_EQ(cached_tokens(4, prompt), 16);
+}
+
+TEST_P(Invariance, WhenRequestsNameMorePagesThanThePoolHas) {
+  config.num_pages = 14;
+  const auto engine = start();
+  const Tokens prompt = random_tokens(100, 0);
+  expect_unchanged(*engine, {ask(0, prompt, 1)});
+  std::vector<Submission> submissions;
+  for (int id = 0; id < 16; id += 2) submissions.push_back(ask(id, prompt, 5));
+  const std::int64_t steps_before = engine->stats().steps;
+  expect_unchanged(*engine, submissions);
+  EXPECT_EQ(engine->stats().steps - steps_before, 5) << "all eight run at once";
+}
+
+TEST_P(Invariance, AcrossPreemption) {
+  config.page_size = 4;
+  config.max_num_batched_tokens = 12;
+  std::vector<Submission> submissions;
+  for (int id = 0; id < 4; ++id) submissions.push_back(ask(id, random_tokens(9 + 3 * id, id), 20));
+  for (const int num_pages : {10, 13, 16, 19}) {
+    SCOPED_TRACE(testing::Message() << num_pages << " pages");
+    config.num_pages = num_pages;
+    config.enable_prefix_caching = num_pages % 2 == 0;
+    const auto engine = start();
+    expect_unchanged(*engine, submissions);
+    EXPECT_GT(engine->stats().preemptions, 0);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Formats, Invariance,
+    testing::Combine(each_device(),
+                     testing::Values("fp8_e4m3", "fp8_e5m2", "bfloat16", "float16", "mixed")),
+    [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
+
+}  // namespace
+}  // namespace octavo::engine
