@@ -23,24 +23,8 @@ BATCHES = (1, 16)
 SPEED_TARGET = 2.0
 MEMORY_ALLOWANCE = 500e6
 PAGE_SIZE = 16
-TOPICS = [
-    "printing",
-    "astronomy",
-    "sailing",
-    "bread",
-    "chess",
-    "glaciers",
-    "violins",
-    "bridges",
-    "bees",
-    "maps",
-    "clocks",
-    "volcanoes",
-    "tea",
-    "railways",
-    "glass",
-    "libraries",
-]
+TOPICS = ("printing", "sailing", "bread", "chess")
+READERS = ("a child", "a student", "an engineer", "a historian")
 
 Result = TypeVar("Result")
 
@@ -106,8 +90,6 @@ def run_transformers(job: Job, dtype: str) -> dict[str, Any]:
     import torch
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
     model.generation_config.eos_token_id = None
 
@@ -133,7 +115,9 @@ def make_prompts(model: str, length: int) -> list[list[int]]:
     from octavo._checkpoint.files import locate
     from octavo._text.tokenizer import Tokenizer
 
-    texts = [f"Here is a short history of {topic}, told for a curious reader. " for topic in TOPICS]
+    texts = [
+        f"For {reader}, a short history of {topic}. " for reader in READERS for topic in TOPICS
+    ]
     return [ids[:length] for ids in Tokenizer(locate(model)).encode([t * length for t in texts])]
 
 
@@ -170,7 +154,7 @@ def report(ours: dict[str, Any], theirs: dict[str, dict[str, Any]]) -> bool:
         f"{weights / 1e6:.0f} (weights) + {cache / 1e6:.0f} (cache in use) + "
         f"{MEMORY_ALLOWANCE / 1e6:.0f} = {limit / 1e6:.0f} MB"
     )
-    return is_fast and is_small
+    return bool(is_fast and is_small)
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 """`LLM`: offline generation."""
 
+import ctypes
 import os
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from octavo import _checks
-from octavo._model import load_model
+from octavo._model import Model, load_model
 from octavo._options import EngineOptions
 from octavo._outputs import RequestOutput
 from octavo._requests.batch import Progress, make_batch, run_batch
@@ -45,7 +46,7 @@ class LLM:
         self._maker = RequestMaker(self._model, checked.seed)
         self._one_call_at_a_time = threading.Lock()
         self._process = os.getpid()
-        weakref.finalize(self, self._model.engine.close)  # Also runs when the interpreter exits.
+        weakref.finalize(self, _close, self._model, self._process)  # Also runs at exit.
 
     def generate(
         self,
@@ -115,6 +116,13 @@ class LLM:
 
                 run_batch(self._model.engine, requests, show)
         return [request.output() for request in requests]
+
+
+def _close(model: Model, owner_process: int) -> None:
+    if os.getpid() == owner_process:
+        model.engine.close()
+    else:  # A forked child lacks the engine's thread, and must never try to join it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(model.engine))
 
 
 def _one_for_each(params: object, count: int) -> Sequence[SamplingParams]:

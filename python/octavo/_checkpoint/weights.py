@@ -120,9 +120,14 @@ def _require_size(path: Path, size: int, needed: int) -> None:
     if size < needed:
         raise ValueError(
             f"{path} is cut off: it has {size:,} bytes and needs {needed:,} or more; "
-            "delete it and download it again"
+            + _way_out(path)
         )
 
 
 def _damaged(path: Path, cause: str) -> NoReturn:
-    raise ValueError(f"{path} is damaged: {cause}; delete it and download it again")
+    raise ValueError(f"{path} is damaged: {cause}; {_way_out(path)}")
+
+
+def _way_out(path: Path) -> str:
+    """The hub's cache holds links. Were only the link deleted, it would be made again."""
+    return f"delete {path.resolve() if path.is_symlink() else 'it'} and download it again"

@@ -1,0 +1,137 @@
+"""Small model folders, written without PyTorch."""
+
+import json
+
+import numpy as np
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+BOS, EOS = 0, 1
+VOCAB_SIZE = 384  # Larger than the tokenizer's, as in real models.
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "torch_dtype": "float16",
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "eos_token_id": EOS,
+}
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+_CORPUS = ["the cat sat on the mat and then the dog ate the hat", "你好世界 你好 héllo 🙂 🙃"] * 4
+
+
+def byte_level_tokenizer():
+    """Like Llama 3's and Qwen's. Some of its tokens end inside a character."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=280,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_CORPUS, trainer)
+    return _with_bos(tokenizer)
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's and Mistral's: ▁ is a space, and unknown characters become bytes."""
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("a", "t"), ("▁", "▁")]
+    names = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    names += [*"▁abcdefghijklmnopqrstuvwxyz你", *map("".join, merges)]
+    vocabulary = {name: id_ for id_, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return _with_bos(tokenizer)
+
+
+def _with_bos(tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": CHAT_TEMPLATE}
+    write_json(folder / "tokenizer_config.json", config)
+
+
+def tiny_weights():
+    shapes = {
+        "model.embed_tokens": (VOCAB_SIZE, 64),
+        "lm_head": (VOCAB_SIZE, 64),
+        "model.norm": (64,),
+    }
+    layer = {
+        "input_layernorm": (64,),
+        "self_attn.q_proj": (64, 64),
+        "self_attn.k_proj": (32, 64),
+        "self_attn.v_proj": (32, 64),
+        "self_attn.o_proj": (64, 64),
+        "post_attention_layernorm": (64,),
+        "mlp.gate_proj": (96, 64),
+        "mlp.up_proj": (96, 64),
+        "mlp.down_proj": (64, 96),
+    }
+    for index in range(CONFIG["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    generator = np.random.default_rng(0)
+    return {
+        f"{name}.weight": generator.normal(len(shape) == 1, 0.2, shape).astype(np.float16)
+        for name, shape in shapes.items()
+    }
+
+
+def save_safetensors(path, tensors, edit_header=lambda header: None):
+    header, offset = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {
+            "dtype": f"F{8 * tensor.itemsize}",
+            "shape": tensor.shape,
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+    edit_header(header)
+    text = json.dumps(header).encode()  # Not padded, so the tensors may be unaligned.
+    data = b"".join(tensor.tobytes() for tensor in tensors.values())
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def save_tiny_model(folder):
+    write_json(folder / "config.json", CONFIG)
+    save_safetensors(folder / "model.safetensors", tiny_weights())
+    save_tokenizer(folder, byte_level_tokenizer())
+
+
+def write_json(path, values):
+    path.write_text(json.dumps(values, indent=2))
+
+
+def edit_json(path, **changes):
+    write_json(path, json.loads(path.read_text()) | changes)
