@@ -109,6 +109,12 @@ void Runner::prepare(const Step& step) {
 }
 
 bool Runner::launch(const model::KeepGoing& keep_going) {
+  bool launched = false;
+  ops_->run_step([&] { launched = queue_step(keep_going); });
+  return launched;
+}
+
+bool Runner::queue_step(const model::KeepGoing& keep_going) {
   auto* samples = static_cast<ops::Sample*>(samples_.get());
   const model::Inputs inputs = inputs_->model_inputs();
   ops_->fill_placeholders(inputs.tokens, samples);

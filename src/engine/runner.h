@@ -53,6 +53,7 @@ class Runner {
     std::size_t rows = 0;
   };
 
+  bool queue_step(const model::KeepGoing& keep_going);
   void allocate_sampler(int vocab_size);
   std::size_t activation_bytes() const;
 

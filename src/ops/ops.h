@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -49,6 +50,9 @@ class Ops {
   virtual std::string name() const = 0;
   /// float32 on the CPU; the weights' type on a GPU.
   virtual DType activation_dtype() const = 0;
+
+  /// Calls `step`, which queues many ops and attention runs. The CPU keeps its threads at hand.
+  virtual void run_step(const std::function<void()>& step) { step(); }
 
   /// Stacks host matrices of equal width, converted to the weights' type. Each is float32, BF16 or
   /// FP16, with contiguous rows at any stride and alignment, and is not needed after the call.

@@ -26,12 +26,13 @@ class CpuBackend final : public Backend {
   CpuBackend(const CacheSpec& spec, const Options& options)
       : spec_(spec),
         options_(options),
-        kernels_(device::kernels_for<TileKernels>(device::choose_isa())),
+        isa_(device::choose_isa()),
+        kernels_(device::kernels_for<TileKernels>(isa_)),
         scratch_(device::thread_count()) {
     for (auto& buffer : scratch_) buffer.reserve<float>(Scratch::floats(spec.head_dim));
   }
 
-  std::string name() const override { return concat("cpu ", name_of(kernels_.isa)); }
+  std::string name() const override { return concat("cpu ", name_of(isa_)); }
 
   Plan plan(const Batch& batch, Stream /*stream*/) override {
     cut_tiles(batch);
@@ -142,6 +143,7 @@ class CpuBackend final : public Backend {
 
   CacheSpec spec_;
   Options options_;
+  device::Isa isa_;
   TileKernels kernels_;
   std::vector<device::AlignedBuffer> scratch_;  ///< one a thread
 

@@ -78,7 +78,6 @@ struct Scratch {
 struct TileKernels {
   static constexpr device::Isa widest_isa = device::Isa::avx512;
 
-  device::Isa isa;
   /// Writes a tile's output and LSE.
   void (*attend)(const Call& call, const Tile& tile, const Scratch& scratch);
   /// `attend` in two steps. The first writes the rows' states over one of the tile's segments,

@@ -181,10 +181,8 @@ void merge_segments(const Call& call, const Tile& tile, float* states, const Scr
 
 }  // namespace
 
-constexpr TileKernels tile_kernels = {.isa = simd::isa,
-                                      .attend = attend,
-                                      .attend_segment = attend_segment,
-                                      .merge_segments = merge_segments};
+constexpr TileKernels tile_kernels = {
+    .attend = attend, .attend_segment = attend_segment, .merge_segments = merge_segments};
 
 OCTAVO_SIMD_END
 }  // namespace octavo::attention::cpu

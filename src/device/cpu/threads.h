@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 
 #include "core/integer.h"
 
@@ -10,13 +11,19 @@ namespace octavo::device {
 /// OpenMP's thread count. Unless OMP_NUM_THREADS is set, a container's CPU quota caps it.
 int thread_count();
 
+/// Runs `work` on this thread, while the rest of an OpenMP team stands by for its `parallel_for`s.
+///
+/// A parallel region waits for every thread, so on a busy machine each costs a time slice. Within a
+/// team, a loop only waits for the tasks that were started, and makes no system call.
+void with_team(int threads, const std::function<void()>& work);
+
 using TaskFunction = void (*)(const void* context, std::int64_t task, int thread);
 
 /// `parallel_for` without its types.
 void run_tasks(int threads, std::int64_t tasks, TaskFunction function, const void* context);
 
 /// Calls `body(task, thread)` for each task, with `thread` below `threads`. Tasks start in order,
-/// on whichever thread is free. `body` must not throw.
+/// on whichever thread is free. `body` must neither throw nor start a loop of its own.
 template <class Body>
 void parallel_for(int threads, std::int64_t tasks, const Body& body) {
   const TaskFunction call = [](const void* context, std::int64_t task, int thread) {

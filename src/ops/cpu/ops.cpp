@@ -34,7 +34,7 @@ class CpuOps final : public Ops {
  public:
   CpuOps(DType dtype, device::Isa isa)
       : dtype_(dtype),
-        isa_(dtype == DType::bf16 ? isa : std::min(isa, device::Isa::avx512)),
+        isa_(isa),
         threads_(device::thread_count()),
         linear_(linear_kernel_for(isa_, dtype)),
         rows_(device::kernels_for<RowKernels>(isa_)),
@@ -42,6 +42,8 @@ class CpuOps final : public Ops {
 
   std::string name() const override { return concat("cpu ", name_of(isa_)); }
   DType activation_dtype() const override { return DType::f32; }
+
+  void run_step(const std::function<void()>& step) override { device::with_team(threads_, step); }
 
   std::unique_ptr<Matrix> load_matrix(std::span<const TensorView> parts) override {
     std::int64_t rows = 0;
