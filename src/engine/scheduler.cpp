@@ -38,6 +38,7 @@ Step Scheduler::schedule() {
 
 bool Scheduler::schedule_decodes(Step& step) {
   const std::size_t were_running = running_.size();
+  // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the list on the way
   for (std::size_t i = 0; i < running_.size(); ++i) {
     Request& request = *running_[i];
     if (request.state != State::decoding || request.length() == request.max_length) continue;

@@ -66,10 +66,17 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
   EngineConfig config;
 
  private:
+  /// On a GPU, a last-bit difference can move a key or value to the cache's next code. Noise of
+  /// FP16's size in this model's weights moves a log-probability by up to half of these bounds, and
+  /// one wrong page moves some by 1 or more.
+  float tolerance() const {
+    if (!config.device.is_cuda()) return 0;
+    const DType coarsest = config.cache_formats.front().dtype;
+    return coarsest == DType::e5m2 ? 0.42F : coarsest == DType::e4m3 ? 0.22F : 0.03F;
+  }
+
   /// Rounding may tip a draw, so this scores the tokens that were drawn, as one whole prompt.
   void expect_scored_alike(const Submission& submission, const Answer& answer) {
-    // On a GPU, a last-bit difference can move a key or value to the next FP8 code.
-    const float tolerance = config.device.is_cuda() ? 0.15F : 0;
     Submission whole{.prompt = submission.prompt,
                      .params = {.max_tokens = 1, .prompt_logprobs = 0}};
     whole.prompt.insert(whole.prompt.end(), answer.tokens.begin(), answer.tokens.end());
@@ -81,7 +88,7 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
     ASSERT_EQ(skipped + actual.size(), expected.size());
     for (std::size_t i = 0; i < actual.size(); ++i) {
       ASSERT_EQ(actual[i].token, expected[skipped + i].token);
-      ASSERT_NEAR(actual[i].logprob, expected[skipped + i].logprob, tolerance) << "at " << i;
+      ASSERT_NEAR(actual[i].logprob, expected[skipped + i].logprob, tolerance()) << "at " << i;
     }
   }
 
@@ -105,8 +112,8 @@ TEST_P(Invariance, AcrossChunkSizesAndNeighbours) {
 
 TEST_P(Invariance, AcrossOrdersOfArrival) {
   config.max_num_seqs = 2;
-  std::vector<Submission> submissions;
-  for (int id = 0; id < 4; ++id) submissions.push_back(ask(id, random_tokens(20 + id, id), 6));
+  std::vector<Submission> submissions(4);
+  for (int id = 0; id < 4; ++id) submissions[id] = ask(id, random_tokens(20 + id, id), 6);
   expect_unchanged(*start(), submissions);
   std::ranges::reverse(submissions);
   expect_unchanged(*start(), submissions);
@@ -141,8 +148,8 @@ TEST_P(Invariance, WhenRequestsNameMorePagesThanThePoolHas) {
 TEST_P(Invariance, AcrossPreemption) {
   config.page_size = 4;
   config.max_num_batched_tokens = 12;
-  std::vector<Submission> submissions;
-  for (int id = 0; id < 4; ++id) submissions.push_back(ask(id, random_tokens(9 + 3 * id, id), 20));
+  std::vector<Submission> submissions(4);
+  for (int id = 0; id < 4; ++id) submissions[id] = ask(id, random_tokens(9 + 3 * id, id), 20);
   for (const int num_pages : {10, 13, 16, 19}) {
     SCOPED_TRACE(testing::Message() << num_pages << " pages");
     config.num_pages = num_pages;
