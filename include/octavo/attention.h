@@ -48,12 +48,18 @@ enum class Kernels : std::uint8_t {
   reference,  ///< plain double-precision loops on the CPU, to test against
 };
 
+enum class Math : std::uint8_t {
+  exact,  ///< adds no error worth the name to the cache's own
+  fast,   ///< may round queries to FP8, where that is faster; the plan says whether it does
+};
+
 /// Query token j of q, in a request with kv keys, stands at position kv - q + j.
 struct Options {
   int num_heads = 0;         ///< query heads: a multiple of the cache's KV heads
   bool causal = true;        ///< a token sees no key past its position
   int window = 0;            ///< if positive, a token sees no key at or before `position - window`
   bool allow_splits = true;  ///< a GPU may share one tile's keys among several thread blocks
+  Math math = Math::exact;
   Kernels kernels = Kernels::automatic;
   Limits limits = {};
 };

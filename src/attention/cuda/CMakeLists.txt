@@ -1,0 +1,13 @@
+target_sources(octavo_attention PRIVATE
+  append.cu backend.cpp kernel.cpp params.cpp
+  sm80/bf16.cu sm80/e4m3.cu sm80/e5m2.cu sm80/f16.cu)
+
+# Hopper's own instructions exist on no other architecture, earlier or later.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
+  add_library(octavo_attention_sm90 OBJECT
+    sm90/bf16.cu sm90/e4m3.cu sm90/e4m3_fast.cu sm90/e5m2.cu sm90/f16.cu)
+  set_target_properties(octavo_attention_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(octavo_attention_sm90 PRIVATE octavo::device)
+  target_sources(octavo_attention PRIVATE $<TARGET_OBJECTS:octavo_attention_sm90>)
+  target_compile_definitions(octavo_attention PRIVATE OCTAVO_SM90)
+endif()

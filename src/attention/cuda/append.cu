@@ -1,0 +1,52 @@
+#include "attention/backend.h"
+#include "attention/cuda/cache_write.cuh"
+#include "device/cuda/runtime.h"
+
+namespace octavo::attention::cuda {
+namespace {
+
+struct AppendParams {
+  Pages cache;
+  Rows k;
+  Rows v;
+  DType dtype;
+  const std::int64_t* slots;
+  std::int64_t slot_stride;
+};
+
+constexpr int threads = 128;
+
+/// A block for each token, a thread for each eight channels.
+__global__ void __launch_bounds__(threads) append_kernel(const AppendParams p) {
+  const int token = static_cast<int>(blockIdx.x);
+  const std::int64_t slot = p.slots[token * p.slot_stride];
+  const int width = p.cache.kv_heads * p.cache.head_dim;
+  for (int i = static_cast<int>(threadIdx.x) * Octet::size; i < width; i += threads * Octet::size) {
+    const int head = i / p.cache.head_dim;
+    const int channel = i % p.cache.head_dim;
+    const Octet key = Octet::load(p.k.data, p.dtype, p.k.offset(token, head) + channel);
+    const Octet value = Octet::load(p.v.data, p.dtype, p.v.offset(token, head) + channel);
+    write_to_cache(p.cache, Half::k, slot, head, channel, key);
+    write_to_cache(p.cache, Half::v, slot, head, channel, value);
+  }
+}
+
+}  // namespace
+
+void append(const KvCache& cache, const TensorView& k, const TensorView& v, const TensorView& slots,
+            Stream stream) {
+  const AppendParams params{.cache = Pages::of("attention.append", cache),
+                            .k = Rows::of(k),
+                            .v = Rows::of(v),
+                            .dtype = k.dtype,
+                            .slots = slots.as<std::int64_t>(),
+                            .slot_stride = slots.strides[0]};
+  require_aligned("attention.append", "k", k);
+  require_aligned("attention.append", "v", v);
+  const device::cuda::DeviceScope scope(k.device.index);
+  const auto tokens = static_cast<unsigned>(k.shape[0]);
+  append_kernel<<<tokens, threads, 0, device::cuda::native(stream)>>>(params);
+  device::cuda::check(cudaGetLastError(), "attention.append");
+}
+
+}  // namespace octavo::attention::cuda

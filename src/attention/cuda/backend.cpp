@@ -1,0 +1,185 @@
+#include "attention/backend.h"
+
+#include <algorithm>
+#include <array>
+
+#include "attention/cuda/kernel.h"
+#include "attention/cuda/params.h"
+#include "attention/planner.h"
+#include "device/cuda/runtime.h"
+#include "device/staging.h"
+#include "device/tensor.h"
+
+namespace octavo::attention::cuda {
+namespace {
+
+using device::cuda::attribute;
+using device::cuda::check;
+using device::cuda::DeviceScope;
+
+/// Loads the kernel, and returns how many of its blocks the device runs at once.
+int resident_blocks(const Kernel& kernel, int device) {
+  const DeviceScope scope(device);
+  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(kernel.shared_bytes)),
+        "attention: loading the kernel");
+  int blocks = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel.entry, kernel.threads,
+                                                      kernel.shared_bytes),
+        "attention: sizing the grid");
+  return std::min(blocks, 2) * attribute(cudaDevAttrMultiProcessorCount, device);
+}
+
+/// What reads reach: about nine tenths of the bus's rate.
+double memory_bytes_per_ns(int device) {
+  const double transfers_per_ns = 2e-6 * attribute(cudaDevAttrMemoryClockRate, device);
+  const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8.0;
+  return std::max(0.9 * transfers_per_ns * bus_bytes, 100.0);
+}
+
+PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Options& options) {
+  const int blocks = resident_blocks(kernel, spec.device.index);
+  const int team_size = choose_team_size(spec.num_kv_heads, blocks);
+  const double step_bytes =
+      2.0 * kernel.narrow.key_step * team_size * spec.head_dim * size_of(spec.dtype);
+  return {.teams = blocks / team_size,
+          .team_size = team_size,
+          .narrow_queues = kernel.threads / 128,
+          .kv_heads = spec.num_kv_heads,
+          .group = options.num_heads / spec.num_kv_heads,
+          .mask = {options.causal, options.window},
+          .allow_splits = options.allow_splits,
+          .narrow = kernel.narrow,
+          .wide = kernel.wide,
+          .memory_step = static_cast<float>(step_bytes / memory_bytes_per_ns(spec.device.index))};
+}
+
+std::size_t work_list_bytes(const PlannerModel& model, const Limits& limits) {
+  return model.max_pieces(limits.max_requests, limits.max_query_tokens) * sizeof(Piece) +
+         limits.max_page_ids * sizeof(std::int32_t);
+}
+
+/// The memory behind `Partials`, for `count` tiles of `rows` rows.
+class PartialStore {
+ public:
+  PartialStore(const device::Driver& driver, int count, int rows, int head_dim)
+      : values_(driver, DType::f32, {count, rows, head_dim}),
+        log_sums_(driver, DType::f32, {count, rows}),
+        arrivals_(driver, DType::i32, {count, max_tile_parts}) {
+    const auto stream = driver.make_stream();
+    driver.fill(arrivals_.data, 0, arrivals_.bytes(), *stream);
+    driver.synchronize(*stream);
+  }
+
+  Partials view() const {
+    return {values_.as<float>(), log_sums_.as<float>(), arrivals_.as<unsigned>()};
+  }
+  std::size_t bytes() const { return values_.bytes() + log_sums_.bytes() + arrivals_.bytes(); }
+
+ private:
+  device::Tensor values_;
+  device::Tensor log_sums_;
+  device::Tensor arrivals_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const CacheSpec& spec, const Options& options)
+      : driver_(device::open(spec.device)),
+        kernel_(choose_kernel(spec, options.math)),
+        model_(make_model(kernel_, spec, options)),
+        work_list_(driver_, work_list_bytes(model_, options.limits)),
+        narrow_(make_partials(model_.narrow_queues, kernel_.narrow)),
+        wide_(make_partials(1, kernel_.wide)) {
+    const DeviceScope scope(spec.device.index);
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel_.entry), "attention: loading the kernel");
+    name_ = concat("cuda ", kernel_.family, " sm_", attributes.ptxVersion,
+                   kernel_.math == Math::fast ? " with fast math" : "");
+  }
+
+  std::string name() const override { return name_; }
+
+  std::size_t workspace_bytes() const override {
+    return work_list_.size() + narrow_.bytes() + wide_.bytes();
+  }
+
+  Plan plan(const Batch& batch, Stream stream) override {
+    require(!driver_->is_capturing(stream), "attention.plan: a plan cannot be captured in a CUDA ",
+            "graph; capture run alone, and plan before each replay");
+    auto* pieces = reinterpret_cast<Piece*>(work_list_.stage());
+    const Lengths lengths{.requests = static_cast<int>(batch.kv_lengths.size()),
+                          .query_offsets = batch.query_offsets.data(),
+                          .kv_lengths = batch.kv_lengths.data(),
+                          .page_offsets = batch.page_offsets.data()};
+    const WorkSummary work = Planner(model_, lengths, pieces).plan();
+    const auto page_ids = batch.page_ids.subspan(
+        batch.page_offsets.front(), batch.page_offsets.back() - batch.page_offsets.front());
+    std::ranges::copy(page_ids, reinterpret_cast<std::int32_t*>(pieces + work.pieces));
+    work_list_.upload(work.pieces * sizeof(Piece) + page_ids.size_bytes(), stream);
+
+    const std::int64_t members = model_.team_size;
+    return {.kernels = {},
+            .narrow_tiles = work.narrow_tiles * members,
+            .wide_tiles = work.wide_tiles * members,
+            .splits = work.splits * members,
+            .workers = work.busy_teams * model_.team_size};
+  }
+
+  void run(const Call& call, Stream stream) override {
+    require(call.q.dtype != DType::f32,
+            "attention.run: q is float32, but a GPU takes bfloat16 or float16");
+    require_aligned("attention.run", "q", call.q);
+    require_aligned("attention.run", "out", call.out);
+    Params params{.pieces = reinterpret_cast<const Piece*>(work_list_.device_data()),
+                  .q = Rows::of(call.q),
+                  .out = Rows::of(call.out),
+                  .lse = call.lse ? Rows::of(call.lse) : Rows{},
+                  .dtype = call.q.dtype,
+                  .tokens = static_cast<int>(std::min<std::int64_t>(call.q.shape[0], INT32_MAX)),
+                  .group = Divisor(model_.group),
+                  .mask = model_.mask,
+                  .softmax_scale = call.softmax_scale,
+                  .cache = Pages::of("attention.run", call.cache),
+                  .narrow = narrow_.view(),
+                  .wide = wide_.view()};
+    launch(params, stream);
+  }
+
+ private:
+  PartialStore make_partials(int queues_per_team, const TileCost& tile) const {
+    const int count = model_.allow_splits ? max_partials(queues_per_team * model_.teams) : 0;
+    return {*driver_, count * model_.team_size, tile.rows, kernel_.head_dim};
+  }
+
+  void launch(Params& params, Stream stream) const {
+    cudaLaunchAttribute early_start{};
+    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early_start.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{.gridDim = dim3(model_.team_size, model_.teams),
+                                    .blockDim = dim3(kernel_.threads),
+                                    .dynamicSmemBytes = kernel_.shared_bytes,
+                                    .stream = device::cuda::native(stream),
+                                    .attrs = &early_start,
+                                    .numAttrs = kernel_.starts_early ? 1U : 0U};
+    std::array<void*, 1> arguments = {&params};
+    const DeviceScope scope(driver_->device().index);
+    check(cudaLaunchKernelExC(&config, kernel_.entry, arguments.data()), "attention.run");
+  }
+
+  std::shared_ptr<const device::Driver> driver_;
+  Kernel kernel_;
+  PlannerModel model_;
+  device::StagedBuffer work_list_;  ///< the pieces, then the page ids
+  PartialStore narrow_;
+  PartialStore wide_;
+  std::string name_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options) {
+  return std::make_unique<CudaBackend>(spec, options);
+}
+
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+
+#include "attention/cutter.h"
+#include "octavo/attention.h"
+
+namespace octavo::attention::cuda {
+
+/// A compiled attention kernel. It takes one `Params`, on a grid of (team members, teams), and each
+/// of a block's warpgroups has a queue of narrow tiles.
+struct Kernel {
+  const char* family = nullptr;
+  const void* entry = nullptr;
+  int threads = 0;
+  std::size_t shared_bytes = 0;
+  int head_dim = 0;  ///< smaller heads are padded to this
+  Math math = Math::exact;
+  bool starts_early = false;  ///< it waits for the previous kernel itself, once it is set up
+  TileCost narrow = {};
+  TileCost wide = {};
+};
+
+/// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another.
+Kernel choose_kernel(const CacheSpec& spec, Math math);
+
+/// How fast a queue is walked on an H100 with every multiprocessor full. Other GPUs rely on the
+/// ratios alone.
+struct Speed {
+  float rate;  ///< bytes of a narrow tile, or operations of a wide one, in a nanosecond
+  float start;
+  float partial;
+};
+
+template <class Tile>
+constexpr TileCost narrow_cost(Speed speed) {
+  const float bytes = 2.0F * Tile::key_step * Tile::row_bytes;
+  return {Tile::rows, Tile::key_step, bytes / speed.rate, speed.start, speed.partial};
+}
+
+template <class Tile>
+constexpr TileCost wide_cost(Speed speed) {
+  const float operations = 4.0F * Tile::rows * Tile::key_step * Tile::head_dim;
+  return {Tile::rows, Tile::key_step, operations / speed.rate, speed.start, speed.partial};
+}
+
+// Each gives the kernel for the smallest of the head sizes 64, 128 and 256 that holds `head_dim`.
+
+namespace sm80 {
+template <DType Format>
+Kernel kernel_for(int head_dim);
+}  // namespace sm80
+
+namespace sm90 {
+template <DType Format, Math Mode>
+Kernel kernel_for(int head_dim);
+}  // namespace sm90
+
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,201 @@
+#pragma once
+
+// Up to 16 rows against many keys, at the speed of memory.
+//
+// The warps take turns at runs of 16 keys, each with a ring and a softmax of its own, so the loop
+// has no barrier between warps. Keys are on the M side of both products, Sᵀ = K Qᵀ and Oᵀ = Vᵀ Pᵀ,
+// where rows come in eights and not in sixteens.
+
+#include "attention/cuda/fragments.cuh"
+#include "attention/cuda/merge.cuh"
+#include "attention/cuda/page_reader.cuh"
+#include "attention/cuda/queries.cuh"
+#include "attention/cuda/softmax.cuh"
+
+namespace octavo::attention::cuda {
+
+/// Computed by one warpgroup.
+template <DType Format, int HeadDim>
+struct NarrowTile {
+  static constexpr DType format = Format;
+  static constexpr DType math = math_type(format);
+  static constexpr int head_dim = HeadDim;
+  static constexpr int warps = group_warps;
+  static constexpr int rows = 16;
+  static constexpr int warp_keys = 16;
+  static constexpr int key_step = warps * warp_keys;
+  static constexpr int row_bytes = head_dim * size_of(format);
+
+  struct Stage {
+    alignas(128) std::byte keys[warp_keys * row_bytes];
+    alignas(128) std::byte values[warp_keys * row_bytes];
+  };
+  static constexpr int stages = (64 << 10) / (warps * sizeof(Stage));
+  static_assert(stages >= 1);
+
+  struct Shared {
+    QueryTile<format, head_dim, rows> queries;
+    union {
+      Stage rings[warps][stages];
+      ResultTile<head_dim, warps * rows> results;
+    };
+  };
+
+  __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
+    if (task.piece.rows <= 8) {
+      Warp<1>(task, shared).attend();
+    } else {
+      Warp<2>(task, shared).attend();
+    }
+    sync_group();  // every warp's results are written
+    const Delivery<head_dim, rows> delivery(task, task.params.narrow);
+    delivery.put_all([&](int row, int channel) {
+      State states[warps];
+#pragma unroll
+      for (int w = 0; w < warps; ++w) states[w] = shared.results.at(w * rows + row, channel);
+      Merger merger;
+      merger.add(states);
+      return merger.result();
+    });
+    delivery.template finish<1, 16>();
+    sync_group();  // the results are read, and the next task may overwrite them
+  }
+
+ private:
+  /// One warp's part, for `Eights` × 8 rows. A thread holds two rows of each eight, two keys of
+  /// each run, and two channels of each 16.
+  template <int Eights>
+  class Warp {
+   public:
+    __device__ __forceinline__ Warp(const Task& task, Shared& shared)
+        : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
+
+    __device__ __forceinline__ void attend() {
+      Stage* const ring = shared_.rings[warp_];
+      for (int stage = 0; stage < stages; ++stage) {
+        fetch_keys(ring[stage]);
+        fetch_values(ring[stage]);
+      }
+      load_queries();
+      Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
+
+      const KeyRange keys = task_.piece.keys;
+      const KeyRange unmasked = task_.visible_to_all(0, rows);
+      for (int key = keys.begin + warp_ * warp_keys, stage = 0; key < keys.end; key += key_step) {
+        Scores scores = {};
+        await_oldest();
+        score(ring[stage], scores);
+        fetch_keys(ring[stage]);
+        if (key < unmasked.begin || key + warp_keys > unmasked.end) {
+          mask_scores(scores, task_, row_of, [&](int k) { return key + lane_index() / 4 + 8 * k; });
+        }
+        softmax.weigh(scores);
+        softmax.rescale();
+        await_oldest();
+        accumulate(ring[stage], scores, softmax);
+        fetch_values(ring[stage]);
+        stage = stage + 1 == stages ? 0 : stage + 1;
+      }
+
+      wait_for_copies<0>();
+      sync_group();  // the results take the place of every warp's ring
+      store(softmax);
+    }
+
+   private:
+    using Scores = float[2 * Eights][2];
+    using Rows = Softmax<2 * Eights, head_dim / 8, 0b11100>;
+    using Reader = TileReader<format, head_dim, warp_keys>;
+
+    __device__ __forceinline__ static int row_of(int r) {
+      return r / 2 * 8 + lane_index() % 4 * 2 + r % 2;
+    }
+
+    // K and V are separate groups of copies, so each is fetched again as soon as it has been read.
+    __device__ __forceinline__ void fetch_keys(Stage& stage) {
+      pages_.advance();
+      fetch(task_.params.cache.k, stage.keys);
+    }
+
+    __device__ __forceinline__ void fetch_values(Stage& stage) {
+      fetch(task_.params.cache.v, stage.values);
+    }
+
+    __device__ __forceinline__ void fetch(const std::byte* source, std::byte* tile) {
+      __syncwarp();  // every lane has read what is overwritten
+      pages_.copy(source, shared_address(tile));
+      commit_copies();
+    }
+
+    __device__ __forceinline__ static void await_oldest() {
+      wait_for_copies<2 * stages - 1>();
+      __syncwarp();  // the other lanes' copies have landed too
+    }
+
+    __device__ __forceinline__ void load_queries() {
+      shared_.queries.load(task_);
+      sync_group();  // the queries are written
+      const TileReader<math, head_dim, rows> tile{shared_address(shared_.queries.rows)};
+#pragma unroll
+      for (int c = 0; c < head_dim / 16; ++c) {
+        queries_[c] = tile.template by_channels<Side::b>(0, 16 * c);
+      }
+    }
+
+    __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
+      const Reader tile{shared_address(stage.keys)};
+#pragma unroll
+      for (int c = 0; c < head_dim / 16; ++c) {
+        const Fragment keys = tile.template by_channels<Side::a>(0, 16 * c);
+#pragma unroll
+        for (int r = 0; r < 2 * Eights; r += 2) {
+          multiply_add<math>(keys, queries_[c][r], queries_[c][r + 1], scores[r][0],
+                             scores[r + 1][0], scores[r][1], scores[r + 1][1]);
+        }
+      }
+    }
+
+    __device__ __forceinline__ static void accumulate(const Stage& stage, const Scores& weights,
+                                                      Rows& softmax) {
+      std::uint32_t words[2 * Eights];
+#pragma unroll
+      for (int i = 0; i < 2 * Eights; ++i) {
+        words[i] = transpose_matrix(pack_pair(math, weights[i & ~1][i % 2], weights[i | 1][i % 2]));
+      }
+      const Reader tile{shared_address(stage.values)};
+      auto& sums = softmax.sums;
+#pragma unroll
+      for (int c = 0; c < head_dim / 8; c += 2) {
+        const Fragment values = tile.template by_rows<Side::a>(0, 8 * c);
+#pragma unroll
+        for (int r = 0; r < 2 * Eights; r += 2) {
+          multiply_add<math>(values, words[r], words[r + 1], sums[r][c], sums[r + 1][c],
+                             sums[r][c + 1], sums[r + 1][c + 1]);
+        }
+      }
+    }
+
+    __device__ __forceinline__ void store(Rows& softmax) const {
+      const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
+#pragma unroll
+      for (int r = 0; r < 2 * Eights; ++r) {
+        const int row = warp_ * rows + row_of(r);
+        const float log_sum = softmax.finish(r, scale);
+        if (lane_index() < 4) shared_.results.log_sums[row] = log_sum;
+#pragma unroll
+        for (int c = 0; c < head_dim / 8; ++c) {
+          const int channel = value_channel(size_of(format) == 1, c % 2, lane_index() / 4);
+          shared_.results.means[row][c / 2 * 16 + channel] = softmax.sums[r][c];
+        }
+      }
+    }
+
+    const Task& task_;
+    Shared& shared_;
+    const int warp_ = warp_index();
+    PageReader<typename Reader::Layout, warp_keys, Reuse::unlikely> pages_;
+    Fragment queries_[head_dim / 16];
+  };
+};
+
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,43 @@
+#include "attention/cuda/params.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace octavo::attention::cuda {
+
+void require_aligned(const char* operation, const char* name, const TensorView& view) {
+  require(reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0, operation, ": on a GPU, ", name,
+          " must be aligned to 16 bytes, but it starts at ", view.data);
+  for (int axis = 0; axis + 1 < view.rank; ++axis) {
+    const std::int64_t bytes = view.strides[axis] * size_of(view.dtype);
+    require(view.shape[axis] == 1 || bytes % 16 == 0, operation, ": on a GPU, ", name,
+            " must be aligned to 16 bytes, but the stride of its axis ", axis, " is ", bytes);
+  }
+}
+
+Pages Pages::of(const char* operation, const KvCache& cache) {
+  const TensorView& k = cache.k;
+  const int element = size_of(k.dtype);
+  require(k.shape[3] * element % 16 == 0, operation, ": head_dim is ", k.shape[3],
+          ", but on a GPU a ", k.dtype, " cache needs a multiple of ", 16 / element);
+  require(std::min({k.strides[0], k.strides[1], k.strides[2]}) >= 0, operation,
+          ": on a GPU, the cache's strides must not be negative");
+  require_aligned(operation, "the cache's k", k);
+  require_aligned(operation, "the cache's v", cache.v);
+  return {.k = k.as<std::byte>(),
+          .v = cache.v.as<std::byte>(),
+          .page_stride = k.strides[0] * element,
+          .slot_stride = k.strides[1] * element,
+          .head_stride = k.strides[2] * element,
+          .slots = k.shape[0] * k.shape[1],
+          .page_size = Divisor(static_cast<int>(k.shape[1])),
+          .kv_heads = static_cast<int>(k.shape[2]),
+          .head_dim = static_cast<int>(k.shape[3]),
+          .element_bytes = element,
+          .dtype = k.dtype,
+          .k_scale = HeadScale::of(cache.k_scale),
+          .v_scale = HeadScale::of(cache.v_scale)};
+}
+
+}  // namespace octavo::attention::cuda

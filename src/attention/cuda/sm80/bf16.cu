@@ -1,0 +1,5 @@
+#include "attention/cuda/sm80/kernel.cuh"
+
+namespace octavo::attention::cuda::sm80 {
+template Kernel kernel_for<DType::bf16>(int head_dim);
+}  // namespace octavo::attention::cuda::sm80

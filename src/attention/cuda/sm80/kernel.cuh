@@ -1,0 +1,52 @@
+#pragma once
+
+// The attention kernel for every GPU from sm_80 on: two blocks of four warps a multiprocessor,
+// each walking its own list of narrow and wide tiles.
+
+#include "attention/cuda/kernel.h"
+#include "attention/cuda/narrow_tile.cuh"
+#include "attention/cuda/sm80/wide_tile.cuh"
+
+namespace octavo::attention::cuda::sm80 {
+
+template <DType Format, int HeadDim>
+union Shared {
+  typename NarrowTile<Format, HeadDim>::Shared narrow;
+  typename WideTile<Format, HeadDim>::Shared wide;
+};
+
+template <DType Format, int HeadDim>
+__global__ void __launch_bounds__(group_threads, 2) attend(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<Format, HeadDim>*>(memory);
+  for_each_task(params, 0, [&](const Task& task) {
+    NarrowTile<Format, HeadDim>::compute(task, shared.narrow);
+  });
+  for_each_task(params, 1,
+                [&](const Task& task) { WideTile<Format, HeadDim>::compute(task, shared.wide); });
+}
+
+template <DType Format, int HeadDim>
+Kernel describe() {
+  constexpr std::size_t shared_bytes = sizeof(Shared<Format, HeadDim>);
+  static_assert(shared_bytes <= 99 << 10, "all that sm_86 and sm_89 give a block");
+  static_assert(shared_bytes <= 81 << 10, "two blocks share an A100's multiprocessor");
+  return {
+      .family = "mma.sync",
+      .entry = reinterpret_cast<const void*>(attend<Format, HeadDim>),
+      .threads = group_threads,
+      .shared_bytes = shared_bytes,
+      .head_dim = HeadDim,
+      .narrow =
+          narrow_cost<NarrowTile<Format, HeadDim>>({.rate = 26, .start = 3000, .partial = 60}),
+      .wide = wide_cost<WideTile<Format, HeadDim>>({.rate = 1200, .start = 6000, .partial = 2000})};
+}
+
+template <DType Format>
+Kernel kernel_for(int head_dim) {
+  if (head_dim <= 64) return describe<Format, 64>();
+  if (head_dim <= 128) return describe<Format, 128>();
+  return describe<Format, 256>();
+}
+
+}  // namespace octavo::attention::cuda::sm80

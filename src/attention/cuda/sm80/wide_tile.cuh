@@ -1,0 +1,180 @@
+#pragma once
+
+// Up to 128 rows against many keys, at the speed of `mma.sync`.
+//
+// The warps share a ring of K and V, and each owns a run of rows. FP8 stays FP8 in shared memory
+// and is widened in registers, which halves the reads that the products compete with.
+
+#include "attention/cuda/fragments.cuh"
+#include "attention/cuda/merge.cuh"
+#include "attention/cuda/page_reader.cuh"
+#include "attention/cuda/queries.cuh"
+#include "attention/cuda/softmax.cuh"
+
+namespace octavo::attention::cuda::sm80 {
+
+/// A thread holds one row of each eight, and two keys and two channels of each eight.
+template <DType Format, int HeadDim>
+class WideTile {
+ public:
+  static constexpr DType format = Format;
+  static constexpr DType math = math_type(format);
+  static constexpr int head_dim = HeadDim;
+  static constexpr int warps = group_warps;
+  static constexpr int rows = HeadDim <= 128 ? 128 : 64;  // 128 sums a thread, at most
+  static constexpr int row_bytes = head_dim * size_of(format);
+  static constexpr int key_step = row_bytes <= 128 ? 64 : 8192 / row_bytes;
+  static constexpr int stages = 3;
+
+  struct Stage {
+    alignas(128) std::byte keys[key_step * row_bytes];
+    alignas(128) std::byte values[key_step * row_bytes];
+  };
+
+  union Shared {
+    struct {
+      Stage ring[stages];
+      QueryTile<format, head_dim, rows> queries;
+    } inputs;
+    ResultTile<head_dim, rows> results;
+  };
+
+  __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
+    WideTile(task, shared).attend();
+    sync_group();  // every warp's results are written
+    const Delivery<head_dim, rows> delivery(task, task.params.wide);
+    delivery.put_all([&](int row, int channel) { return shared.results.at(row, channel); });
+    delivery.template finish<8, 3>();
+    sync_group();  // the results are read, and the next task may overwrite them
+  }
+
+ private:
+  static constexpr int warp_rows = rows / warps;
+  static constexpr int warp_keys = key_step / warps;  ///< that each warp copies
+  static constexpr int thread_rows = warp_rows / 8;
+  using Scores = float[thread_rows][key_step / 4];
+  using Rows = Softmax<thread_rows, head_dim / 4, 0b00011>;
+  using Reader = TileReader<format, head_dim, key_step>;
+
+  __device__ __forceinline__ WideTile(const Task& task, Shared& shared)
+      : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
+
+  __device__ __forceinline__ void attend() {
+    Stage* const ring = shared_.inputs.ring;
+    for (int stage = 0; stage < stages - 1; ++stage) fetch(ring[stage]);
+    shared_.inputs.queries.load(task_);
+    sync_group();  // the queries are written
+    const auto row_of = [&](int r) { return this->row_of(r); };
+    Rows softmax([&](int r) { return shared_.inputs.queries.scales[row_of(r)]; });
+
+    const KeyRange keys = task_.piece.keys;
+    const KeyRange needed = task_.visible_to_any(warp_ * warp_rows, warp_rows);
+    const KeyRange unmasked = task_.visible_to_all(warp_ * warp_rows, warp_rows);
+    for (int key = keys.begin, stage = 0, spare = stages - 1; key < keys.end; key += key_step) {
+      wait_for_copies<stages - 2>();
+      sync_group();  // this stage has landed, and every warp has left the spare one
+      fetch(ring[spare]);
+      if (key < needed.end && key + key_step > needed.begin) {
+        Scores scores = {};
+        score(ring[stage], scores);
+        if (key < unmasked.begin || key + key_step > unmasked.end) {
+          mask_scores(scores, task_, row_of,
+                      [&](int k) { return key + accumulator_column(lane_index(), k); });
+        }
+        softmax.weigh(scores);
+        softmax.rescale();
+        accumulate(ring[stage], scores, softmax);
+      }
+      spare = stage;
+      stage = stage + 1 == stages ? 0 : stage + 1;
+    }
+
+    wait_for_copies<0>();
+    sync_group();  // the results take the place of the ring and the queries
+    store(softmax);
+  }
+
+  __device__ __forceinline__ int row_of(int r) const {
+    return warp_ * warp_rows + 8 * r + lane_index() / 4;
+  }
+
+  __device__ __forceinline__ void fetch(Stage& stage) {
+    pages_.advance();
+    pages_.copy(task_.params.cache.k, shared_address(stage.keys), warp_ * warp_keys);
+    pages_.copy(task_.params.cache.v, shared_address(stage.values), warp_ * warp_keys);
+    commit_copies();
+  }
+
+  /// Adds a × b, 16 × 16, to the thread's rows from `r` on and its columns from `c` on.
+  template <int Columns>
+  __device__ __forceinline__ static void add_product(const Fragment& a, const Fragment& b,
+                                                     float (&sums)[thread_rows][Columns], int r,
+                                                     int c) {
+    multiply_add<math>(a, b[0], b[1], sums[r][c], sums[r][c + 1], sums[r + 1][c],
+                       sums[r + 1][c + 1]);
+    multiply_add<math>(a, b[2], b[3], sums[r][c + 2], sums[r][c + 3], sums[r + 1][c + 2],
+                       sums[r + 1][c + 3]);
+  }
+
+  __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
+    const TileReader<math, head_dim, rows> query_tile{shared_address(shared_.inputs.queries.rows)};
+    const Reader key_tile{shared_address(stage.keys)};
+#pragma unroll
+    for (int channel = 0; channel < head_dim; channel += 16) {
+      Fragment queries[thread_rows / 2];
+#pragma unroll
+      for (int r = 0; r < thread_rows; r += 2) {
+        queries[r / 2] =
+            query_tile.template by_channels<Side::a>(warp_ * warp_rows + 8 * r, channel);
+      }
+#pragma unroll
+      for (int key = 0; key < key_step; key += 16) {
+        const Fragment keys = key_tile.template by_channels<Side::b>(key, channel);
+#pragma unroll
+        for (int r = 0; r < thread_rows; r += 2)
+          add_product(queries[r / 2], keys, scores, r, key / 4);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void accumulate(const Stage& stage, const Scores& weights,
+                                                    Rows& softmax) {
+    const Reader value_tile{shared_address(stage.values)};
+#pragma unroll
+    for (int key = 0; key < key_step; key += 16) {
+      Fragment packed[thread_rows / 2];
+#pragma unroll
+      for (int r = 0; r < thread_rows; r += 2) packed[r / 2] = pack_weights<math>(weights, r, key);
+#pragma unroll
+      for (int channel = 0; channel < head_dim; channel += 16) {
+        const Fragment values = value_tile.template by_rows<Side::b>(key, channel);
+#pragma unroll
+        for (int r = 0; r < thread_rows; r += 2) {
+          add_product(packed[r / 2], values, softmax.sums, r, channel / 4);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(Rows& softmax) const {
+    const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
+#pragma unroll
+    for (int r = 0; r < thread_rows; ++r) {
+      const float log_sum = softmax.finish(r, scale);
+      if (lane_index() % 4 == 0) shared_.results.log_sums[row_of(r)] = log_sum;
+#pragma unroll
+      for (int c = 0; c < head_dim / 4; ++c) {
+        const int channel =
+            value_channel(size_of(format) == 1, c / 2 % 2, accumulator_column(lane_index(), c % 2));
+        shared_.results.means[row_of(r)][c / 4 * 16 + channel] = softmax.sums[r][c];
+      }
+    }
+  }
+
+  const Task& task_;
+  Shared& shared_;
+  const int warp_ = warp_index();
+  PageReader<typename Reader::Layout, warp_keys, Reuse::likely> pages_;
+};
+
+}  // namespace octavo::attention::cuda::sm80

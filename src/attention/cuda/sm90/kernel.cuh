@@ -1,0 +1,86 @@
+#pragma once
+
+// The attention kernel for Hopper: one block of three warpgroups a multiprocessor. They first walk
+// a queue of narrow tiles each, and then join, as a producer and two consumers, for the wide ones.
+
+#include "attention/cuda/kernel.h"
+#include "attention/cuda/narrow_tile.cuh"
+#include "attention/cuda/sm90/consumer.cuh"
+#include "attention/cuda/sm90/producer.cuh"
+
+namespace octavo::attention::cuda::sm90 {
+
+constexpr int groups = 1 + consumers;
+constexpr int producer_registers = 88;
+constexpr int consumer_registers = 208;
+static_assert(producer_registers + consumers * consumer_registers <= groups * 168);
+
+template <class Narrow, class Wide>
+union Shared {
+  typename Narrow::Shared narrow[groups];
+  typename Wide::Shared wide;
+};
+
+template <class Narrow, class Wide>
+__global__ void __launch_bounds__(groups* group_threads, 1)
+    attend(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) std::byte aligned_memory[];
+  auto& shared = *reinterpret_cast<Shared<Narrow, Wide>*>(aligned_memory);
+  const int group = group_index();
+  constexpr int wide_queue = groups;
+
+  // The plan was copied before the previous kernel began, so it can be read while that one ends.
+  release_next_kernel();
+  prefetch_to_l1(params.pieces + queue_head(group));
+  prefetch_to_l1(&params.pieces[queue_head(group)].partial);
+  const bool has_wide = params.pieces[queue_head(wide_queue)].rows > 0;
+  await_previous_kernel();
+
+  for_each_task(params, group,
+                [&](const Task& task) { Narrow::compute(task, shared.narrow[group]); });
+  if (!has_wide) return;
+
+  __syncthreads();  // every warpgroup has left the narrow tiles' memory
+  if (threadIdx.x == 0) {
+    shared.wide.key_ring.initialise();
+    shared.wide.value_ring.initialise();
+  }
+  __syncthreads();  // the barriers exist
+
+  if (group == 0) {
+    shrink_registers<producer_registers>();
+    Producer<Wide> producer(shared.wide);
+    for_each_task(params, wide_queue, [&](const Task& task) { producer.feed(task); });
+    producer.drain();
+  } else {
+    grow_registers<consumer_registers>();
+    Consumer<Wide> consumer(shared.wide, group - 1);
+    for_each_task(params, wide_queue, [&](const Task& task) { consumer.compute(task); });
+  }
+}
+
+template <DType Format, int HeadDim, Math Mode>
+Kernel describe() {
+  using Narrow = NarrowTile<Format, HeadDim>;
+  using Wide = WideTile<Format, HeadDim, Mode == Math::fast ? 1 : 2>;
+  static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
+  constexpr float wide_rate = Mode == Math::fast ? 6000 : 5000;
+  return {.family = "wgmma",
+          .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
+          .threads = groups * group_threads,
+          .shared_bytes = sizeof(Shared<Narrow, Wide>),
+          .head_dim = HeadDim,
+          .math = Mode,
+          .starts_early = true,
+          .narrow = narrow_cost<Narrow>({.rate = 18, .start = 3000, .partial = 60}),
+          .wide = wide_cost<Wide>({.rate = wide_rate, .start = 3000, .partial = 2500})};
+}
+
+template <DType Format, Math Mode>
+Kernel kernel_for(int head_dim) {
+  if (head_dim <= 64) return describe<Format, 64, Mode>();
+  if (head_dim <= 128) return describe<Format, 128, Mode>();
+  return describe<Format, 256, Mode>();
+}
+
+}  // namespace octavo::attention::cuda::sm90

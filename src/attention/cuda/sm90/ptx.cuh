@@ -1,0 +1,75 @@
+#pragma once
+
+// Named wrappers over Hopper's barriers and register controls.
+
+#include "attention/cuda/ptx.cuh"
+
+namespace octavo::attention::cuda::sm90 {
+
+/// A barrier in shared memory that completes a phase each time a fixed number of warps has arrived.
+class PhaseBarrier {
+ public:
+  __device__ __forceinline__ void initialise(int warps) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+  }
+
+  /// For the whole warp.
+  __device__ __forceinline__ void arrive() {
+    __syncwarp();
+    if (lane_index() == 0) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  /// Waits for the end of the latest phase with this parity. Phase -1 ended at initialisation.
+  __device__ __forceinline__ void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again:\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "  @!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  __device__ __forceinline__ SharedAddress address() const { return shared_address(&state_); }
+
+  std::uint64_t state_;
+};
+
+/// Makes this thread's writes to shared memory visible to `wgmma`, once a barrier follows.
+__device__ __forceinline__ void publish_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Two warpgroups take turns, on hardware barriers 4 and 5.
+__device__ __forceinline__ void await_turn(int own) {
+  asm volatile("bar.sync %0, 256;" ::"r"(4 + own) : "memory");
+}
+
+__device__ __forceinline__ void pass_turn(int own) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(5 - own) : "memory");
+}
+
+template <int Count>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+/// Lets the next kernel in the stream start its own set-up.
+__device__ __forceinline__ void release_next_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+/// Waits until the previous kernel in the stream has ended and its writes are visible.
+__device__ __forceinline__ void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+}  // namespace octavo::attention::cuda::sm90

@@ -1,0 +1,136 @@
+#pragma once
+
+// A warpgroup's asynchronous matrix products, 64 rows at a time. A thread holds two rows of the
+// result, eight apart, and of each the columns that `accumulator_column` names.
+
+#include "attention/cuda/layout.h"
+#include "attention/cuda/ptx.cuh"
+
+namespace octavo::attention::cuda::sm90 {
+
+/// How `wgmma` is told of a tile in shared memory, which must start on a multiple of 1,024 bytes.
+template <class Layout>
+class Operand {
+ public:
+  __device__ __forceinline__ explicit Operand(const void* tile)
+      : low_(shared_address(tile) / 16 | (Layout::panel_bytes / 16) << 16) {}
+
+  /// The 32 bytes of every row from `byte` on, for a product that sums along rows.
+  __device__ __forceinline__ std::uint64_t columns_from(int byte) const {
+    return at(byte / Layout::pitch * Layout::panel_bytes + byte % Layout::pitch);
+  }
+
+  /// The 16 rows from `row` on, for a product that sums down columns.
+  __device__ __forceinline__ std::uint64_t rows_from(int row) const {
+    return at(row * Layout::pitch);
+  }
+
+ private:
+  __device__ __forceinline__ std::uint64_t at(int offset) const {
+    constexpr std::uint64_t swizzle = Layout::pitch == 128 ? 1 : 2;
+    constexpr std::uint64_t eight_rows = 8 * Layout::pitch / 16;
+    return swizzle << 62 | eight_rows << 32 | (low_ + offset / 16);
+  }
+
+  std::uint32_t low_;  ///< the start, and the distance between panels, in units of 16 bytes
+};
+
+/// Orders earlier writes to a product's registers before the products that follow.
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+/// Stops the compiler from moving the use or the making of these values across this point.
+template <int Columns>
+__device__ __forceinline__ void pin(float (&values)[2][Columns]) {
+#pragma unroll
+  for (int i = 0; i < 2 * Columns; ++i) asm volatile("" : "+f"(values[i % 2][i / 2])::"memory");
+}
+
+/// Waits until at most the `Pending` latest groups of products are unfinished; then `result` is.
+template <int Pending, int Columns>
+__device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  pin(result);
+}
+
+// The instruction names each register of its result, so the lists are spelt by macros.
+// clang-format off
+#define OCTAVO_SUMS_4(d, c) "+f"(d[0][c]), "+f"(d[0][c + 1]), "+f"(d[1][c]), "+f"(d[1][c + 1])
+#define OCTAVO_SUMS_16(d, c) \
+  OCTAVO_SUMS_4(d, c), OCTAVO_SUMS_4(d, c + 2), OCTAVO_SUMS_4(d, c + 4), OCTAVO_SUMS_4(d, c + 6)
+#define OCTAVO_SUMS_32(d, c) OCTAVO_SUMS_16(d, c), OCTAVO_SUMS_16(d, c + 8)
+#define OCTAVO_SUMS_64(d, c) OCTAVO_SUMS_32(d, c), OCTAVO_SUMS_32(d, c + 16)
+#define OCTAVO_NAMES_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define OCTAVO_NAMES_64 OCTAVO_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+#define OCTAVO_FROM_SHARED(kind, tail)                                                             \
+  if constexpr (Columns == 16) {                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64" kind " {" OCTAVO_NAMES_32 "}, "             \
+                 "%32, %33, %34, 1, 1" tail ";"                                                    \
+                 : OCTAVO_SUMS_32(result, 0) : "l"(a), "l"(b), "n"(int{Add}));                     \
+  } else {                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128" kind " {" OCTAVO_NAMES_64 "}, "            \
+                 "%64, %65, %66, 1, 1" tail ";"                                                    \
+                 : OCTAVO_SUMS_64(result, 0) : "l"(a), "l"(b), "n"(int{Add}));                     \
+  }
+
+#define OCTAVO_FROM_REGISTERS(kind)                                                                \
+  if constexpr (Columns == 16) {                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64" kind " {" OCTAVO_NAMES_32 "}, "             \
+                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                          \
+                 : OCTAVO_SUMS_32(result, First)                                                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                            \
+  } else {                                                                                         \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128" kind " {" OCTAVO_NAMES_64 "}, "            \
+                 "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"                                          \
+                 : OCTAVO_SUMS_64(result, First)                                                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                            \
+  }
+// clang-format on
+
+/// result (+)= A × Bᵀ over 32 bytes of each row. B is of `Format`; so is A, or e4m3 beside any FP8.
+template <DType Format, bool Add, int Columns>
+__device__ __forceinline__ void multiply_shared(std::uint64_t a, std::uint64_t b,
+                                                float (&result)[2][Columns]) {
+  static_assert(Columns == 16 || Columns == 32);
+  if constexpr (Format == DType::e4m3) {
+    OCTAVO_FROM_SHARED("k32.f32.e4m3.e4m3", "")
+  } else if constexpr (Format == DType::e5m2) {
+    OCTAVO_FROM_SHARED("k32.f32.e4m3.e5m2", "")
+  } else if constexpr (Format == DType::bf16) {
+    OCTAVO_FROM_SHARED("k16.f32.bf16.bf16", ", 0, 0")
+  } else {
+    OCTAVO_FROM_SHARED("k16.f32.f16.f16", ", 0, 0")
+  }
+}
+
+/// result += A × B over 16 rows of B, for up to 128 of its columns: the thread's from `First` on.
+template <DType Math, int First, int Columns>
+__device__ __forceinline__ void multiply_registers(const Fragment& a, std::uint64_t b,
+                                                   float (&result)[2][Columns]) {
+  if constexpr (Math == DType::bf16) {
+    OCTAVO_FROM_REGISTERS("k16.f32.bf16.bf16")
+  } else {
+    OCTAVO_FROM_REGISTERS("k16.f32.f16.f16")
+  }
+}
+
+#undef OCTAVO_FROM_REGISTERS
+#undef OCTAVO_FROM_SHARED
+#undef OCTAVO_NAMES_64
+#undef OCTAVO_NAMES_32
+#undef OCTAVO_SUMS_64
+#undef OCTAVO_SUMS_32
+#undef OCTAVO_SUMS_16
+#undef OCTAVO_SUMS_4
+
+}  // namespace octavo::attention::cuda::sm90

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cmath>
+
+#include "attention/cuda/task.cuh"
+
+namespace octavo::attention::cuda {
+
+/// Sets the scores of the keys that a row may not see to -inf. `row_of(r)` is the piece's row
+/// behind the thread's r-th, and `key_of(k)` the request's key behind its k-th.
+template <int Rows, int Keys, class RowOf, class KeyOf>
+__device__ __forceinline__ void mask_scores(float (&scores)[Rows][Keys], const Task& task,
+                                            RowOf row_of, KeyOf key_of) {
+#pragma unroll
+  for (int r = 0; r < Rows; ++r) {
+    const KeyRange visible = task.visible(row_of(r));
+#pragma unroll
+    for (int k = 0; k < Keys; ++k) {
+      if (!visible.contains(key_of(k))) scores[r][k] = -INFINITY;
+    }
+  }
+}
+
+/// The weights of a thread's rows `r` and `r + 1` for the 16 keys from `key` on, as the A operand
+/// of their product with V. A result's layout is already that of an operand.
+template <DType Math, int Rows, int Keys>
+__device__ __forceinline__ Fragment pack_weights(const float (&weights)[Rows][Keys], int r,
+                                                 int key) {
+  const float* top = &weights[r][key / 4];
+  const float* bottom = &weights[r + 1][key / 4];
+  return {{pack_pair(Math, top[0], top[1]), pack_pair(Math, bottom[0], bottom[1]),
+           pack_pair(Math, top[2], top[3]), pack_pair(Math, bottom[2], bottom[3])}};
+}
+
+/// A thread's share of a running softmax: `Rows` rows, and `Channels` of their weighted sums of
+/// values. Lanes whose indices differ only in the bits `RowLanes` hold the same rows.
+///
+/// A weight is 2^(score - base). The base moves only when a weight would leave FP16's range, so
+/// most steps neither talk to other lanes nor rescale the sums.
+template <int Rows, int Channels, int RowLanes>
+struct Softmax {
+  /// Log2 of the largest weight after a move. High, so that FP16 keeps weights 2^-30 as large.
+  static constexpr float fresh_peak = 8;
+  static constexpr float highest_peak = 15;
+
+  float scales[Rows];
+  float bases[Rows];
+  float totals[Rows] = {};  ///< of this thread's weights alone
+  float sums[Rows][Channels] = {};
+
+  /// `scale_of(r)` takes the products of the thread's r-th row to scores in base 2.
+  template <class ScaleOf>
+  __device__ __forceinline__ explicit Softmax(ScaleOf scale_of) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      scales[r] = scale_of(r);
+      bases[r] = -1e38F;
+    }
+  }
+
+  /// Turns products into weights. Call `rescale` before adding them to the sums.
+  template <int Keys>
+  __device__ __forceinline__ void weigh(float (&products)[Rows][Keys]) {
+    float peaks[Rows];
+    bool too_high = false;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      peaks[r] = products[r][0];
+#pragma unroll
+      for (int k = 1; k < Keys; ++k) peaks[r] = fmaxf(peaks[r], products[r][k]);
+      peaks[r] *= scales[r];
+      too_high |= peaks[r] - bases[r] > highest_peak;
+    }
+    moved_ = __any_sync(all_lanes, too_high);
+    if (moved_) move_bases(peaks);
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+#pragma unroll
+      for (int k = 0; k < Keys; ++k) {
+        products[r][k] = fast_exp2(fmaf(products[r][k], scales[r], -bases[r]));
+        totals[r] += products[r][k];
+      }
+    }
+  }
+
+  /// Brings the sums to the bases of the latest weights.
+  __device__ __forceinline__ void rescale() {
+    if (!moved_) return;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+#pragma unroll
+      for (float& sum : sums[r]) sum *= fades_[r];
+    }
+  }
+
+  /// Turns a row's sums into its weighted mean × `value_scale`, and returns its log2-sum-exp.
+  __device__ __forceinline__ float finish(int r, float value_scale) {
+    const float total = across_row(totals[r], [](float a, float b) { return a + b; });
+    const float factor = total == 0 ? 0 : value_scale / total;
+#pragma unroll
+    for (float& sum : sums[r]) sum *= factor;
+    return bases[r] + __log2f(total);
+  }
+
+ private:
+  template <class Combine>
+  __device__ __forceinline__ static float across_row(float value, Combine combine) {
+#pragma unroll
+    for (int bit = 1; bit < warp_size; bit *= 2) {
+      if ((RowLanes & bit) != 0) value = combine(value, __shfl_xor_sync(all_lanes, value, bit));
+    }
+    return value;
+  }
+
+  __device__ __forceinline__ void move_bases(const float (&peaks)[Rows]) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      const float peak = across_row(peaks[r], [](float a, float b) { return fmaxf(a, b); });
+      const float base = fmaxf(bases[r], peak - fresh_peak);
+      fades_[r] = fast_exp2(bases[r] - base);
+      bases[r] = base;
+      totals[r] *= fades_[r];
+    }
+  }
+
+  bool moved_ = false;
+  float fades_[Rows] = {};  ///< what the last move did to old weights
+};
+
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,80 @@
+#pragma once
+
+#include "attention/cuda/params.h"
+#include "attention/cuda/ptx.cuh"
+
+namespace octavo::attention::cuda {
+
+/// A piece for one KV head, with what its packed rows stand for. Rows count from the piece's first.
+struct Task {
+  const Params& params;
+  Piece piece;
+  int kv_head;
+
+  struct Place {
+    int token;
+    int head;
+    bool exists;  ///< in the piece, and in the caller's tensors
+  };
+
+  /// Where a row is in q, out and the LSE.
+  __device__ __forceinline__ Place place(int row) const {
+    const Divisor& group = params.group;
+    const int token = piece.first_token + group.quotient(piece.first_row + row);
+    return {token, kv_head * group.value() + group.remainder(piece.first_row + row),
+            row < piece.rows && token < params.tokens};
+  }
+
+  /// The piece's keys that a row may see.
+  __device__ __forceinline__ KeyRange visible(int row) const {
+    const int position = piece.first_position + params.group.quotient(piece.first_row + row);
+    const KeyRange keys = params.mask.visible(position, piece.keys.end);
+    return {max(keys.begin, piece.keys.begin), min(keys.end, piece.keys.end)};
+  }
+
+  /// The keys that every one of the rows [first, first + count) sees, which need no mask.
+  __device__ __forceinline__ KeyRange visible_to_all(int first, int count) const {
+    return {visible(min(first + count, piece.rows) - 1).begin, visible(first).end};
+  }
+
+  /// The keys that at least one of those rows sees.
+  __device__ __forceinline__ KeyRange visible_to_any(int first, int count) const {
+    if (first >= piece.rows) return {};
+    return {visible(first).begin, visible(min(first + count, piece.rows) - 1).end};
+  }
+
+  /// The task for the rows [first, first + count) alone.
+  __device__ __forceinline__ Task part(int first, int count) const {
+    Task task = *this;
+    task.piece.first_row += first;
+    task.piece.rows = min(piece.rows - first, count);
+    return task;
+  }
+
+  __device__ __forceinline__ const std::uint16_t* query(const Place& place) const {
+    return static_cast<const std::uint16_t*>(params.q.data) +
+           params.q.offset(place.token, place.head);
+  }
+
+  __device__ __forceinline__ const std::int32_t* page_ids() const {
+    return reinterpret_cast<const std::int32_t*>(params.pieces) + piece.first_page;
+  }
+};
+
+/// The first piece of one of this block's queues. The grid is (team members, teams).
+__device__ __forceinline__ int queue_head(int queue) {
+  return static_cast<int>(queue * gridDim.y + blockIdx.y);
+}
+
+/// Calls `work` with each task in one of this block's queues.
+template <class Work>
+__device__ __forceinline__ void for_each_task(const Params& params, int queue, Work work) {
+  for (int index = queue_head(queue); index != Piece::none;) {
+    const Piece piece = params.pieces[index];
+    if (piece.rows == 0) return;
+    work(Task{params, piece, piece.first_head + static_cast<int>(blockIdx.x)});
+    index = piece.next;
+  }
+}
+
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,41 @@
+#pragma once
+
+// A GPU's plan: which thread block computes which rows against which keys.
+//
+// The query heads that share a KV head are packed into rows: row r of a request is head
+// r % group of token r / group. Every KV head has the same work, so blocks come in *teams*, whose
+// members take neighbouring KV heads through the same pieces. They read the same pages at the same
+// time, which keeps the reads of an NHD cache together in memory.
+//
+// A team has some queues of narrow pieces, which its warpgroups walk side by side, and then one
+// queue of wide pieces. Team t's queue q starts at piece q × teams + t.
+
+#include <cstdint>
+
+#include "attention/mask.h"
+
+namespace octavo::attention {
+
+/// A tile, or one split of a tile.
+struct alignas(16) Piece {
+  static constexpr std::int32_t none = -1;
+
+  std::int32_t first_token = 0;     ///< the request's first row of q
+  std::int32_t first_position = 0;  ///< where that token stands among the request's keys
+  std::int32_t first_page = 0;      ///< the request's first page id, in words from piece 0
+  std::int32_t first_head = 0;      ///< the KV head of the team's first member
+  std::int32_t first_row = 0;       ///< among the request's packed rows
+  std::int32_t rows = 0;            ///< 0 at the start of an empty queue
+  KeyRange keys = {};
+  std::int32_t next = none;  ///< in the queue
+
+  // A tile's splits keep their results in consecutive partials of the workspace.
+  std::int32_t splits = 1;
+  std::int32_t first_partial = 0;
+  std::int32_t partial = 0;
+};
+
+/// Each boundary between two queues can cut one tile, which leaves a split on either side.
+constexpr int max_partials(int queues) { return 2 * (queues - 1); }
+
+}  // namespace octavo::attention

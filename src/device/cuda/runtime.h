@@ -1,0 +1,47 @@
+#pragma once
+
+// The CUDA runtime as Octavo's own CUDA code calls it.
+
+#include <cuda_runtime_api.h>
+
+#include "core/check.h"
+#include "octavo/tensor.h"
+
+namespace octavo::device::cuda {
+
+/// Turns a failed call into an exception, and clears it so that no later call is blamed.
+inline void check(cudaError_t status, const char* operation) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  if (status == cudaErrorMemoryAllocation)
+    fail<OutOfMemory>(operation, ": the GPU is out of memory");
+  fail<DeviceError>(operation, ": ", cudaGetErrorString(status));
+}
+
+inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+inline int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index), "device.attribute");
+  return value;
+}
+
+/// Makes a GPU the thread's current one for a scope, and then puts the caller's back.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) : index_(index) {
+    check(cudaGetDevice(&previous_), "device.select");
+    if (index_ != previous_) check(cudaSetDevice(index_), "device.select");
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    if (index_ != previous_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int index_;
+  int previous_ = 0;
+};
+
+}  // namespace octavo::device::cuda

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/cuda/elements.cuh"
+
+namespace octavo::ops::cuda {
+
+using device::cuda::all_lanes;
+using device::cuda::Octet;
+using device::cuda::warp_size;
+
+struct Sum {
+  template <class T>
+  __device__ __forceinline__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  __device__ __forceinline__ T operator()(T a, T b) const {
+    return max(a, b);
+  }
+};
+
+/// Combines the values of each run of `lanes` lanes, a power of two, and gives all of them the
+/// result.
+template <class T, class Combine>
+__device__ __forceinline__ T reduce_lanes(T value, Combine combine, int lanes = warp_size) {
+  for (int bit = 1; bit < lanes; bit *= 2) {
+    value = combine(value, __shfl_xor_sync(all_lanes, value, bit));
+  }
+  return value;
+}
+
+/// The same for a block of whole warps, in a fixed order. 0 must be neutral for `combine`.
+template <class T, class Combine>
+__device__ __forceinline__ T reduce_block(T value, Combine combine) {
+  __shared__ T warps[warp_size];
+  const unsigned lane = threadIdx.x % warp_size;
+  value = reduce_lanes(value, combine);
+  __syncthreads();  // the previous reduction has been read
+  if (lane == 0) warps[threadIdx.x / warp_size] = value;
+  __syncthreads();  // every warp's part is written
+  return reduce_lanes(lane < blockDim.x / warp_size ? warps[lane] : T{0}, combine);
+}
+
+}  // namespace octavo::ops::cuda

@@ -1,0 +1,141 @@
+// Bias, head norm, rotation and the cache write, in one pass over the QKV product.
+
+#include <bit>
+
+#include "attention/cuda/cache_write.cuh"
+#include "core/check.h"
+#include "ops/cuda/block.cuh"
+#include "ops/cuda/kernels.h"
+
+namespace octavo::ops::cuda {
+namespace {
+
+using attention::cuda::Half;
+using attention::cuda::Pages;
+
+constexpr int threads = 128;
+
+struct RopeParams {
+  void* qkv;
+  DType dtype;
+  int query_heads;
+  int lanes_per_head;  ///< head_dim / 16, rounded up to a power of two
+  const float* bias;
+  const float* q_norm;
+  const float* k_norm;
+  float norm_epsilon;
+  const float* rotations;
+  const std::int32_t* positions;
+  const std::int64_t* slots;
+  Pages cache;
+};
+
+/// Eight channels from the first half of a head, and the eight that they turn with.
+struct Partners {
+  Octet low;
+  Octet high;
+
+  __device__ __forceinline__ static Partners load(const void* data, DType dtype, std::int64_t index,
+                                                  int half) {
+    return {Octet::load(data, dtype, index), Octet::load(data, dtype, index + half)};
+  }
+
+  template <class Combine>
+  __device__ __forceinline__ void combine(const Partners& other, Combine function) {
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i) {
+      low[i] = function(low[i], other.low[i]);
+      high[i] = function(high[i], other.high[i]);
+    }
+  }
+
+  __device__ __forceinline__ float squares() const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i) sum += low[i] * low[i] + high[i] * high[i];
+    return sum;
+  }
+
+  __device__ __forceinline__ void rotate(const Octet& cosines, const Octet& sines) {
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i) {
+      const float turned = low[i] * cosines[i] - high[i] * sines[i];
+      high[i] = high[i] * cosines[i] + low[i] * sines[i];
+      low[i] = turned;
+    }
+  }
+};
+
+/// A block for each token (x) and run of heads (y), a thread for each `Partners`.
+__global__ void __launch_bounds__(threads) rope_and_append_kernel(const RopeParams p) {
+  const int head_dim = p.cache.head_dim;
+  const int half = head_dim / 2;
+  const int first_value_head = p.query_heads + p.cache.kv_heads;
+  const int heads = first_value_head + p.cache.kv_heads;
+  const std::int64_t token = blockIdx.x;
+  const auto thread = static_cast<int>(blockIdx.y * threads + threadIdx.x);
+  const int head = thread / p.lanes_per_head;
+  const int channel = thread % p.lanes_per_head * Octet::size;
+  const int column = head * head_dim + channel;
+  const std::int64_t index = token * heads * head_dim + column;
+  const bool exists = head < heads && channel < half;
+
+  Partners x = {};
+  if (exists) x = Partners::load(p.qkv, p.dtype, index, half);
+  if (exists && p.bias != nullptr)
+    x.combine(Partners::load(p.bias, DType::f32, column, half), Sum{});
+  const float squares =
+      p.q_norm == nullptr ? 0 : reduce_lanes(x.squares(), Sum{}, p.lanes_per_head);
+  if (!exists) return;
+
+  if (head < first_value_head) {
+    if (p.q_norm != nullptr) {
+      const float factor = rsqrtf(squares / static_cast<float>(head_dim) + p.norm_epsilon);
+      const float* gains = head < p.query_heads ? p.q_norm : p.k_norm;
+      x.combine(Partners::load(gains, DType::f32, channel, half),
+                [&](float value, float gain) { return value * factor * gain; });
+    }
+    const std::int64_t angles = std::int64_t{p.positions[token]} * head_dim + channel;
+    const Partners turn = Partners::load(p.rotations, DType::f32, angles, half);
+    x.rotate(turn.low, turn.high);
+  }
+
+  if (head < p.query_heads) {
+    x.low.store(p.qkv, p.dtype, index);
+    x.high.store(p.qkv, p.dtype, index + half);
+  } else {
+    const Half target = head < first_value_head ? Half::k : Half::v;
+    const int kv_head = head - (target == Half::k ? p.query_heads : first_value_head);
+    write_to_cache(p.cache, target, p.slots[token], kv_head, channel, x.low);
+    write_to_cache(p.cache, target, p.slots[token], kv_head, channel + half, x.high);
+  }
+}
+
+const float* optional_floats(const TensorView& view) { return view ? view.as<float>() : nullptr; }
+
+}  // namespace
+
+void rope_and_append(const RopeAndAppend& args, cudaStream_t stream) {
+  const Pages cache = Pages::of("ops.rope", args.cache);
+  require(cache.head_dim % 16 == 0, "ops.rope: head_dim is ", cache.head_dim,
+          ", but on a GPU it must be a multiple of 16; use the CPU");
+  const int heads = static_cast<int>(args.qkv.shape[1] / cache.head_dim);
+  const RopeParams params{
+      .qkv = args.qkv.data,
+      .dtype = args.qkv.dtype,
+      .query_heads = heads - 2 * cache.kv_heads,
+      .lanes_per_head = static_cast<int>(std::bit_ceil(static_cast<unsigned>(cache.head_dim / 16))),
+      .bias = optional_floats(args.bias),
+      .q_norm = optional_floats(args.q_norm),
+      .k_norm = optional_floats(args.k_norm),
+      .norm_epsilon = args.norm_epsilon,
+      .rotations = args.rotations.as<float>(),
+      .positions = args.positions.as<std::int32_t>(),
+      .slots = args.slots.as<std::int64_t>(),
+      .cache = cache};
+  const dim3 grid(static_cast<unsigned>(args.qkv.shape[0]),
+                  ceil_div(heads * params.lanes_per_head, threads));
+  rope_and_append_kernel<<<grid, threads, 0, stream>>>(params);
+}
+
+}  // namespace octavo::ops::cuda

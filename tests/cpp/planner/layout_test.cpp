@@ -1,0 +1,51 @@
+#include "attention/cuda/layout.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+namespace octavo::attention::cuda {
+namespace {
+
+template <class Layout>
+class Layouts : public testing::Test {};
+
+using Tiles = testing::Types<TileLayout<16, 64>, TileLayout<128, 128>, TileLayout<64, 256>,
+                             TileLayout<16, 512>>;
+TYPED_TEST_SUITE(Layouts, Tiles);
+
+TYPED_TEST(Layouts, UnitsFillTheTileExactly) {
+  std::set<int> offsets;
+  for (int row = 0; row < TypeParam::rows; ++row) {
+    for (int unit = 0; unit < TypeParam::units; ++unit)
+      offsets.insert(TypeParam::offset(row, unit));
+  }
+  EXPECT_EQ(offsets.size() * unit_bytes, TypeParam::bytes);
+  EXPECT_EQ(*offsets.rbegin() + unit_bytes, TypeParam::bytes);
+}
+
+TYPED_TEST(Layouts, AMatrixLoadTouchesEachBankOnce) {
+  for (int unit = 0; unit < TypeParam::units; ++unit) {
+    std::set<int> banks;
+    for (int row = 0; row < 8; ++row) {
+      banks.insert(TypeParam::offset(row, unit) % 128);
+      EXPECT_EQ(TypeParam::offset(row + 8, unit),
+                TypeParam::offset(row, unit) + 8 * TypeParam::pitch);
+    }
+    EXPECT_EQ(banks.size(), 8);
+  }
+}
+
+TEST(Fragments, FourLanesHoldEachChannelOnce) {
+  for (const bool fp8 : {false, true}) {
+    std::set<int> channels;
+    for (int i = 0; i < 16; ++i) {
+      channels.insert(value_channel(fp8, i / 2 % 2, accumulator_column(i / 4, i % 2)));
+    }
+    EXPECT_EQ(channels.size(), 16);
+    EXPECT_EQ(*channels.rbegin(), 15);
+  }
+}
+
+}  // namespace
+}  // namespace octavo::attention::cuda

@@ -1,0 +1,187 @@
+#include "attention/planner.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <map>
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+namespace octavo::attention {
+namespace {
+
+using Requests = std::vector<std::array<int, 2>>;  ///< (query tokens, keys)
+
+PlannerModel hopper(int heads = 32, int kv_heads = 8, int blocks = 132) {
+  const int team_size = choose_team_size(kv_heads, blocks);
+  return {.teams = blocks / team_size,
+          .team_size = team_size,
+          .narrow_queues = 3,
+          .kv_heads = kv_heads,
+          .group = heads / kv_heads,
+          .narrow = {.rows = 16, .key_step = 64, .step = 900, .start = 3000, .partial = 60},
+          .wide = {.rows = 128, .key_step = 128, .step = 1700, .start = 3000, .partial = 2500},
+          .memory_step = 5.4F * static_cast<float>(team_size)};
+}
+
+/// A batch, its work list, and that list's queues.
+struct Planned {
+  Planned(const PlannerModel& model, const Requests& requests) : model(model) {
+    for (const auto& [tokens, keys] : requests) {
+      query_offsets.push_back(query_offsets.back() + tokens);
+      kv_lengths.push_back(keys);
+    }
+    const auto count = static_cast<int>(requests.size());
+    const std::vector<std::int32_t> page_offsets(count + 1);
+    std::vector<Piece> pieces(model.max_pieces(count, query_offsets.back()));
+    summary = Planner(model, {count, query_offsets.data(), kv_lengths.data(), page_offsets.data()},
+                      pieces.data())
+                  .plan();
+    EXPECT_LE(summary.pieces, std::ssize(pieces));
+    for (int head = 0; head < model.queues(); ++head) {
+      auto& queue = queues.emplace_back();
+      for (int i = head; i != Piece::none && pieces.at(i).rows > 0; i = pieces[i].next) {
+        EXPECT_LT(i, summary.pieces);
+        queue.push_back(pieces[i]);
+      }
+    }
+  }
+
+  bool is_wide(std::size_t queue) const {
+    return static_cast<int>(queue) >= model.queues() - model.teams;
+  }
+
+  double cost_of(std::size_t queue) const {
+    const TileCost& cost = is_wide(queue) ? model.wide : model.narrow;
+    double sum = 0;
+    for (const Piece& piece : queues[queue]) sum += cost.start + cost.step * cost.steps_of(piece);
+    return sum;
+  }
+
+  /// The longest queue over the mean one, among [begin, end).
+  double imbalance(int begin, int end) const {
+    double longest = 0;
+    double sum = 0;
+    for (int queue = begin; queue < end; ++queue) {
+      longest = std::max(longest, cost_of(queue));
+      sum += cost_of(queue);
+    }
+    return longest / (sum / (end - begin));
+  }
+
+  PlannerModel model;
+  std::vector<std::int32_t> query_offsets = {0};
+  std::vector<std::int32_t> kv_lengths;
+  WorkSummary summary;
+  std::vector<std::vector<Piece>> queues;
+};
+
+/// Checks that one tile's splits join up, in the order of their partials, to all that it may see.
+void expect_whole(const Planned& planned, const std::map<int, Piece>& splits, int kv_length) {
+  const Piece& first = splits.begin()->second;
+  const auto seen_by = [&](int row) {
+    return planned.model.mask.visible(first.first_position + row / planned.model.group, kv_length);
+  };
+  int key = seen_by(first.first_row).begin;
+  int index = 0;
+  for (const auto& [begin, piece] : splits) {
+    ASSERT_EQ(begin, key);
+    ASSERT_EQ(piece.splits, std::ssize(splits));
+    ASSERT_EQ(piece.first_partial, first.partial);
+    ASSERT_EQ(piece.partial, first.partial + index++);
+    key = piece.keys.end;
+  }
+  EXPECT_EQ(key, std::max(first.keys.begin, seen_by(first.first_row + first.rows - 1).end));
+}
+
+void expect_valid(const Planned& planned) {
+  const PlannerModel& model = planned.model;
+  std::map<std::tuple<int, int, int>, std::map<int, Piece>> tiles;  // by token, head and row
+  std::set<std::pair<bool, int>> partials;
+  for (std::size_t queue = 0; queue < planned.queues.size(); ++queue) {
+    const bool wide = planned.is_wide(queue);
+    for (const Piece& piece : planned.queues[queue]) {
+      ASSERT_LE(piece.rows, wide ? model.wide.rows : model.narrow.rows);
+      auto& tile = tiles[{piece.first_token, piece.first_head, piece.first_row}];
+      ASSERT_TRUE(tile.emplace(piece.keys.begin, piece).second);
+      if (piece.splits == 1) continue;
+      ASSERT_TRUE(model.allow_splits);
+      ASSERT_LT(piece.partial, max_partials(model.teams * (wide ? 1 : model.narrow_queues)));
+      ASSERT_TRUE(partials.emplace(wide, piece.partial).second);
+    }
+  }
+  EXPECT_EQ(std::ssize(partials), planned.summary.splits);
+  EXPECT_EQ(std::ssize(tiles), planned.summary.narrow_tiles + planned.summary.wide_tiles);
+
+  for (std::size_t request = 0; request < planned.kv_lengths.size(); ++request) {
+    const int token = planned.query_offsets[request];
+    const int rows = (planned.query_offsets[request + 1] - token) * model.group;
+    for (int head = 0; head < model.kv_heads; head += model.team_size) {
+      int row = 0;
+      while (row < rows) {
+        const auto& splits = tiles.at({token, head, row});
+        expect_whole(planned, splits, planned.kv_lengths[request]);
+        row += splits.begin()->second.rows;
+      }
+      ASSERT_EQ(row, rows);
+    }
+  }
+}
+
+TEST(Planner, CoversEveryRowAndKeyOnceWithinItsBounds) {
+  std::mt19937 random(1);
+  const auto pick = [&](std::initializer_list<int> choices) {
+    return choices.begin()[random() % choices.size()];
+  };
+  const auto up_to = [&](std::initializer_list<int> limits) {
+    return static_cast<int>(random() % (pick(limits) + 1));
+  };
+  for (int trial = 0; trial < 500; ++trial) {
+    const int kv_heads = pick({1, 2, 3, 8, 20, 160});
+    PlannerModel model = hopper(kv_heads * pick({1, 4, 7, 71}), kv_heads, pick({1, 28, 132, 216}));
+    model.narrow_queues = pick({1, 3});
+    model.mask = {.causal = pick({0, 1, 1}) == 1, .window = pick({0, 0, 1, 700})};
+    model.allow_splits = pick({0, 1, 1}) == 1;
+    Requests requests(up_to({2, 8, 60}));
+    for (auto& request : requests) request = {up_to({1, 1, 4, 200}), up_to({3, 600, 100000})};
+    SCOPED_TRACE(trial);
+    ASSERT_NO_FATAL_FAILURE(expect_valid(Planned(model, requests)));
+  }
+}
+
+TEST(Planner, BalancesSkewedDecodes) {
+  Requests requests(100, {1, 400});
+  requests.push_back({1, 90000});
+  const Planned planned(hopper(), requests);
+  EXPECT_EQ(planned.summary.busy_teams, 33);
+  EXPECT_LT(planned.imbalance(0, 99), 1.15);
+}
+
+TEST(Planner, BalancesACausalPrefill) {
+  EXPECT_LT(Planned(hopper(), {{7000, 7000}}).imbalance(99, 132), 1.02);
+}
+
+TEST(Planner, RunsDecodesBesideChunks) {
+  Requests requests(40, {1, 9000});
+  requests.push_back({1500, 9000});
+  const Planned planned(hopper(), requests);
+  int narrow_teams = 0;
+  for (int team = 0; team < 33; ++team) narrow_teams += planned.queues[team].empty() ? 0 : 1;
+  EXPECT_GT(narrow_teams, 5);
+  EXPECT_LT(narrow_teams, 20);
+  EXPECT_EQ(planned.summary.busy_teams, 33);
+}
+
+TEST(Planner, TeamsLeaveFewBlocksIdle) {
+  for (int kv_heads = 1; kv_heads <= 160; ++kv_heads) {
+    const int size = choose_team_size(kv_heads, 132);
+    EXPECT_EQ(kv_heads % size, 0);
+    EXPECT_LE(132 % size, 2);
+  }
+  EXPECT_EQ(choose_team_size(8, 132), 4);
+}
+
+}  // namespace
+}  // namespace octavo::attention
