@@ -14,8 +14,6 @@ namespace octavo::attention::cpu {
 namespace {
 
 constexpr int max_head_dim = 1024;
-/// Up to here a tile is bound by reading and widening its keys, and beyond by arithmetic.
-constexpr int narrow_rows = 16;
 /// Bounds the partial results of a plan to 32 MiB. Tiles that do not fit stay whole.
 constexpr std::int64_t max_partial_floats = 8 << 20;
 /// Less work than this ends before a second thread could help.

@@ -17,6 +17,8 @@ namespace octavo::attention::cpu {
 constexpr int span_keys = 64;
 constexpr int segment_keys = 8 * span_keys;
 
+/// Up to here a tile is bound by reading and widening its keys, and beyond by arithmetic.
+constexpr int narrow_rows = 8;
 constexpr int max_tile_rows = 96;
 
 /// Query rows of one request that share a KV head. A request's rows are numbered

@@ -14,14 +14,16 @@ struct Rows {
 
   float* operator[](int row) const { return data + row * stride; }
   Rows from(int row, int column = 0) const { return {(*this)[row] + column, stride}; }
+  simd::Floats load(int row, int column) const { return simd::load((*this)[row] + column); }
 };
 
 /// out = left × right, plus out × its row's `decay` if that is given. Each element is summed from
 /// zero in order of depth, however the rows and columns are grouped.
+template <class Right>
 struct Product {
-  Rows left;   ///< [rows, depth]
-  Rows right;  ///< [depth, columns]
-  Rows out;    ///< [rows, columns]
+  Rows left;    ///< [rows, depth]
+  Right right;  ///< [depth, columns], with the `load` of `Rows`
+  Rows out;     ///< [rows, columns]
   int depth;
   int columns;  ///< whole vectors
   const float* decay = nullptr;
@@ -31,19 +33,20 @@ struct Product {
 constexpr int patch_rows = 6;
 constexpr int patch_vectors = simd::registers / 8;
 
-template <int Height, int Vectors>
-void multiply_patch(const Product& product, int row, int column) {
+template <int Height, int Vectors, class Right>
+void multiply_patch(const Product<Right>& product, int row, int column) {
   const Rows left = product.left.from(row);
-  const Rows right = product.right.from(0, column);
+  const Right right = product.right;
   simd::Floats sums[Height][Vectors] = {};
   for (int k = 0; k < product.depth; ++k) {
+    simd::Floats vectors[Vectors];
+    OCTAVO_UNROLL
+    for (int v = 0; v < Vectors; ++v) vectors[v] = right.load(k, column + v * simd::lanes);
     OCTAVO_UNROLL
     for (int r = 0; r < Height; ++r) {
       const simd::Floats factor = simd::splat(left[r][k]);
       OCTAVO_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = simd::fma(factor, simd::load(right[k] + v * simd::lanes), sums[r][v]);
-      }
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = simd::fma(factor, vectors[v], sums[r][v]);
     }
   }
   const Rows out = product.out.from(row, column);
@@ -61,8 +64,8 @@ void multiply_patch(const Product& product, int row, int column) {
 }
 
 /// Computes the rows [row, end) of the product.
-template <int Height = patch_rows>
-void multiply(const Product& product, int row, int end) {
+template <class Right, int Height = patch_rows>
+void multiply(const Product<Right>& product, int row, int end) {
   constexpr int width = patch_vectors * simd::lanes;
   for (; row + Height <= end; row += Height) {
     int column = 0;
@@ -74,7 +77,7 @@ void multiply(const Product& product, int row, int end) {
     }
   }
   if constexpr (Height > 1) {
-    if (row < end) multiply<Height - 1>(product, row, end);
+    if (row < end) multiply<Right, Height - 1>(product, row, end);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Finds a span of keys in the paged cache and widens it to floats.
+// Finds a span of keys in the paged cache and reads it as floats.
 
 #include <algorithm>
 #include <cstdint>
@@ -42,51 +42,81 @@ struct Span {
   }
 };
 
-/// Pages are scattered, so the hardware cannot guess what is read next.
+/// Reads a span's keys or values. Pages are scattered, so the hardware cannot guess what is read
+/// next: each load also fetches the same place in the span that follows.
 template <class Stored>
-[[gnu::always_inline]] inline void prefetch_head(const Stored* head, int head_dim) {
-  constexpr int line = device::cache_line_bytes / sizeof(Stored);
-  for (int d = 0; d < head_dim; d += line) __builtin_prefetch(head + d, 0, 2);
-}
+struct SpanReader {
+  const Stored* pool;
+  const std::int64_t* offsets;
+  const std::int64_t* next_offsets;
 
-/// Writes [head_dim, span_keys], so that each key has a lane. Fetches the span's values meanwhile.
+  SpanReader from(int key) const { return {pool, offsets + key, next_offsets + key}; }
+
+  [[gnu::always_inline]] simd::Floats load(int key, int d) const {
+    __builtin_prefetch(pool + d + next_offsets[key], 0, 2);
+    return simd::load(pool + d + offsets[key]);
+  }
+
+  simd::Floats load_short(int key, int d, int head_dim) const {
+    return simd::load_short(pool + d + offsets[key], head_dim - d);
+  }
+
+  /// Element i of `square` becomes channel d + i of the keys from `key` on, one key a lane.
+  [[gnu::always_inline]] void load_transposed(int key, int d, int head_dim,
+                                              simd::Floats (&square)[simd::lanes]) const {
+    if (d + simd::lanes <= head_dim) [[likely]] {
+      OCTAVO_UNROLL
+      for (int i = 0; i < simd::lanes; ++i) square[i] = load(key + i, d);
+    } else {
+      OCTAVO_UNROLL
+      for (int i = 0; i < simd::lanes; ++i) square[i] = load_short(key + i, d, head_dim);
+    }
+    simd::transpose(square);
+  }
+};
+
+/// Writes [head_dim, span_keys].
 template <class Stored>
-void widen_keys(const KvCache& cache, const Span& span, Rows out) {
+void widen_keys(SpanReader<Stored> reader, KeyRange keys, int head_dim, float* out) {
   using simd::lanes;
-  const auto head_dim = static_cast<int>(cache.k.shape[3]);
-  const auto* keys = cache.k.as<const Stored>();
-  const auto* values = cache.v.as<const Stored>();
-  for (int key = span.keys.begin / lanes * lanes; key < span.keys.end; key += lanes) {
-    const std::int64_t* offsets = span.offsets + key;
-    for (int i = 0; i < lanes; ++i) prefetch_head(values + offsets[i], head_dim);
+  for (int key = keys.begin / lanes * lanes; key < keys.end; key += lanes) {
     for (int d = 0; d < head_dim; d += lanes) {
       simd::Floats square[lanes];
-      if (d + lanes <= head_dim) {
-        OCTAVO_UNROLL
-        for (int i = 0; i < lanes; ++i) square[i] = simd::load(keys + offsets[i] + d);
-      } else {
-        for (int i = 0; i < lanes; ++i) square[i] = simd::load(keys + offsets[i] + d, head_dim - d);
-      }
-      simd::transpose(square);
+      reader.load_transposed(key, d, head_dim, square);
       OCTAVO_UNROLL
-      for (int i = 0; i < lanes; ++i) simd::store(square[i], out[d + i] + key);
+      for (int i = 0; i < lanes; ++i) simd::store(square[i], out + (d + i) * span_keys + key);
     }
   }
 }
 
-/// Writes [span_keys, head_dim]. Fetches the keys of `next` meanwhile.
+/// Writes [span_keys, head_dim].
 template <class Stored>
-void widen_values(const KvCache& cache, const Span& span, const Span& next, Rows out) {
-  const auto head_dim = static_cast<int>(cache.v.shape[3]);
-  const auto* keys = cache.k.as<const Stored>();
-  const auto* values = cache.v.as<const Stored>();
-  const KeyRange range = span.keys;
-  const bool has_next = next.keys.size() > 0;
-  for (int key = range.begin; key < range.end; ++key) {
-    if (has_next) prefetch_head(keys + next.offsets[key], head_dim);
-    const Stored* value = values + span.offsets[key];
-    for (int d = 0; d < head_dim; d += simd::lanes) {
-      simd::store(simd::load(value + d, head_dim - d), out[key] + d);
+void widen_values(SpanReader<Stored> reader, KeyRange keys, int head_dim, Rows out) {
+  for (int key = keys.begin; key < keys.end; ++key) {
+    int d = 0;
+    for (; d + simd::lanes <= head_dim; d += simd::lanes)
+      simd::store(reader.load(key, d), out[key] + d);
+    if (d < head_dim) simd::store(reader.load_short(key, d, head_dim), out[key] + d);
+  }
+}
+
+/// scores = queries × keys for a few rows, with the keys never leaving the registers. The sums run
+/// in the same order as those of `multiply`.
+template <class Stored>
+void score_directly(Rows queries, int rows, SpanReader<Stored> reader, KeyRange keys, int head_dim,
+                    Rows scores) {
+  using simd::lanes;
+  for (int key = keys.begin / lanes * lanes; key < keys.end; key += lanes) {
+    for (int d = 0; d < head_dim; d += lanes) {
+      simd::Floats square[lanes];
+      reader.load_transposed(key, d, head_dim, square);
+      for (int row = 0; row < rows; ++row) {
+        const float* query = queries[row] + d;
+        simd::Floats sum = d == 0 ? simd::Floats{} : scores.load(row, key);
+        OCTAVO_UNROLL
+        for (int i = 0; i < lanes; ++i) sum = simd::fma(simd::splat(query[i]), square[i], sum);
+        simd::store(sum, scores[row] + key);
+      }
     }
   }
 }

@@ -65,10 +65,6 @@ class Walk {
         values_{scratch.widened, padded_dim(head_dim_)},
         weights_{scratch.weights, span_keys} {
     visit_float(call.q.dtype, [&]<class T>(T) { load_queries<T>(call, tile, queries_); });
-    visit_float(cache_.k.dtype, [&]<class Stored>(Stored) {
-      widen_keys_ = widen_keys<Stored>;
-      widen_values_ = widen_values<Stored>;
-    });
     for (int row = 0; row < tile.rows; ++row) visible_[row] = tile.visible(row);
   }
 
@@ -83,7 +79,9 @@ class Walk {
     for (; index * span_keys < keys.end; ++index) {
       Span& next = spans[(index + 1) % 2];
       next.locate(tile_, cache_.k, start + (index + 1) * span_keys);
-      attend_span(spans[index % 2], next, states);
+      visit_float(cache_.k.dtype, [&]<class Stored>(Stored) {
+        if constexpr (sizeof(Stored) <= 2) attend_span<Stored>(spans[index % 2], next, states);
+      });
     }
   }
 
@@ -92,48 +90,64 @@ class Walk {
     return clip(visible_[row], span.first, span_keys);
   }
 
+  template <class Stored>
   void attend_span(const Span& span, const Span& next, const States& states) const {
+    const std::int64_t* upcoming = next.keys.size() > 0 ? next.offsets : span.offsets;
+    const SpanReader<Stored> keys = {cache_.k.as<Stored>(), span.offsets, upcoming};
+    const SpanReader<Stored> values = {cache_.v.as<Stored>(), span.offsets, upcoming};
     // The rows that see any of the span are consecutive.
     int first = 0;
     int end = tile_.rows;
     while (seen_by(first, span).size() == 0) ++first;
     while (seen_by(end - 1, span).size() == 0) --end;
+    // Few rows read the cache directly. For many, it pays to widen the span into memory first.
+    const bool is_narrow = end - first <= narrow_rows;
 
-    widen_keys_(cache_, span, keys_);
-    multiply({.left = queries_,
-              .right = keys_,
-              .out = weights_,
-              .depth = head_dim_,
-              .columns = span_keys},
-             first, end);
+    if (is_narrow) {
+      score_directly(queries_.from(first), end - first, keys, span.keys, head_dim_,
+                     weights_.from(first));
+    } else {
+      widen_keys(keys, span.keys, head_dim_, keys_.data);
+      multiply<Rows>({.left = queries_,
+                      .right = keys_,
+                      .out = weights_,
+                      .depth = head_dim_,
+                      .columns = span_keys},
+                     first, end);
+    }
 
     float decay[max_tile_rows];
     for (int row = first; row < end; ++row) {
       decay[row] = states.weigh(row, weights_[row], seen_by(row, span));
     }
 
-    widen_values_(cache_, span, next, values_);
-    while (first < end) first = accumulate(span, first, end, decay, states);
+    if (is_narrow && head_dim_ % lanes == 0) {
+      accumulate(span, values, first, end, decay, states);
+    } else {
+      widen_values(values, span.keys, head_dim_, values_);
+      accumulate(span, values_, first, end, decay, states);
+    }
   }
 
-  /// Adds weights × values for the run of rows that see the same keys as `first`, and returns its
-  /// end. A weight of 0 would not do for the other keys: their values may be infinite.
-  int accumulate(const Span& span, int first, int end, const float* decay,
-                 const States& states) const {
-    const KeyRange seen = seen_by(first, span);
-    int row = first + 1;
-    while (row < end && seen_by(row, span).begin == seen.begin &&
-           seen_by(row, span).end == seen.end) {
-      ++row;
+  /// Adds weights × values, for each run of rows over just the keys that it sees. A weight of 0
+  /// would not do for the other keys: their values may be infinite.
+  template <class Values>
+  void accumulate(const Span& span, Values values, int first, int end, const float* decay,
+                  const States& states) const {
+    for (int row = first; first < end; first = row) {
+      const KeyRange seen = seen_by(first, span);
+      while (row < end && seen_by(row, span).begin == seen.begin &&
+             seen_by(row, span).end == seen.end) {
+        ++row;
+      }
+      multiply<Values>({.left = weights_.from(0, seen.begin),
+                        .right = values.from(seen.begin),
+                        .out = states.values(),
+                        .depth = seen.size(),
+                        .columns = round_up(head_dim_, lanes),
+                        .decay = decay},
+                       first, row);
     }
-    multiply({.left = weights_.from(0, seen.begin),
-              .right = values_.from(seen.begin),
-              .out = states.values(),
-              .depth = seen.size(),
-              .columns = round_up(head_dim_, lanes),
-              .decay = decay},
-             first, row);
-    return row;
   }
 
   const KvCache& cache_;
@@ -143,8 +157,6 @@ class Walk {
   Rows keys_;
   Rows values_;
   Rows weights_;
-  void (*widen_keys_)(const KvCache&, const Span&, Rows) = nullptr;
-  void (*widen_values_)(const KvCache&, const Span&, const Span&, Rows) = nullptr;
   KeyRange visible_[max_tile_rows];
 };
 

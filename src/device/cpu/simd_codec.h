@@ -71,7 +71,11 @@ inline Floats load(const E4M3* source) {
   return widen_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256;
 }
 
-inline void store(Floats x, float* target) { std::memcpy(target, &x, sizeof(x)); }
+inline void store(Floats x, float* target) {
+  // Unlike memcpy, this tells the compiler that nothing but floats can change.
+  using Unaligned [[gnu::aligned(alignof(float))]] = Floats;
+  *reinterpret_cast<Unaligned*>(target) = x;
+}
 
 /// Rounds to nearest even and saturates, as `SmallFloat::from` does.
 template <int ExponentBits, int MantissaBits, bool HasInfinity>
@@ -102,17 +106,23 @@ inline void store(Floats x, SmallFloat<ExponentBits, MantissaBits, HasInfinity>*
   }
 }
 
-// A row's last vector may be short. These two touch only the first `count` elements, so a tail goes
+// A row's last vector may be short. These touch only the first `count` elements, so a tail goes
 // through the same arithmetic as the rest.
+
+template <class T>
+[[gnu::noinline, gnu::pure]] Floats load_short(const T* source, std::int64_t count,
+                                               T padding = {}) {
+  T padded[lanes];
+  for (int i = 0; i < lanes; ++i) padded[i] = i < count ? source[i] : padding;
+  return load(padded);
+}
 
 template <class T>
 inline Floats load(const T* source, std::int64_t count, T padding = {}) {
   if (count >= lanes) [[likely]] {
     return load(source);
   }
-  T padded[lanes];
-  for (int i = 0; i < lanes; ++i) padded[i] = i < count ? source[i] : padding;
-  return load(padded);
+  return load_short(source, count, padding);
 }
 
 template <class T>

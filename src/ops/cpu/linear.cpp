@@ -169,8 +169,8 @@ void multiply_patch(const Patch<Math>& patch, std::int64_t rows, Prefetcher pref
 template <class Math>
 void multiply(const Product& product, Range tiles, Range panels) {
   const PackedMatrix& weights = product.weights;
-  // A lone tile streams, and looks a little ahead. Several share out the whole of the next panel.
-  constexpr std::int64_t stream_ahead = 4096;
+  // A lone tile streams, and looks a page or two ahead. Several share out the whole next panel.
+  const std::int64_t stream_ahead = product.rows <= 4 ? 4096 : 8192;
   const std::int64_t ahead = tiles.size() == 1 ? stream_ahead : weights.panel_bytes();
   const std::int64_t pace = ceil_div(step_bytes, tiles.size());
   const std::int64_t share = weights.panel_bytes() / tiles.size();
