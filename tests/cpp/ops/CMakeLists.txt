@@ -1,5 +1,8 @@
 octavo_test(ops
-  SOURCES cpu_test.cpp fixture.cpp matrix_test.cpp rope_test.cpp rows_test.cpp sampling_test.cpp
+  SOURCES
+    fixture.cpp
+    attention_bits_test.cpp cpu_test.cpp matrix_test.cpp rope_test.cpp rows_test.cpp
+    sampling_test.cpp threads_test.cpp
   LIBRARIES octavo::ops OpenMP::OpenMP_CXX)
 
 # The run above takes the machine's widest instruction set; these take the narrower ones.

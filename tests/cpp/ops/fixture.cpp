@@ -1,7 +1,5 @@
 #include "ops/fixture.h"
 
-#include <omp.h>
-
 #include <cmath>
 
 #include "core/codec.h"
@@ -93,11 +91,8 @@ std::unique_ptr<Matrix> OpsTest::matrix(std::vector<float> values, std::int64_t 
 }
 
 std::unique_ptr<Ops> OpsTest::cpu_ops_with(int threads) const {
-  const int before = omp_get_max_threads();
-  omp_set_num_threads(threads);
-  auto made = make_cpu_ops(weight_dtype());
-  omp_set_num_threads(before);
-  return made;
+  const ThreadCount scope(threads);
+  return make_cpu_ops(weight_dtype());
 }
 
 std::string name_of_case(const ::testing::TestParamInfo<OpsTest::ParamType>& info) {

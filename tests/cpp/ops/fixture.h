@@ -3,6 +3,7 @@
 // What every ops test stands on: one device's `Ops`, and tensors that cross to and from it.
 
 #include <gtest/gtest.h>
+#include <omp.h>
 
 #include <cstdint>
 #include <initializer_list>
@@ -31,6 +32,19 @@ double rounding_error(DType dtype);
 ::testing::AssertionResult all_close(const std::vector<float>& actual,
                                      const std::vector<double>& expected, double relative,
                                      double absolute);
+
+/// Sets OpenMP's thread count while it lives.
+class ThreadCount {
+ public:
+  explicit ThreadCount(int threads) : before_(omp_get_max_threads()) {
+    omp_set_num_threads(threads);
+  }
+  ThreadCount(const ThreadCount&) = delete;
+  ~ThreadCount() { omp_set_num_threads(before_); }
+
+ private:
+  int before_;
+};
 
 /// The parameters are the device's name and the weights' type.
 class OpsTest : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
