@@ -39,14 +39,15 @@ Tensor allocate_like(const Driver& driver, const Tensor& tensor) {
 /// Times the calls of one workload on one stream.
 class Rig {
  public:
-  Rig(const AttentionInputs& inputs, Device device)
+  Rig(const AttentionInputs& inputs, attention::Math math, Device device)
       : driver_(device::open(device)),
         stream_(driver_->make_stream()),
         q_(device.is_cuda() ? clone(inputs.q) : inputs.q),
         out_(allocate_like(*driver_, q_)),
         pools_{device.is_cuda() ? clone(inputs.pool) : inputs.pool},
-        attention_(cache_in(pools_[0]).spec(),
-                   {.num_heads = static_cast<int>(q_.shape[1]), .limits = inputs.table.limits()}) {}
+        attention_(cache_in(pools_[0]).spec(), {.num_heads = static_cast<int>(q_.shape[1]),
+                                                .math = math,
+                                                .limits = inputs.table.limits()}) {}
 
   void measure_plan(const PageTable& table, AttentionMeasurement& result) {
     std::vector<double> seconds;
@@ -183,7 +184,7 @@ double relative_error(const AttentionInputs& inputs, const Tensor& out,
 
 AttentionMeasurement measure_attention(const AttentionWorkload& workload, Device device) {
   const AttentionInputs inputs(workload);
-  Rig rig(inputs, device);
+  Rig rig(inputs, workload.math, device);
   AttentionMeasurement result;
   rig.measure_plan(inputs.table, result);
   rig.measure_run(result);

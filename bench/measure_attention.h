@@ -23,6 +23,7 @@ struct AttentionWorkload {
   int head_dim = 0;
   int page_size = 0;
   DType cache_dtype = DType::e4m3;
+  attention::Math math = attention::Math::exact;
 };
 
 struct AttentionMeasurement {

@@ -76,12 +76,13 @@ void append(const BorrowedCache& cache, nb::handle k, nb::handle v, nb::handle s
 class LockedAttention {
  public:
   LockedAttention(const BorrowedCache& cache, int num_heads, bool causal, int window,
-                  bool allow_splits, bool reference, int max_requests, int max_query_tokens,
-                  int max_page_ids)
+                  bool allow_splits, bool fast, bool reference, int max_requests,
+                  int max_query_tokens, int max_page_ids)
       : attention_(cache.spec(), {.num_heads = num_heads,
                                   .causal = causal,
                                   .window = window,
                                   .allow_splits = allow_splits,
+                                  .math = fast ? attention::Math::fast : attention::Math::exact,
                                   .kernels = reference ? attention::Kernels::reference
                                                        : attention::Kernels::automatic,
                                   .limits = {max_requests, max_query_tokens, max_page_ids}}) {}
@@ -152,9 +153,9 @@ void bind_attention(nb::module_ module) {
       .def("__repr__", [](const Plan& plan) { return concat("Plan(", plan, ")"); });
 
   nb::class_<LockedAttention>(module, "Attention")
-      .def(nb::init<const BorrowedCache&, int, bool, int, bool, bool, int, int, int>(), "cache"_a,
-           "num_heads"_a, "causal"_a, "window"_a, "allow_splits"_a, "reference"_a, "max_requests"_a,
-           "max_query_tokens"_a, "max_page_ids"_a)
+      .def(nb::init<const BorrowedCache&, int, bool, int, bool, bool, bool, int, int, int>(),
+           "cache"_a, "num_heads"_a, "causal"_a, "window"_a, "allow_splits"_a, "fast"_a,
+           "reference"_a, "max_requests"_a, "max_query_tokens"_a, "max_page_ids"_a)
       .def("plan", &LockedAttention::plan, "query_offsets"_a.none(), "kv_lengths"_a.none(),
            "page_offsets"_a.none(), "page_ids"_a.none(), "stream"_a)
       .def("run", &LockedAttention::run, "q"_a.none(), "cache"_a, "out"_a, "lse"_a.none(),

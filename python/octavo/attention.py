@@ -94,6 +94,7 @@ class Attention:
         causal: a token sees no key past its position.
         window: if positive, a token sees no key at or before `position - window`.
         allow_splits: a GPU may share one tile's keys among several thread blocks.
+        math: "fast" may round queries to FP8, where that is faster; `kernels` says if it does.
         kernels: "reference" runs plain double-precision loops on the CPU, to test against.
         max_requests, max_query_tokens, max_page_ids: the largest batch that `plan` accepts.
     """
@@ -106,11 +107,14 @@ class Attention:
         causal: bool = True,
         window: int = 0,
         allow_splits: bool = True,
+        math: Literal["exact", "fast"] = "exact",
         kernels: Literal["automatic", "reference"] = "automatic",
         max_requests: int = _native.MAX_REQUESTS,
         max_query_tokens: int = _native.MAX_QUERY_TOKENS,
         max_page_ids: int = _native.MAX_PAGE_IDS,
     ) -> None:
+        if math not in ("exact", "fast"):
+            raise ValueError(f"attention: math is {math!r}, not 'exact' or 'fast'")
         if kernels not in ("automatic", "reference"):
             raise ValueError(f"attention: kernels is {kernels!r}, not 'automatic' or 'reference'")
         self._native = _native.Attention(
@@ -119,6 +123,7 @@ class Attention:
             bool(causal),
             _int32("window", window),
             bool(allow_splits),
+            math == "fast",
             kernels == "reference",
             _int32("max_requests", max_requests),
             _int32("max_query_tokens", max_query_tokens),

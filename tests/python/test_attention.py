@@ -125,6 +125,14 @@ def test_options_reach_the_kernels(device, mask):
     assert_near(out, scene.oracle(softmax_scale=0.2, **mask)[0])
 
 
+def test_fast_math_is_named_where_it_changes_the_answer(device):
+    scene = Scene(device)
+    fast = scene.planned(math="fast")
+    out, expected = fast.run(scene.q, scene.cache), scene.oracle()[0]
+    assert (out.cpu().float() - expected).norm() <= 0.04 * expected.norm()
+    assert torch.equal(out, scene.planned().run(scene.q, scene.cache)) or "fast" in fast.kernels
+
+
 def test_reference_kernels():
     scene = Scene("cpu")
     attention = scene.planned(kernels="reference")
@@ -274,6 +282,7 @@ def test_bad_cache(pool, options, error, message):
     [
         (lambda s, a: Attention(s.pool, num_heads=8), TypeError, "wrap it as KvCache"),
         (lambda s, a: s.planned(kernels="fast"), ValueError, "kernels is 'fast'"),
+        (lambda s, a: s.planned(math="fp8"), ValueError, "math is 'fp8'"),
         (lambda s, a: s.planned(window=None), TypeError, "window must be an int"),
         (lambda s, a: s.planned(window=2**40), ValueError, "window is .* past int32"),
         (lambda s, a: s.planned(max_requests=1), ValueError, "max_requests is 1"),

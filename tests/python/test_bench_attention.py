@@ -37,6 +37,7 @@ def test_measures_the_chosen_workloads(device, dtype, size, write, tmp_path, cap
         "version": 1,
         "octavo": octavo.__version__,
         "kv_cache_dtype": dtype,
+        "math": "exact",
         "head_dim": 64,
         "page_size": 3,
     }

@@ -41,6 +41,7 @@ class Attention:
         causal: bool,
         window: int,
         allow_splits: bool,
+        fast: bool,
         reference: bool,
         max_requests: int,
         max_query_tokens: int,

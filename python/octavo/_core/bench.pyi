@@ -25,6 +25,7 @@ def measure_attention(
     head_dim: int,
     page_size: int,
     cache_dtype: str,
+    fast: bool,
     cuda: bool,
 ) -> AttentionMeasurement: ...
 def device_name(cuda: bool) -> str: ...

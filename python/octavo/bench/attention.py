@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", nargs="+", metavar="NAME", help="workloads to run; 'decode-*' is a pattern")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
     add("--kv-cache-dtype", choices=_CACHE_DTYPES, default="fp8", help="default: fp8 (e4m3)")
+    add("--math", choices=("exact", "fast"), default="exact", help="default: exact")
     add("--head-dim", type=_size, default=128, metavar="N", help="head size (default: 128)")
     add("--page-size", type=_size, default=16, metavar="N", help="tokens a page (default: 16)")
 
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
         "octavo": __version__,
         "device": native.device_name(cuda),
         "kv_cache_dtype": "fp8_e4m3" if args.kv_cache_dtype == "fp8" else args.kv_cache_dtype,
+        "math": args.math,
         "head_dim": args.head_dim,
         "page_size": args.page_size,
         "results": [],
@@ -52,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
     width = max(len("workload"), *(len(workload.name) for workload in workloads))
     for workload in workloads:
-        result = _measure(workload, report["kv_cache_dtype"], args.head_dim, args.page_size, cuda)
+        result = _measure(workload, report["kv_cache_dtype"], args, cuda)
         if not report["results"]:
             print(
                 f"{report['device']}; {result['kernels']} kernels; {report['kv_cache_dtype']} "
@@ -83,12 +85,19 @@ def _select(workloads: Sequence[Workload], patterns: list[str] | None) -> Sequen
 
 
 def _measure(
-    workload: Workload, cache_dtype: str, head_dim: int, page_size: int, cuda: bool
+    workload: Workload, cache_dtype: str, args: argparse.Namespace, cuda: bool
 ) -> dict[str, Any]:
     measured = native.measure_attention(
-        workload.requests, workload.heads, workload.kv_heads, head_dim, page_size, cache_dtype, cuda
+        workload.requests,
+        workload.heads,
+        workload.kv_heads,
+        args.head_dim,
+        args.page_size,
+        cache_dtype,
+        fast=args.math == "fast",
+        cuda=cuda,
     )
-    moved = workload.bytes_moved(head_dim, 1 if cache_dtype.startswith("fp8") else 2)
+    moved = workload.bytes_moved(args.head_dim, 1 if cache_dtype.startswith("fp8") else 2)
     return {
         "name": workload.name,
         "heads": [workload.heads, workload.kv_heads],
@@ -98,7 +107,7 @@ def _measure(
         "time_us": measured.run_seconds * 1e6,
         "plan_us": measured.plan_seconds * 1e6,
         "tb_per_s": moved / measured.run_seconds / 1e12,
-        "tflop_per_s": workload.flops(head_dim) / measured.run_seconds / 1e12,
+        "tflop_per_s": workload.flops(args.head_dim) / measured.run_seconds / 1e12,
         "error": measured.error if math.isfinite(measured.error) else None,
         "error_tokens": measured.error_tokens,
         "caches": measured.caches,

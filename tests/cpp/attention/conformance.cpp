@@ -90,6 +90,7 @@ Result counted_result(const Case& c) {
 }
 
 AssertionResult is_close(const Case& c, const Result& actual, const Result& expected) {
+  const float slack = c.math == Math::fast ? 10 : 1;
   double total_error = 0;  // sums of squares
   double total_size = 0;
   for (std::size_t row = 0; row < expected.lse.size(); ++row) {
@@ -99,16 +100,16 @@ AssertionResult is_close(const Case& c, const Result& actual, const Result& expe
       error += std::pow(double{actual.out[i]} - expected.out[i], 2);
       size += std::pow(double{expected.out[i]}, 2);
     }
-    if (!(std::sqrt(error) <= 0.01 * std::sqrt(size))) {
+    if (!(std::sqrt(error) <= 0.01 * slack * std::sqrt(size))) {
       return AssertionFailure() << name_row(c, row) << ": error " << std::sqrt(error / size);
     }
     total_error += error;
     total_size += size;
   }
-  if (std::sqrt(total_error) > 0.004 * std::sqrt(total_size)) {
+  if (std::sqrt(total_error) > 0.004 * slack * std::sqrt(total_size)) {
     return AssertionFailure() << "error " << std::sqrt(total_error / total_size);
   }
-  return check_lse_and_padding(c, actual, expected, 0.01F);
+  return check_lse_and_padding(c, actual, expected, 0.01F * slack);
 }
 
 AssertionResult is_exact(const Case& c, const Result& actual, const Result& expected,

@@ -40,7 +40,7 @@ Case counting(Case c);
 /// The answer to a `counting` case, in closed form.
 Result counted_result(const Case& c);
 
-/// Within 0.4% in relative L2 over the batch, and 1% over each row.
+/// Within 0.4% in relative L2 over the batch, and 1% over each row; ten times that for `fast`.
 testing::AssertionResult is_close(const Case& c, const Result& actual, const Result& expected);
 /// Each element is within `tolerance` of its own expected size, so a zero must be exact.
 testing::AssertionResult is_exact(const Case& c, const Result& actual, const Result& expected,

@@ -68,7 +68,11 @@ int Case::tokens() const {
 }
 
 Options Case::options() const {
-  return {.num_heads = heads, .causal = causal, .window = window, .allow_splits = allow_splits};
+  return {.num_heads = heads,
+          .causal = causal,
+          .window = window,
+          .allow_splits = allow_splits,
+          .math = math};
 }
 
 PageTable PageTable::subset(int first, int count) const {

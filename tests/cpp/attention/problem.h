@@ -49,6 +49,7 @@ struct Case {
   bool causal = true;
   int window = 0;
   bool allow_splits = true;
+  Math math = Math::exact;
   std::optional<float> softmax_scale = {};
   float k_scale = 1;
   float v_scale = 1;

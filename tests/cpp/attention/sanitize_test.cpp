@@ -21,6 +21,16 @@ TEST_P(Sanitize, EveryVariantOnEveryRoute) {
   }
 }
 
+TEST_P(Sanitize, FastMath) {
+  for (const int head_dim : {64, 128, 256}) {
+    SCOPED_TRACE(concat("head size ", head_dim));
+    Case c{.heads = 2, .kv_heads = 1, .head_dim = head_dim, .math = Math::fast, .k_scale = 0.5F};
+    expect_reference_on_every_route(c);
+    c.requests = {{1, 17}, {70, 200}, {129, 129}};
+    expect_counts(c);
+  }
+}
+
 TEST_P(Sanitize, MixedBatchInSeveralOrders) {
   Case c{.requests = {{1, 17}, {33, 33}, {1, 4097}, {128, 1000}, {1, 1}},
          .heads = 2,
