@@ -193,6 +193,7 @@ void bind_outputs(nb::module_& module) {
       .def_ro("logprobs", &Event::logprobs)
       .def_ro("prompt_logprobs", &Event::prompt_logprobs)
       .def_ro("num_cached_tokens", &Event::num_cached_tokens)
+      .def_ro("queue_seconds", &Event::queue_seconds)
       .def_prop_ro("finish_reason", finish_reason)
       .def_ro("message", &Event::message);
 

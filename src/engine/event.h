@@ -29,6 +29,7 @@ struct Event {
   std::optional<Logprobs> logprobs = {};           ///< of `token`, if asked for
   std::vector<Logprobs> prompt_logprobs = {};      ///< with the first token; none for position 0
   int num_cached_tokens = 0;                       ///< prompt tokens found in the prefix cache
+  double queue_seconds = 0;                        ///< from `add` to the first chunk
   std::optional<FinishReason> finish_reason = {};  ///< set in a request's last event alone
   std::string message = {};                        ///< with `error`
 };

@@ -61,7 +61,8 @@ Event Request::accept(int position, const ops::Sample& sample) {
   Event event{.id = id,
               .token = sample.token,
               .prompt_logprobs = std::exchange(prompt_logprobs, {}),
-              .num_cached_tokens = num_cached_tokens.value_or(0)};
+              .num_cached_tokens = num_cached_tokens.value_or(0),
+              .queue_seconds = queued.count()};
   if (params.logprobs) event.logprobs = to_logprobs(sample, *params.logprobs);
   if (std::ranges::count(params.stop_token_ids, sample.token) > 0) {
     event.finish_reason = FinishReason::stop;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -48,6 +49,8 @@ struct Request {
   std::vector<PageId> pages;
   int entered_pages = 0;                 ///< how many of `pages` are in the prefix cache
   std::optional<int> num_cached_tokens;  ///< set by the first chunk
+  std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
+  std::chrono::duration<double> queued{};  ///< until the first chunk
 
   int to_score;    ///< prompt positions whose next token gets a log-probability
   int scored = 0;  ///< of those, how many have been scheduled

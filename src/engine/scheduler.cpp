@@ -98,6 +98,7 @@ void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, i
   }
   if (!request->num_cached_tokens) {
     request->num_cached_tokens = begin;
+    request->queued = std::chrono::steady_clock::now() - request->arrival;
     totals_.prefix_queries += config_.enable_prefix_caching ? request->prompt_length : 0;
     totals_.prefix_hits += begin;
   }

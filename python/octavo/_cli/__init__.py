@@ -19,10 +19,13 @@ class _Command(NamedTuple):
 
 _BENCHMARKS = {
     "attention": _Command("time the attention kernels", "octavo.bench.attention"),
+    "plot": _Command("lay saved results of `bench serve` over each other", "octavo.bench._plot"),
+    "serve": _Command("load an OpenAI-compatible server", "octavo.bench._serve"),
     "throughput": _Command("time generation from random prompts", "octavo.bench.throughput"),
 }
 _COMMANDS = {
     "generate": _Command("complete prompts, streaming the text", "octavo._cli.generate"),
+    "serve": _Command("run an OpenAI-compatible server", "octavo._cli.serve"),
     "bench": _Command("measure speed", _BENCHMARKS),
 }
 

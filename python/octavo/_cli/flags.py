@@ -1,6 +1,7 @@
 """The engine's options as command-line flags."""
 
 import argparse
+import contextlib
 import json
 import re
 from decimal import Decimal
@@ -33,6 +34,14 @@ def count(text: str) -> int:
     if value < 1 or value != int(value):
         raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 512, 32k or 32K")
     return int(value)
+
+
+def positive(text: str) -> float:
+    """A number above 0, which may be inf."""
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def _json_object(text: str) -> Any:

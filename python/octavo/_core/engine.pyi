@@ -121,6 +121,9 @@ class Event:
     def num_cached_tokens(self) -> int:
         """Prompt tokens that came from the prefix cache."""
     @property
+    def queue_seconds(self) -> float:
+        """With a token: how long the request waited for its first chunk."""
+    @property
     def finish_reason(self) -> Literal["stop", "length", "abort", "error"] | None: ...
     @property
     def message(self) -> str:

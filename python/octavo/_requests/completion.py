@@ -16,12 +16,12 @@ class Completion:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.num_cached_tokens = 0
 
         self._index = index
         self._params = params
-        self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
+        self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
+        self._scored_prompt: native.Event | None = None
         self._names: Pieces | None = None
         self._pieces: Pieces | None = None
         self._stream: TextStream | None = None
@@ -45,8 +45,8 @@ class Completion:
         if not self.token_ids:
             self._begin(event)
         self.token_ids.append(token)
-        if self._logprobs is not None and (scores := event.logprobs) is not None:
-            self._logprobs.append(self._by_token(scores))
+        if self.logprobs is not None and (scores := event.logprobs) is not None:
+            self.logprobs.append(self._by_token(scores))
 
         if self._stream is not None and not self._hides_last_token(reason):
             may_stop = len(self.token_ids) > self._params.min_tokens
@@ -64,17 +64,23 @@ class Completion:
         self._deltas_taken = len(self._deltas)
         return delta
 
+    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        """Slow for a long prompt, so `advance` leaves it for a thread that can wait."""
+        if self._scored_prompt is None:
+            return None
+        return [None, *map(self._by_token, self._scored_prompt.prompt_logprobs)]
+
     def output(self) -> CompletionOutput:
         total = None
-        if self._logprobs is not None:
-            positions = zip(self.token_ids, self._logprobs, strict=True)
+        if self.logprobs is not None:
+            positions = zip(self.token_ids, self.logprobs, strict=True)
             total = sum((scores[token].logprob for token, scores in positions), 0.0)
         return CompletionOutput(
             index=self._index,
             text=self._text(),
             token_ids=self.token_ids,
             cumulative_logprob=total,
-            logprobs=self._logprobs,
+            logprobs=self.logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
@@ -82,7 +88,7 @@ class Completion:
     def _begin(self, event: native.Event) -> None:
         self.num_cached_tokens = event.num_cached_tokens
         if self._index == 0 and self._params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None, *map(self._by_token, event.prompt_logprobs)]
+            self._scored_prompt = event
 
     def _finish(self, reason: str | None, detail: int | str | None) -> None:
         self.finish_reason, self.stop_reason = reason, detail

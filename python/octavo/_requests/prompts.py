@@ -15,6 +15,8 @@ PromptInput = str | Mapping[str, Any]
 class Prompt:
     text: str | None
     token_ids: list[int]
+    cache_salt: str = ""
+    """Only prompts with equal salts share cached prefixes."""
 
 
 def encode_prompts(model: Model, inputs: Sequence[PromptInput]) -> list[Prompt]:

@@ -28,7 +28,7 @@ class Request:
             request_id=self.id,
             prompt=self.prompt.text,
             prompt_token_ids=self.prompt.token_ids,
-            prompt_logprobs=completions[0].prompt_logprobs,
+            prompt_logprobs=completions[0].prompt_logprobs(),
             outputs=[completion.output() for completion in completions],
             finished=all(completion.finish_reason for completion in completions),
             num_cached_tokens=completions[0].num_cached_tokens,
@@ -88,4 +88,5 @@ class RequestMaker:
             allowed_token_ids=params.allowed_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs if index == 0 else None,
+            cache_salt=prompt.cache_salt,
         )

@@ -55,6 +55,16 @@ class ChatTemplate:
         sources = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
         return cls(_listed_templates(config) | sources, special_tokens)
 
+    @classmethod
+    def check(cls, source: str) -> None:
+        """Raises ValueError if `source` is not a template."""
+        if not source.strip():
+            raise ValueError("the chat template is empty")
+        try:
+            cls({}, {})._environment.get_template(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"the chat template, line {error.lineno}: {error.message}") from None
+
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         if options.continue_final_message and options.add_generation_prompt:
             raise ValueError("continue_final_message needs add_generation_prompt=False")

@@ -1,0 +1,98 @@
+"""`octavo serve`."""
+
+import argparse
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import NoReturn
+
+import uvloop
+
+from octavo._cli.flags import add_engine_flags, count, engine_options, positive
+from octavo._model import Model, load_model
+from octavo._server.lifecycle import Server, bind
+from octavo._server.options import ServerOptions
+from octavo._text.chat import ChatTemplate
+
+_LIMITS = {
+    "max_body_bytes": (count, "N", "the largest request body"),
+    "max_n": (count, "N", "the most completions of one prompt"),
+    "max_queue_len": (count, "N", "the most completions that are waiting, running or being sent"),
+    "client_timeout": (positive, "S", "seconds for a body to arrive, or a reader to read on"),
+    "step_timeout": (positive, "S", "seconds after which a step counts as hung"),
+    "shutdown_timeout": (positive, "S", "seconds for accepted requests to finish after SIGTERM"),
+    "log_interval": (positive, "S", "seconds between lines about load"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    group.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    group.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 takes a free one")
+    group.add_argument(
+        "--served-model-name", nargs="+", metavar="NAME", help="names for clients (default: MODEL)"
+    )
+    group.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the model's"
+    )
+    group.add_argument(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        metavar="KEY",
+        help="clients must send one of these (default: $VLLM_API_KEY, if it is set)",
+    )
+    for name, (kind, metavar, meaning) in _LIMITS.items():
+        default = getattr(ServerOptions, name)
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=kind,
+            default=default,
+            metavar=metavar,
+            help=f"{meaning} (default: {default})",
+        )
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    engine = engine_options(args)
+    options = ServerOptions(
+        model_names=args.served_model_name or [args.model],
+        model_root=args.model,
+        seed=engine.seed,
+        chat_template=None if args.chat_template is None else _template(args.chat_template),
+        api_keys=_keys(args.api_key),
+        **{name: getattr(args, name) for name in _LIMITS},
+    )
+    with bind(args.host, args.port) as listener:
+        return uvloop.run(_serve_and_exit(load_model(engine), options, listener))
+
+
+async def _serve_and_exit(model: Model, options: ServerOptions, port: socket.socket) -> NoReturn:
+    """A tidy exit would wait for the engine's step and for the tokenizer, perhaps for ever."""
+    status = await Server(model, options).serve(port)
+    logging.shutdown()
+    os._exit(status)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _keys(given: list[str] | None) -> list[str]:
+    keys = given or ([key] if (key := os.environ.get("VLLM_API_KEY")) else [])
+    if not all(key.strip() for key in keys):
+        raise ValueError("--api-key is empty; give a key, or leave it out")
+    return [key.strip() for key in keys]
+
+
+def _template(file_or_text: str) -> str:
+    is_text = "{{" in file_or_text or "{%" in file_or_text
+    if not is_text and not Path(file_or_text).is_file():
+        raise FileNotFoundError(f"--chat-template: there is no file {file_or_text!r}")
+    source = file_or_text if is_text else Path(file_or_text).read_text("utf-8-sig")
+    ChatTemplate.check(source)
+    return source

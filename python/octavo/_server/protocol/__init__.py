@@ -1,0 +1,1 @@
+"""OpenAI's protocol, with vLLM's additions. Nothing here does I/O or waits."""

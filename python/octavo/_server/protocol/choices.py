@@ -1,0 +1,81 @@
+"""An order's choices, and what each has gained since it was last sent."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from octavo._outputs import Logprob
+from octavo._requests.completion import Completion
+from octavo._requests.request import Request
+from octavo._server.protocol.reader import Order
+
+
+class Delta(NamedTuple):
+    """A copy, so another thread may read it while the completion goes on."""
+
+    choice: "Choice"
+    is_first: bool
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+@dataclass(slots=True)
+class Choice:
+    index: int
+    request: Request
+    completion: Completion
+    leader: Completion
+    """The prompt's first completion, which alone scores the prompt."""
+    tokens_taken: int = 0
+
+
+class Choices:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._all: list[Choice] = []
+        for request in order.requests:
+            completions = list(request.completions.values())
+            for completion in completions:
+                self._all.append(Choice(len(self._all), request, completion, completions[0]))
+        self._prompt_tokens = sum(len(request.prompt.token_ids) for request in order.requests)
+        self._completion_tokens = 0
+
+    def take_deltas(self) -> list[Delta]:
+        """At most one for each choice, however many tokens have come since the last call."""
+        waits_for_scores = self._order.params.prompt_logprobs is not None
+        return [
+            self._take(choice)
+            for choice in self._all
+            if len(choice.completion.token_ids) > choice.tokens_taken
+            and (choice.leader.token_ids or not waits_for_scores)
+        ]
+
+    def usage(self) -> dict[str, Any]:
+        """Counts the tokens that have been taken."""
+        leaders = self._all[:: self._order.params.n]
+        cached = sum(choice.completion.num_cached_tokens for choice in leaders)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _take(self, choice: Choice) -> Delta:
+        completion, start = choice.completion, choice.tokens_taken
+        choice.tokens_taken = len(completion.token_ids)
+        scores = completion.logprobs
+        if self._order.prompt_only:
+            return Delta(choice, True, "", [], None if scores is None else [], "length", None)
+        self._completion_tokens += choice.tokens_taken - start
+        return Delta(
+            choice,
+            start == 0,
+            completion.take_delta(),
+            completion.token_ids[start:],
+            None if scores is None else scores[start:],
+            completion.finish_reason,
+            completion.stop_reason,
+        )

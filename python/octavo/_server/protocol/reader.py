@@ -1,0 +1,155 @@
+"""From a request's body to work for the engine. Any thread may call it; tokenising is slow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from octavo import _checks
+from octavo._model import Model
+from octavo._requests.batch import make_batch
+from octavo._requests.prompts import Prompt
+from octavo._requests.request import Request, RequestMaker
+from octavo._sampling import SamplingParams
+from octavo._server.options import ServerOptions
+from octavo._server.protocol import bodies
+from octavo._server.protocol.errors import ApiError
+from octavo._text.chat import ChatOptions
+
+_B = TypeVar("_B", bound=bodies.Body)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one call to a generating route asks for."""
+
+    body: bodies.Generation
+    params: SamplingParams
+    requests: list[Request]
+    """One for each prompt."""
+    echo: bool = False
+    prompt_only: bool = False
+    """max_tokens was 0. The engine draws one token all the same, and the answer leaves it out."""
+
+
+class Reader:
+    """Its methods raise `ApiError`, or ValueError for a bad value."""
+
+    def __init__(self, model: Model, options: ServerOptions) -> None:
+        self._model = model
+        self._options = options
+        self._maker = RequestMaker(model, options.seed)
+
+    def completion(self, data: bytes) -> Order:
+        body = self._read(data, bodies.CompletionBody)
+        prompt_only = body.echo and body.max_tokens == 0
+        own = {"max_tokens": 1 if prompt_only else body.max_tokens, "logprobs": body.logprobs}
+        if body.echo:
+            self._model.require_tokenizer("echo")
+            if body.prompt_logprobs is None:
+                own["prompt_logprobs"] = body.logprobs
+        params = self._params(body, own, default_max_tokens=16)
+
+        inputs = _listed_prompts(body.prompt)
+        self._check_count(len(inputs), params.n)
+        texts = [each for each in inputs if isinstance(each, str)]
+        encoded = iter(self._encode(texts, body.add_special_tokens) if texts else ())
+        prompts = [
+            Prompt(each, next(encoded), body.cache_salt)
+            if isinstance(each, str)
+            else Prompt(None, each, body.cache_salt)
+            for each in inputs
+        ]
+        return Order(body, params, self._requests(prompts, params), body.echo, prompt_only)
+
+    def chat(self, data: bytes) -> Order:
+        body = self._read(data, bodies.ChatBody)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        own = {
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs else None,
+        }
+        params = self._params(body, own, default_max_tokens=None)
+        self._check_count(1, params.n)
+        text = self._render(body)
+        (token_ids,) = self._encode([text], body.add_special_tokens)
+        prompt = Prompt(text, token_ids, body.cache_salt)
+        return Order(body, params, self._requests([prompt], params))
+
+    def tokenize(self, data: bytes) -> dict[str, Any]:
+        body = self._read(data, bodies.TokenizeBody)
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError(400, "give either prompt or messages", "prompt")
+        text = self._render(body) if body.prompt is None else body.prompt
+        special = body.add_special_tokens
+        (tokens,) = self._encode([text], body.messages is None if special is None else special)
+        pieces = self._model.require_tokenizer("/tokenize").pieces(skip_special_tokens=False)
+        return {
+            "count": len(tokens),
+            "max_model_len": self._model.max_model_len,
+            "tokens": tokens,
+            "token_strs": [pieces.text([t]) for t in tokens] if body.return_token_strs else None,
+        }
+
+    def detokenize(self, data: bytes) -> dict[str, Any]:
+        body = self._read(data, bodies.DetokenizeBody)
+        _checks.in_vocabulary("tokens", body.tokens, self._model.vocab_size)
+        pieces = self._model.require_tokenizer("/detokenize").pieces(skip_special_tokens=False)
+        return {"prompt": pieces.text(body.tokens)}
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self._options.model_names:
+            served = ", ".join(self._options.model_names)
+            raise ApiError(404, f"the model {name[:200]!r} is not served; use {served}", "model")
+
+    def _read(self, data: bytes, kind: type[_B]) -> _B:
+        body = bodies.read_body(data, kind)
+        self.check_model(body.model)
+        return body
+
+    def _params(
+        self, body: bodies.Generation, own: dict[str, Any], default_max_tokens: int | None
+    ) -> SamplingParams:
+        if body.stream and body.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+        names = [name for name in bodies.Sampling.__struct_fields__ if name != "model"]
+        values = {name: getattr(body, name) for name in names} | own
+        given = {name: value for name, value in values.items() if value is not None}
+        defaults: dict[str, Any] = {"max_tokens": default_max_tokens}
+        return SamplingParams(**defaults | self._model.recommended_sampling | given)
+
+    def _check_count(self, prompts: int, n: int) -> None:
+        if n > self._options.max_n:
+            raise ApiError(400, f"n is {n}, but the limit is {self._options.max_n} (--max-n)", "n")
+        if prompts * n > (limit := self._options.max_queue_len):
+            raise ApiError(
+                400,
+                f"the request has {prompts * n} completions, but the queue holds {limit} "
+                "(--max-queue-len); send fewer at a time",
+            )
+
+    def _render(self, body: bodies.ChatBody | bodies.TokenizeBody) -> str:
+        options = ChatOptions(
+            template=self._options.chat_template,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            variables=body.chat_template_kwargs,
+        )
+        template = self._model.require_tokenizer("chat").chat_template
+        return template.render(body.messages or (), options)
+
+    def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+        tokenizer = self._model.require_tokenizer("a text prompt")
+        return tokenizer.encode(texts, add_special_tokens=add_special_tokens)
+
+    def _requests(self, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
+        return make_batch(self._maker, prompts, [params] * len(prompts), streamed=True)
+
+
+def _listed_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str):
+        return [prompt]
+    ids = sum(isinstance(each, int) for each in prompt)
+    if 0 < ids < len(prompt):
+        raise ApiError(400, "prompt must be a string, token ids, or a list of either", "prompt")
+    return [prompt] if ids == len(prompt) else prompt

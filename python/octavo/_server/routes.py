@@ -1,0 +1,193 @@
+"""What each route does."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+from msgspec.json import encode
+
+import octavo
+from octavo._model import Model
+from octavo._server.admission import Admission, Keys
+from octavo._server.bridge import Bridge, Job
+from octavo._server.exchange import Exchange
+from octavo._server.metrics import Metrics
+from octavo._server.options import ServerOptions
+from octavo._server.protocol.answers import Answer, ChatAnswer, CompletionAnswer
+from octavo._server.protocol.choices import Choices
+from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.reader import Order, Reader
+
+_log = logging.getLogger("octavo")
+_T = TypeVar("_T")
+
+_NEED_NO_KEY = ("/health", "/version", "/metrics")
+_ONE_MODEL = "/v1/models/"
+_LONG_BODY_BYTES = 2**15
+
+
+class Routes:
+    def __init__(
+        self,
+        model: Model,
+        options: ServerOptions,
+        bridge: Bridge,
+        admission: Admission,
+        metrics: Metrics,
+    ) -> None:
+        self._model = model
+        self._options = options
+        self._bridge = bridge
+        self._admission = admission
+        self._metrics = metrics
+        self._keys = Keys(options.api_keys)
+        self._reader = reader = Reader(model, options)
+        self._started = int(time.time())
+        # Slow work stays off the event loop, and short requests do not queue behind long ones.
+        self._short_work = ThreadPoolExecutor(1, "octavo-short")
+        self._long_work = ThreadPoolExecutor(2, "octavo-long")
+        self._table: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
+            "/health": ("GET", self._health),
+            "/version": ("GET", self._version),
+            "/metrics": ("GET", self._exposition),
+            "/v1/models": ("GET", self._models),
+            _ONE_MODEL: ("GET", self._one_model),
+            "/v1/completions": ("POST", partial(self._answer, reader.completion, CompletionAnswer)),
+            "/v1/chat/completions": ("POST", partial(self._answer, reader.chat, ChatAnswer)),
+            "/tokenize": ("POST", partial(self._convert, reader.tokenize)),
+            "/detokenize": ("POST", partial(self._convert, reader.detokenize)),
+        }
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """A disconnect cancels this, at whichever `await` it has reached."""
+        exchange = Exchange(request, self._options)
+        outcome: object = "disconnected"
+        try:
+            with contextlib.suppress(ConnectionError):
+                outcome = await self._respond(exchange)
+        finally:
+            if outcome != 200 or request.path not in _NEED_NO_KEY:  # Probes would drown the log.
+                exchange.log(outcome)
+        return exchange.response
+
+    async def _respond(self, exchange: Exchange) -> int:
+        try:
+            await self._route(exchange.request)(exchange)
+            return 200
+        except ConnectionError:
+            raise
+        except ApiError as refusal:
+            error = refusal
+        except ValueError as bad_value:
+            error = ApiError(400, str(bad_value))
+        except Exception:
+            _log.exception("request %s failed", exchange.id)
+            error = ApiError(500, f"the server failed; its log has request {exchange.id}")
+        if exchange.response.prepared:
+            await exchange.write(Answer.error_events(error))
+        else:
+            await exchange.refuse(error)
+        return error.status
+
+    def _route(self, request: web.BaseRequest) -> Callable[[Exchange], Awaitable[None]]:
+        path = _ONE_MODEL if request.path.startswith(_ONE_MODEL) else request.path
+        if path not in _NEED_NO_KEY:
+            self._keys.check(request.headers.get("Authorization", ""))
+        if path not in self._table:
+            raise ApiError(404, f"there is no route {path[:100]}")
+        method, route = self._table[path]
+        if request.method != method and (request.method, method) != ("HEAD", "GET"):
+            raise ApiError(405, f"{path} takes {method}, not {request.method}")
+        return route
+
+    async def _health(self, exchange: Exchange) -> None:
+        self._admission.check_open()
+        await exchange.send(b"", "text/plain")
+
+    async def _version(self, exchange: Exchange) -> None:
+        await exchange.send(encode({"version": octavo.__version__}))
+
+    async def _exposition(self, exchange: Exchange) -> None:
+        await exchange.send(self._metrics.exposition(), "text/plain; version=0.0.4; charset=utf-8")
+
+    async def _models(self, exchange: Exchange) -> None:
+        cards = [self._card(name) for name in self._options.model_names]
+        await exchange.send(encode({"object": "list", "data": cards}))
+
+    async def _one_model(self, exchange: Exchange) -> None:
+        name = exchange.request.path.removeprefix(_ONE_MODEL)
+        self._reader.check_model(name)
+        await (exchange.send(encode(self._card(name))) if name else self._models(exchange))
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "octavo",
+            "root": self._options.model_root,
+            "parent": None,
+            "max_model_len": self._model.max_model_len,
+        }
+
+    async def _convert(self, convert: Callable[[bytes], object], exchange: Exchange) -> None:
+        self._admission.check_open()
+        with self._admission.hold(1):
+            await exchange.send(await self._read(exchange, lambda data: encode(convert(data))))
+
+    async def _answer(
+        self, read: Callable[[bytes], Order], kind: type[Answer], exchange: Exchange
+    ) -> None:
+        self._admission.check_open()
+        with contextlib.ExitStack() as held:
+            held.enter_context(self._admission.hold(1))
+            order = await self._read(exchange, read)
+            body, completions = order.body, len(order.requests) * order.params.n
+            held.enter_context(self._admission.hold(completions - 1, body.request_id))
+            exchange.id = body.request_id or exchange.id
+            job = held.enter_context(
+                self._bridge.submit(order.requests, arrival=exchange.arrival, streamed=body.stream)
+            )
+            answer = kind(order, exchange.id, self._options.model_names[0], self._model.tokenizer)
+            await (self._stream if body.stream else self._send)(exchange, order, job, answer)
+
+    async def _send(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
+        choices = Choices(order)
+        await job.progress()
+        deltas, exchange.usage = choices.take_deltas(), choices.usage()
+        render = partial(answer.whole, deltas, exchange.usage)
+        is_slow = order.params.logprobs is not None or order.params.prompt_logprobs is not None
+        await exchange.send(await _on(self._long_work, render) if is_slow else render())
+
+    async def _stream(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
+        choices = Choices(order)
+        await exchange.begin("text/event-stream")
+        try:
+            is_over = False
+            while not is_over:
+                await job.progress()
+                is_over, deltas = not job.unfinished, choices.take_deltas()
+                usage = choices.usage() if answer.usage_in_every_event else None
+                if order.echo and any(delta.is_first for delta in deltas):
+                    events = await _on(self._long_work, partial(answer.events, deltas, usage))
+                else:
+                    events = answer.events(deltas, usage)
+                await exchange.write(events)
+        finally:
+            exchange.usage = choices.usage()
+        await exchange.write(answer.last_events(exchange.usage))
+
+    async def _read(self, exchange: Exchange, read: Callable[[bytes], _T]) -> _T:
+        data = await exchange.read()
+        threads = self._long_work if len(data) > _LONG_BODY_BYTES else self._short_work
+        return await _on(threads, partial(read, data))
+
+
+def _on(threads: ThreadPoolExecutor, work: Callable[[], _T]) -> Awaitable[_T]:
+    return asyncio.get_running_loop().run_in_executor(threads, work)
