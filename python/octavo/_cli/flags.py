@@ -44,11 +44,14 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
-def _json_object(text: str) -> Any:
+def json_object(text: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
 
 
 def _parsing(option: Option) -> dict[str, Any]:
@@ -59,6 +62,6 @@ def _parsing(option: Option) -> dict[str, Any]:
         "count": {"type": count, "metavar": "N"},
         "integer": {"type": int, "metavar": "N"},
         "share": {"type": float, "metavar": "SHARE"},
-        "object": {"type": _json_object, "metavar": "JSON"},
+        "object": {"type": json_object, "metavar": "JSON"},
     }
     return by_kind.get(option.kind, {"metavar": "NAME"})

@@ -1,0 +1,1 @@
+"""The parts of `octavo bench serve`: workloads, the client, figures, saved results and plots."""

@@ -1,0 +1,60 @@
+"""Results drawn over each other. matplotlib is imported only when a plot is wanted."""
+
+import math
+import operator
+from collections.abc import Sequence
+from pathlib import Path
+
+from octavo.bench._load.results import Point, Result
+
+_PANELS = {
+    "output_tokens_per_second": "output tokens/s",
+    "ttft.median": "time to first token, median (ms)",
+    "ttft.p99": "time to first token, p99 (ms)",
+    "goodput": "goodput (requests/s)",
+    "itl.median": "time between tokens, median (ms)",
+    "itl.p99": "time between tokens, p99 (ms)",
+}
+
+
+def check_can_draw(path: Path) -> None:
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise RuntimeError("a plot needs matplotlib; pip install 'octavo[plot]'") from None
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"a plot's name must end in .png, .svg or .pdf, unlike {path}")
+
+
+def draw(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    load, load_name = _load_axis([point for result in results for point in result.points])
+    figure = Figure(figsize=(13, 7), layout="constrained")
+    for number, (field, title) in enumerate(_PANELS.items(), start=1):
+        panel = figure.add_subplot(2, 3, number, title=title, xlabel=load_name)
+        for result in results:
+            points = sorted(result.points, key=operator.attrgetter(load))
+            xs, ys = ([_value(point, name) for point in points] for name in (load, field))
+            panel.plot(xs, ys, marker="o")
+        panel.set_ylim(0, panel.get_ylim()[1] * 1.05)
+        panel.grid(alpha=0.3)
+    labels = [result.label.replace("$", r"\$") for result in results]
+    figure.legend(panel.lines, labels, loc="outside upper center", ncols=4)
+    figure.savefig(path, dpi=120)
+
+
+def _load_axis(points: Sequence[Point]) -> tuple[str, str]:
+    """What was swept, if every point has it."""
+    rates = {point.request_rate for point in points}
+    if len(rates) == 1 and all(point.max_concurrency for point in points):
+        return "max_concurrency", "concurrent requests"
+    if None not in rates:
+        return "request_rate", "offered requests/s"
+    return "requests_per_second", "completed requests/s"
+
+
+def _value(point: Point, field: str) -> float:
+    name, _, statistic = field.partition(".")
+    value = getattr(point, name)
+    return math.nan if value is None else float(getattr(value, statistic) if statistic else value)
