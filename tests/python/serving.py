@@ -1,0 +1,122 @@
+"""A server in another process, on a free loopback port, and plain ways to talk to it."""
+
+import contextlib
+import http.client
+import json
+import re
+import threading
+import time
+
+from prometheus_client.parser import text_string_to_metric_families
+from running import start_python
+
+PATIENCE = 120
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "the cat"}]
+# With these, ENDLESS runs for minutes: until a test ends it.
+ROOMY = (
+    "--hf-overrides",
+    '{"max_position_embeddings": 400000}',
+    "--num-gpu-blocks-override",
+    25000,
+)
+ENDLESS = {"prompt": "the", "max_tokens": 390_000, "ignore_eos": True}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def events(data):
+    """A whole stream's events, parsed."""
+    *parts, done, rest = data.split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    return [json.loads(part.removeprefix(b"data: ")) for part in parts]
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        self.log = []
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+        self.port = int(self.logged(r"listening on http://127\.0\.0\.1:(\d+)")[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def logged(self, pattern):
+        def search():
+            is_over = not self._reader.is_alive()
+            found = re.search(pattern, "".join(self.log))
+            assert found or not is_over, "".join(self.log)
+            return found
+
+        return wait_for(search)
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+
+    def start(self, path, body=None, headers=None):
+        """Sends a request, and returns its connection."""
+        connection = self.connect()
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def fetch(self, path, body=None, headers=None):
+        with contextlib.closing(self.start(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def ask(self, path, body=None):
+        """The answer, or a stream's events."""
+        status, data = self.fetch(path, body)
+        assert status == 200, data
+        return events(data) if body and body.get("stream") else json.loads(data)
+
+    def refusal(self, path, body=None, headers=None):
+        status, data = self.fetch(path, body, headers)
+        error = json.loads(data)["error"]
+        assert set(error) == {"message", "type", "param", "code"} and error["code"] == status
+        return status, error["message"]
+
+    def metrics(self):
+        """By name, without the prefix, summed over labels."""
+        values = {}
+        for family in text_string_to_metric_families(self.fetch("/metrics")[1].decode()):
+            for sample in family.samples:
+                name = sample.name.removeprefix("vllm:")
+                values[name] = values.get(name, 0) + sample.value
+        return values
+
+    def wait_for_load(self, running, waiting):
+        def is_reached():
+            now = self.metrics()
+            return (now["num_requests_running"], now["num_requests_waiting"]) == (running, waiting)
+
+        wait_for(is_reached)
+        assert (self.metrics()["kv_cache_usage_perc"] > 0) == (running > 0)
+
+    def _read_log(self):
+        for line in self.process.stderr:
+            self.log.append(line.decode(errors="replace"))
+
+
+@contextlib.contextmanager
+def serve(model, *flags, program=("-m", "octavo")):
+    usual = ("--port", 0, "--device", "cpu", "--num-gpu-blocks-override", 128)
+    arguments = (*program, "serve", model, "--served-model-name", "tiny", *usual, *flags)
+    process = start_python(*arguments, OMP_NUM_THREADS="1", VLLM_API_KEY="")
+    try:
+        server = Server(process)
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+    server._reader.join()
+    process.stdout.close()
+    process.stderr.close()
+    assert "Traceback" not in "".join(server.log), "".join(server.log[-60:])

@@ -1,0 +1,96 @@
+"""Starting, stopping and failing."""
+
+import json
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+from running import run_python
+from serving import COMPLETIONS, ENDLESS, PATIENCE, ROOMY, events, serve, wait_for
+
+FAULTY = Path(__file__).with_name("faulty_server.py")
+
+
+def start_endless_pair(server):
+    pair = [server.start(COMPLETIONS, ENDLESS | {"stream": stream}) for stream in (False, True)]
+    server.wait_for_load(2, 0)
+    return pair
+
+
+def errors_of(pair):
+    whole, streamed = (connection.getresponse() for connection in pair)
+    errors = [json.loads(whole.read())["error"], events(streamed.read())[-1]["error"]]
+    assert whole.status == errors[0]["code"]
+    for connection in pair:
+        connection.close()
+    return errors
+
+
+def test_sigterm_stops_admission_and_finishes_what_was_accepted(tiny_model):
+    body = json.dumps({"prompt": "the", "max_tokens": 200, "ignore_eos": True}).encode()
+    with serve(tiny_model, *ROOMY, "--shutdown-timeout", 600) as server:
+        running = server.start(COMPLETIONS, ENDLESS | {"max_tokens": 4000, "stream": True})
+        stream = running.getresponse()
+        # This one is accepted, and keeps the server waiting for as long as the test needs.
+        headers = {"Content-Length": str(len(body)), "Expect": "100-continue"}
+        accepted = server.start(COMPLETIONS, b"", headers)
+        assert accepted.sock.recv(100).startswith(b"HTTP/1.1 100")
+
+        server.process.send_signal(signal.SIGTERM)
+        server.logged("shutting down")
+        assert server.refusal("/health")[0] == server.refusal(COMPLETIONS, body)[0] == 503
+        accepted.send(body)
+        assert json.load(accepted.getresponse())["usage"]["completion_tokens"] == 200
+        assert events(stream.read())[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_the_deadline_or_a_second_signal_ends_what_is_left(tiny_model, signals):
+    with serve(tiny_model, *ROOMY, "--shutdown-timeout", 0.2 if signals == 1 else 600) as server:
+        pair = start_endless_pair(server)
+        for _ in range(signals):
+            server.process.send_signal(signal.SIGTERM)
+            server.logged("shutting down")
+        assert [error["code"] for error in errors_of(pair)] == [503, 503]
+        assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("fail", "closed"), ("hang", "--step-timeout")])
+def test_a_failed_or_hung_engine_ends_the_process(tiny_model, tmp_path, fault, cause):
+    with serve(tiny_model, *ROOMY, "--step-timeout", 4, program=(FAULTY, tmp_path)) as server:
+        pair = start_endless_pair(server)
+        (tmp_path / fault).touch()
+        assert all(e["code"] == 500 and cause in e["message"] for e in errors_of(pair))
+        try:
+            assert server.fetch("/health")[0] == 503
+        except ConnectionError:
+            pass  # It has gone already.
+        finally:
+            assert server.process.wait(PATIENCE) == 1
+
+
+def test_tokenising_a_long_prompt_pauses_nobody(tiny_model, tmp_path):
+    with serve(tiny_model, program=(FAULTY, tmp_path)) as server:
+        long = server.start(COMPLETIONS, {"prompt": " the" * 100_000})
+        wait_for((tmp_path / "tokenising").exists)
+        assert server.ask(COMPLETIONS, {"prompt": "the", "stream": True})
+        (tmp_path / "go-on").touch()
+        assert "max_model_len" in json.load(long.getresponse())["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "--port"),
+        (["--chat-template", "absent.jinja"], "no file"),
+        (["--chat-template", "{% if %}"], "line 1"),
+        (["--api-key", ""], "empty"),
+    ],
+)
+def test_a_bad_start_is_one_line_before_the_model_loads(tiny_model, flags, cause):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, _, err = run_python("-m", "octavo", "serve", tiny_model, "--port", port, *flags)
+    assert status == 1 and cause in err and err.count("\n") == 1
