@@ -1,6 +1,6 @@
 """`octavo`, with faults that a test switches on by making a file in the folder given first.
 
-`fail` closes the engine under the server. `hang` makes it look as it does during an endless step.
+`fail` closes the engine under the server.
 `tokenising` appears when a long text reaches the tokenizer, which then waits for `go-on`.
 """
 
@@ -17,7 +17,7 @@ SWITCHES = Path(sys.argv[1])
 
 class FaultyEngine:
     def __init__(self, engine):
-        self._engine, self._frozen = engine, None
+        self._engine = engine
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
@@ -25,14 +25,7 @@ class FaultyEngine:
     def poll(self, timeout):
         if (SWITCHES / "fail").exists():
             self._engine.close()
-        if (SWITCHES / "hang").exists():
-            self._frozen = self.stats()
-            time.sleep(timeout)
-            return []
         return self._engine.poll(timeout)
-
-    def stats(self):
-        return self._frozen or self._engine.stats()
 
 
 def load_faulty_model(options):

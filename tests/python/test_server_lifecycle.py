@@ -1,5 +1,6 @@
 """Starting, stopping and failing."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -57,18 +58,27 @@ def test_the_deadline_or_a_second_signal_ends_what_is_left(tiny_model, signals):
         assert server.process.wait(PATIENCE) == 0
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("fail", "closed"), ("hang", "--step-timeout")])
-def test_a_failed_or_hung_engine_ends_the_process(tiny_model, tmp_path, fault, cause):
-    with serve(tiny_model, *ROOMY, "--step-timeout", 4, program=(FAULTY, tmp_path)) as server:
+def check_failure(server, pair, cause):
+    assert all(error["code"] == 500 and cause in error["message"] for error in errors_of(pair))
+    with contextlib.suppress(ConnectionError):  # It may have gone already.
+        assert server.fetch("/health")[0] == 503
+    assert server.process.wait(PATIENCE) == 1
+
+
+def test_a_failed_engine_ends_the_process(tiny_model, tmp_path):
+    with serve(tiny_model, *ROOMY, program=(FAULTY, tmp_path)) as server:
         pair = start_endless_pair(server)
-        (tmp_path / fault).touch()
-        assert all(e["code"] == 500 and cause in e["message"] for e in errors_of(pair))
-        try:
-            assert server.fetch("/health")[0] == 503
-        except ConnectionError:
-            pass  # It has gone already.
-        finally:
-            assert server.process.wait(PATIENCE) == 1
+        (tmp_path / "fail").touch()
+        check_failure(server, pair, "closed")
+
+
+def test_a_hung_step_ends_the_process(tiny_model):
+    flags = ("--step-timeout", 5, "--max-num-batched-tokens", "200k")
+    with serve(tiny_model, *ROOMY, *flags) as server:
+        pair = start_endless_pair(server)
+        # As one step, this is some 10 TFLOP for one thread.
+        with contextlib.closing(server.start(COMPLETIONS, {"prompt": [7] * 199_000})):
+            check_failure(server, pair, "--step-timeout")
 
 
 def test_tokenising_a_long_prompt_pauses_nobody(tiny_model, tmp_path):

@@ -87,6 +87,14 @@ def test_a_large_body_is_refused_whether_or_not_its_length_is_declared(server):
     assert server.refusal(COMPLETIONS, iter([b" " * 2**20] * 2 + [b"{}"]))[0] == 413
 
 
+def test_bad_http_is_refused_and_not_quoted_in_the_log(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\na secret\r\n\r\n")
+        assert b" 400 " in connection.recv(1000)
+    server.logged("bad HTTP")
+    assert "secret" not in "".join(server.log)
+
+
 def test_a_completion_that_fails_takes_only_its_own_request(server):
     body = {"prompt": "the", "allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 2}
     assert server.refusal(COMPLETIONS, body)[0] == 500
@@ -121,6 +129,7 @@ def test_a_full_queue_refuses_until_there_is_room(server):
         with contextlib.closing(server.start(COMPLETIONS, ENDLESS | {"n": 2})):
             server.wait_for_load(4, 4)
             assert server.refusal(COMPLETIONS, b"not even read")[0] == 503
+            assert server.refusal("/health")[0] == 503
     server.wait_for_load(0, 0)
     assert len(server.ask(COMPLETIONS, {"prompt": "the", "n": 6})["choices"]) == 6
 

@@ -13,6 +13,7 @@ from octavo._cli.flags import add_engine_flags, count, engine_options, positive
 from octavo._model import Model, load_model
 from octavo._server.lifecycle import Server, bind
 from octavo._server.options import ServerOptions
+from octavo._sockets import allow_many_sockets
 from octavo._text.chat import ChatTemplate
 
 _LIMITS = {
@@ -65,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
         api_keys=_keys(args.api_key),
         **{name: getattr(args, name) for name in _LIMITS},
     )
+    allow_many_sockets()
     with bind(args.host, args.port) as listener:
         return uvloop.run(_serve_and_exit(load_model(engine), options, listener))
 

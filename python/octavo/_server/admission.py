@@ -37,17 +37,16 @@ class Admission:
         self._closed_because = reason
 
     def check_open(self) -> None:
+        """Raises unless a request that arrived now would be let in."""
         if self._closed_because is not None:
             raise ApiError(503, self._closed_because)
+        self._check_room(1)
 
     @contextlib.contextmanager
     def hold(self, places: int, request_id: str | None = None) -> Iterator[None]:
         if request_id in self._ids:
             raise ApiError(400, f"request_id {request_id} is in use; choose another", "request_id")
-        if self.taken + places > self._places:
-            raise ApiError(
-                503, f"the queue of {self._places} completions is full (--max-queue-len); try later"
-            )
+        self._check_room(places)
         ids = set() if request_id is None else {request_id}
         self.taken += places
         self._ids |= ids
@@ -56,6 +55,12 @@ class Admission:
         finally:
             self.taken -= places
             self._ids -= ids
+
+    def _check_room(self, places: int) -> None:
+        if self.taken + places > self._places:
+            raise ApiError(
+                503, f"the queue of {self._places} completions is full (--max-queue-len); try later"
+            )
 
 
 def _digest(key: str) -> bytes:

@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.bodies import REQUEST_ID_PATTERN
@@ -42,6 +43,8 @@ class Exchange:
             return await asyncio.wait_for(self._read_all(), seconds)
         except asyncio.TimeoutError:
             raise ApiError(408, f"the body took over {seconds:g} s (--client-timeout)") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise ApiError(400, "the body's framing is not valid HTTP") from None
 
     async def send(self, body: bytes, content_type: str = "application/json") -> None:
         self.response.content_length = len(body)

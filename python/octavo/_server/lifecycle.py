@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from octavo._model import Model
 from octavo._server.admission import Admission
@@ -48,7 +49,11 @@ class Server:
         self._bridge = Bridge(model.engine, self._metrics, options.step_timeout)
         routes = Routes(model, options, self._bridge, self._admission, self._metrics)
         self._http = web.Server(
-            routes.handle, handler_cancellation=True, access_log=None, auto_decompress=False
+            routes.handle,
+            handler_cancellation=True,
+            logger=_http_log(),
+            access_log=None,
+            auto_decompress=False,
         )
         self._signals = 0
 
@@ -102,6 +107,19 @@ class Server:
             await asyncio.sleep(self._options.log_interval)
             if line := self._metrics.report():
                 _log.info("%s", line)
+
+
+def _http_log() -> logging.Logger:
+    """aiohttp reports bad HTTP with a traceback that quotes it, and so perhaps a prompt."""
+
+    def shorten(record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+            record.msg, record.args, record.exc_info = "refused a request: bad HTTP", (), None
+        return True
+
+    log = _log.getChild("http")
+    log.filters = [shorten]
+    return log
 
 
 async def _until(holds: Callable[[], bool], seconds: float = float("inf")) -> None:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 import octavo
 from octavo._checkpoint.files import locate
 from octavo._cli.flags import count, json_object, positive
+from octavo._sockets import allow_many_sockets
 from octavo._text.tokenizer import Tokenizer
 from octavo.bench._load import client, plot, results, workloads
 from octavo.bench._load.summary import LATENCIES, summarise
@@ -79,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
             raise FileNotFoundError(f"there is no folder {path.parent}; create it first")
     if args.plot:
         plot.check_can_draw(args.plot)
+    allow_many_sockets()
     target, tokenizer = _connect(args)
     generator = random.Random(args.seed)
     if shape is None:
