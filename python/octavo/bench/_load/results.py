@@ -68,11 +68,17 @@ def load(path: Path) -> Result:
 
 
 def table(result: Result) -> str:
-    spreads = {"ttft": "TTFT", "itl": "ITL"}
+    latencies = [
+        ("TTFT p50", "ttft", "median"),
+        ("TTFT p99", "ttft", "p99"),
+        ("ITL p50", "itl", "median"),
+        ("ITL p99", "itl", "p99"),
+        ("ITL max", "itl", "max"),  # A rare stall hides from any percentile.
+    ]
     if any(point.disturbance_ttft for point in result.points):
-        spreads["disturbance_ttft"] = "long TTFT"
+        latencies.append(("long TTFT p50", "disturbance_ttft", "median"))
     rows = [["rate", "clients", "ok", "failed", "req/s", "goodput", "out tok/s", "all tok/s"]]
-    rows[0] += [f"{name} {which}" for name in spreads.values() for which in ("p50", "p99")]
+    rows[0] += [heading for heading, _, _ in latencies]
     for point in result.points:
         row = [
             "inf" if point.request_rate is None else f"{point.request_rate:g}",
@@ -84,8 +90,9 @@ def table(result: Result) -> str:
             f"{point.output_tokens_per_second:,.1f}",
             f"{point.total_tokens_per_second:,.1f}",
         ]
-        for spread in (getattr(point, name) for name in spreads):
-            row += [f"{spread.median:,.1f}", f"{spread.p99:,.1f}"] if spread else ["-", "-"]
+        for _, name, statistic in latencies:
+            spread = getattr(point, name)
+            row.append(f"{getattr(spread, statistic):,.1f}" if spread else "-")
         rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]

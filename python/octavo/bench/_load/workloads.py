@@ -92,7 +92,8 @@ def sharegpt(
 
 def _read_exchanges(path: Path) -> list[tuple[str, str]]:
     exchanges: list[tuple[str, str]] = []
-    for number, record in enumerate(_read_records(path), start=1):
+    records = _read_records(path)
+    for number, record in enumerate(records, start=1):
         turns = record.get("conversations") if isinstance(record, dict) else None
         if not isinstance(turns, list) or not all(map(_is_turn, turns)):
             raise ValueError(
@@ -105,6 +106,8 @@ def _read_exchanges(path: Path) -> list[tuple[str, str]]:
             if _is_human(question["from"]) and not _is_human(answer["from"])
         )
         exchanges += itertools.islice(pairs, 1)
+    if skipped := len(records) - len(exchanges):
+        _log.warning('%s: %d records have no answered turn from "human" or "user"', path, skipped)
     return exchanges
 
 
