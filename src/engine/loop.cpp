@@ -2,13 +2,15 @@
 
 #include <utility>
 
+#include "engine/memory_budget.h"
+
 namespace octavo::engine {
 
 Loop::Loop(const EngineConfig& config, Runner& runner, Mailbox& mailbox)
     : launch_blocks_(!config.device.is_cuda()),
       runner_(runner),
       mailbox_(mailbox),
-      scheduler_(config, runner.info().num_pages) {
+      scheduler_(config, pool_size(config, runner.info().num_pages, runner.info().cache_bytes)) {
   publish();
 }
 

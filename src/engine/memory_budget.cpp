@@ -14,6 +14,8 @@ namespace {
 /// Left free on a GPU for what is not counted: cuBLASLt, kernels that are loaded on first use, and
 /// the rounding of allocations.
 constexpr std::size_t gpu_margin = std::size_t{3} << 29;
+/// What the prefix cache may add to the host's resident memory, beyond the most that requests held.
+constexpr std::size_t host_spare_bytes = std::size_t{256} << 20;
 
 std::size_t minus(std::size_t have, std::size_t spent) { return have - std::min(have, spent); }
 
@@ -75,6 +77,11 @@ int MemoryBudget::count_pages(const model::ModelConfig& model, const model::Shar
       allowed_ < usable_ ? ", raise gpu_memory_utilization" : "",
       page_bytes * 2 > wide_page_bytes ? ", use kv_cache_dtype fp8" : "", " or free some memory");
   return static_cast<int>(std::min<std::size_t>(pages, std::numeric_limits<int>::max()));
+}
+
+PoolSize pool_size(const EngineConfig& config, int pages, std::size_t bytes) {
+  if (config.device.is_cuda() || config.num_pages) return {.pages = pages};
+  return {.pages = pages, .spare = static_cast<int>(host_spare_bytes / (bytes / pages))};
 }
 
 }  // namespace octavo::engine

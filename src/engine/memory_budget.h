@@ -26,4 +26,8 @@ class MemoryBudget {
   std::size_t allowed_;  ///< of that, what gpu_memory_utilization allows
 };
 
+/// How to use a pool of `pages` that takes `bytes`. One that was sized from the host's memory keeps
+/// few spare pages, or the prefix cache would in time make all of it resident.
+PoolSize pool_size(const EngineConfig& config, int pages, std::size_t bytes);
+
 }  // namespace octavo::engine

@@ -6,7 +6,7 @@ namespace octavo::engine {
 
 PageId PagePool::allocate() {
   require<Error>(num_available() > 0, "page_pool: all ", num_pages_, " pages are held");
-  if (num_free() == 0) {
+  if (num_free() == 0 || (freed_.empty() && num_cached_ > spare_)) {
     const PageId evicted = oldest_;
     hold(evicted);
     pages_[evicted].kept = false;

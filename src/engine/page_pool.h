@@ -1,11 +1,18 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 namespace octavo::engine {
 
 using PageId = std::int32_t;
+
+struct PoolSize {
+  int pages = 0;
+  /// While more pages than this are cached, they are evicted before one never used is touched.
+  int spare = std::numeric_limits<int>::max();
+};
 
 /// Counts who holds each page of the cache. A page is *held* by one or more requests, *cached* (not
 /// held, but worth keeping until its room is needed) or *free*.
@@ -13,7 +20,7 @@ using PageId = std::int32_t;
 /// Pages that were never used cost nothing: they have no record here, and no resident memory.
 class PagePool {
  public:
-  explicit PagePool(int num_pages) : num_pages_(num_pages) {}
+  explicit PagePool(PoolSize size) : num_pages_(size.pages), spare_(size.spare) {}
 
   int num_free() const { return static_cast<int>(freed_.size() + (num_pages_ - pages_.size())); }
   int num_cached() const { return num_cached_; }
@@ -23,6 +30,7 @@ class PagePool {
   bool is_held(PageId page) const { return pages_[page].holders > 0; }
 
   /// Holds the page freed last, else one never used, else the page that has been cached longest.
+  /// The last two change places while more than `PoolSize::spare` are cached.
   PageId allocate();
   /// Adds a holder to a held or cached page.
   void hold(PageId page);
@@ -42,6 +50,7 @@ class PagePool {
   };
 
   int num_pages_;
+  int spare_;
   int num_cached_ = 0;
   int num_held_ = 0;
   std::vector<Page> pages_;  ///< those used so far, by id

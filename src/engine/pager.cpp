@@ -14,10 +14,10 @@ PageId last_entered(const Request& request) {
 
 }  // namespace
 
-Pager::Pager(const EngineConfig& config, int num_pages)
+Pager::Pager(const EngineConfig& config, PoolSize size)
     : page_size_(config.page_size),
       caches_prefixes_(config.enable_prefix_caching),
-      pool_(num_pages),
+      pool_(size),
       prefixes_(config.prefix_hash) {}
 
 bool Pager::admit(Request& request, int max_tokens) {

@@ -15,7 +15,7 @@ namespace octavo::engine {
 /// and steps run in order.
 class Pager {
  public:
-  Pager(const EngineConfig& config, int num_pages);
+  Pager(const EngineConfig& config, PoolSize size);
 
   const PagePool& pool() const { return pool_; }
 

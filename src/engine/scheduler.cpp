@@ -14,8 +14,8 @@ void remove(Queue& queue, const Request& request) {
 
 }  // namespace
 
-Scheduler::Scheduler(const EngineConfig& config, int num_pages)
-    : config_(config), pager_(config, num_pages) {}
+Scheduler::Scheduler(const EngineConfig& config, PoolSize size)
+    : config_(config), pager_(config, size) {}
 
 void Scheduler::abort(Request& request) {
   if (request.state != State::finished) report(request, request.ending(FinishReason::abort));

@@ -18,7 +18,7 @@ namespace octavo::engine {
 /// Steps are committed in order, and at most one may be uncommitted when `schedule` is called.
 class Scheduler {
  public:
-  Scheduler(const EngineConfig& config, int num_pages);
+  Scheduler(const EngineConfig& config, PoolSize size);
 
   void add(std::shared_ptr<Request> request) { waiting_.push_back(std::move(request)); }
   /// Ends the request wherever it is, unless it has ended already.

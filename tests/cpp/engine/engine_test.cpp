@@ -198,7 +198,7 @@ TEST_P(EngineOn, LoadingCanBeInterrupted) {
 
 TEST_P(EngineOn, AStepCanBeGivenUpBetweenLayers) {
   Runner runner(tiny.config, config, &tiny.checkpoint, [] { return true; });
-  Scheduler scheduler(config, 64);
+  Scheduler scheduler(config, {.pages = 64});
   scheduler.add(std::make_shared<Request>(ask(0, 5, 5), RequestLimits{104, 256, 256}));
   runner.prepare(scheduler.schedule());
   int layers = 0;

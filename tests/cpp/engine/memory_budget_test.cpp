@@ -69,5 +69,14 @@ TEST(MemoryBudget, AnOverrideMayBeSmallerThanOneFullRequest) {
   EXPECT_EQ(Sizing{.override = 4}.pages(50 * gib), 4);
 }
 
+TEST(MemoryBudget, OnlyAPoolSizedFromTheHostsMemoryLimitsItsSparePages) {
+  const auto spare = [](const EngineConfig& config) {
+    return pool_size(config, 10 * 512, 10 * gib).spare;
+  };
+  EXPECT_EQ(spare({.device = Device::cpu()}), 128);
+  EXPECT_GE(spare({.device = Device::cpu(), .num_pages = 10 * 512}), 10 * 512);
+  EXPECT_GE(spare({.device = Device::cuda()}), 10 * 512);
+}
+
 }  // namespace
 }  // namespace octavo::engine

@@ -11,7 +11,7 @@ namespace octavo::engine {
 namespace {
 
 TEST(PagePool, ReusesFreedPagesBeforeUntouchedOnes) {
-  PagePool pool(std::numeric_limits<int>::max());  // which only a lazy pool can afford
+  PagePool pool({.pages = std::numeric_limits<int>::max()});  // which only a lazy pool can afford
   const PageId first = pool.allocate();
   const PageId second = pool.allocate();
   pool.release(first);
@@ -22,7 +22,7 @@ TEST(PagePool, ReusesFreedPagesBeforeUntouchedOnes) {
 }
 
 TEST(PagePool, EvictsOnlyWhenNothingIsFreeAndTheLeastRecentlyUsedFirst) {
-  PagePool pool(4);
+  PagePool pool({.pages = 4});
   for (int i = 0; i < 3; ++i) pool.keep(pool.allocate());
   for (const PageId page : {2, 0, 1}) pool.release(page);
   pool.hold(0);
@@ -35,8 +35,20 @@ TEST(PagePool, EvictsOnlyWhenNothingIsFreeAndTheLeastRecentlyUsedFirst) {
   EXPECT_EQ(pool.num_cached(), 0) << "an evicted page is no longer worth keeping";
 }
 
+TEST(PagePool, TouchesNoNewPageWhileMoreThanTheSpareOnesAreCached) {
+  PagePool pool({.pages = 100, .spare = 2});
+  for (int i = 0; i < 10; ++i) {
+    const PageId page = pool.allocate();
+    EXPECT_EQ(page, i % 3);
+    pool.keep(page);
+    pool.release(page);
+  }
+  for (int i = 0; i < 100; ++i) pool.allocate();
+  EXPECT_EQ(pool.num_held(), 100) << "requests can still have the whole pool";
+}
+
 TEST(PagePool, ASharedPageIsHeldUntilItsLastRelease) {
-  PagePool pool(1);
+  PagePool pool({.pages = 1});
   const PageId page = pool.allocate();
   pool.hold(page);
   pool.release(page);

@@ -247,7 +247,7 @@ class SchedulerProperty : public testing::Test {
     const EngineConfig config = random_config();
     const int longest =
         std::min(config.max_model_len - 1, config.num_pages.value_or(0) * config.page_size);
-    Simulator simulator(config);
+    Simulator simulator(config, one_in(3) ? between(0, 4) : PoolSize{}.spare);
     for (int id = 0; id < count; ++id) {
       simulator.add(random_submission(id, one_in(3) ? longest : std::min(longest, 8)));
       for (int steps = between(0, 6); steps > 0; --steps) simulator.step();

@@ -17,12 +17,12 @@ float logprob(std::uint64_t seen) { return -random_uniform(seen, 0); }
 
 }  // namespace
 
-Simulator::Simulator(const EngineConfig& config)
+Simulator::Simulator(const EngineConfig& config, int spare_pages)
     : config_(config),
       limits_{.vocab_size = vocab_size + 1,
               .max_model_len = config.max_model_len,
               .token_capacity = config.num_pages.value_or(0) * config.page_size},
-      scheduler_(config, config.num_pages.value_or(0)),
+      scheduler_(config, {.pages = config.num_pages.value_or(0), .spare = spare_pages}),
       inputs_(device::open_cpu(), config.token_budget(), config.page_size),
       slots_(limits_.token_capacity) {}
 

@@ -22,7 +22,7 @@ class Simulator {
   static constexpr std::int32_t poison = vocab_size;
 
   /// `config.num_pages` must be set.
-  explicit Simulator(const EngineConfig& config);
+  explicit Simulator(const EngineConfig& config, int spare_pages = PoolSize{}.spare);
 
   void add(const Submission& submission);
   void abort(RequestId id);
