@@ -7,7 +7,9 @@ from typing import Any
 from octavo import _core
 from octavo._checkpoint.config import ModelConfig, read_config
 from octavo._checkpoint.files import ModelFiles, locate
+from octavo._checkpoint.key_bias import warn_of_large_key_bias
 from octavo._checkpoint.weights import StoredTensor, map_weights
+from octavo._checks import INT32_MAX
 from octavo._core import engine as native
 from octavo._device import choose_device
 from octavo._options import EngineOptions
@@ -85,11 +87,13 @@ def load_model(options: EngineOptions) -> Model:
         recommended_sampling=sampling,
     )
     _announce(model, options, config)
+    if weights and config.qkv_bias and cache_dtype.startswith("fp8"):
+        warn_of_large_key_bias(weights, config.num_layers)
     return model
 
 
 def _max_model_len(options: EngineOptions, config: ModelConfig) -> int:
-    limit = config.rope.max_positions
+    limit = min(config.rope.max_positions, INT32_MAX)
     if options.max_model_len is not None and options.max_model_len > limit:
         raise ValueError(
             f"max_model_len is {options.max_model_len}, but the model has {limit} positions; "

@@ -15,9 +15,9 @@ from checkpoints import (
     tiny_weights,
     write_json,
 )
-from running import complete, ids, load, one_line_error, run_python
+from running import complete, ids, load, one_line_error, run_python, wait_until_idle
 
-from octavo import _core, _device
+from octavo import SamplingParams, _core, _device
 
 NORM = "model.norm.weight"
 
@@ -161,6 +161,32 @@ def test_start_up_explains_what_has_no_effect(tiny_model, caplog):
     assert "no model's code is ever run" in caplog.text
 
 
+@pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize(
+    ("bias", "cache", "warns"), [(-600, "fp8", True), (-600, "auto", False), (8, "fp8", False)]
+)
+def test_a_large_k_bias_with_an_fp8_cache_gets_a_warning(
+    model_copy, caplog, dtype, bias, cache, warns
+):
+    weights = tiny_weights()
+    for layer in range(CONFIG["num_hidden_layers"]):
+        for name, width in [("q", 64), ("k", 32), ("v", 32)]:
+            weights[f"model.layers.{layer}.self_attn.{name}_proj.bias"] = np.ones(width, np.float32)
+    name = "model.layers.1.self_attn.k_proj.bias"
+    values = weights[name]
+    values[7] = bias
+    stored = {"F32": values, "F16": values.astype(np.float16), "BF16": values.view(np.uint16)[1::2]}
+    weights[name] = stored[dtype]
+    path = model_copy / "model.safetensors"
+    save_safetensors(path, weights, lambda header: header[name].update(dtype=dtype))
+    edit_json(model_copy / "config.json", architectures=["Qwen2ForCausalLM"])
+
+    load(model_copy, kv_cache_dtype=cache)
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert len(warnings) == warns
+    assert all("layer 1 has a K bias of 600" in warning for warning in warnings)
+
+
 def test_start_up_can_be_silenced(tiny_model, caplog):
     with caplog.at_level(logging.WARNING, "octavo"):
         caplog.handler.setLevel(logging.NOTSET)
@@ -174,6 +200,16 @@ def test_float32_runs_as_bfloat16(tiny_model, model_copy, caplog):
     edit_json(model_copy / "config.json", torch_dtype=None)
     assert answer(load(model_copy)) == answer(load(tiny_model, dtype="bfloat16"))
     assert "float32: it runs as bfloat16" in caplog.text
+
+
+def test_old_prefixes_do_not_fill_the_hosts_memory(tiny_model):
+    mib_pages = {"hidden_size": 16, "head_dim": 256, "num_hidden_layers": 32}
+    options = {"load_format": "dummy", "num_gpu_blocks_override": None, "max_num_seqs": 2}
+    llm = load(tiny_model, hf_overrides=mib_pages, **options)
+    prompts = [ids([token] * 16) for token in range(300)]
+    llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+    wait_until_idle(llm)
+    assert 256 <= llm._model.engine.stats().cached_pages <= 256 + 2
 
 
 @pytest.mark.parametrize("fp8", ["fp8", "fp8_e4m3", "fp8_e5m2"])
@@ -227,6 +263,11 @@ def test_too_little_memory(tiny_model, device, options):
 def test_options_are_refused_by_name(tiny_model, option):
     with one_line_error(ValueError, *option):
         load(tiny_model, **option)
+
+
+def test_more_positions_than_an_int_holds(tiny_model):
+    with one_line_error(ValueError, "max_model_len"):
+        load(tiny_model, hf_overrides={"rope_scaling": {"type": "linear", "factor": 1e9}})
 
 
 def test_unknown_options(tiny_model):
