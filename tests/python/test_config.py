@@ -112,6 +112,15 @@ def test_rope_matches_transformers(read, tmp_path, rope):
     assert ours.attention_factor == pytest.approx(theirs.attention_scaling)
 
 
+def test_an_override_with_no_effect_gets_a_warning(read, caplog):
+    read({}, overrides={"rope_theta": 5e5, "rope_scaling": YARN, "num_hidden_layers": 1})
+    read(MISTRAL, overrides={"sliding_window": None})
+    assert not caplog.records
+    read({}, overrides={"rope_thetaa": 5e5, "sliding_window": 8})
+    assert "rope_thetaa has no effect" in caplog.text
+    assert "sliding_window has no effect" in caplog.text
+
+
 def test_yarn_extends_the_length(read):
     assert (
         read({"max_position_embeddings": 32768, "rope_scaling": YARN}).rope.max_positions == 131072

@@ -1,5 +1,6 @@
 """config.json, for the families that Octavo runs."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
 from octavo._checkpoint.rope import Rope, read_rope
+
+_log = logging.getLogger("octavo")
 
 _FAMILIES = {
     "LlamaForCausalLM": "llama",
@@ -53,8 +56,29 @@ class ModelConfig:
     end_token_ids: list[int]
 
 
+class _Watched(dict[str, Any]):
+    """Values that remember which of them were looked up."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.looked_up: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.looked_up.add(key)
+        return super().get(key, default)
+
+
 def read_config(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    config = _override(Fields.read(files.require("config.json")), overrides or {})
+    merged = _override(Fields.read(files.require("config.json")), overrides or {})
+    values = _Watched(merged.values)
+    config = _interpret(Fields(values, merged.source), files)
+    for key in overrides or ():
+        if key not in values.looked_up:
+            _log.warning("hf_overrides: %s has no effect on this model", key)
+    return config
+
+
+def _interpret(config: Fields, files: ModelFiles) -> ModelConfig:
     family = _family(config)
     _refuse_unsupported(config, family)
     if files.find("hf_quant_config.json"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-_INT32_MAX = 2**31 - 1
+from octavo._checks import INT32_MAX
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Fields:
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._require(key, default)
-        if not (_is_number(value) and least <= value <= _INT32_MAX and value == int(value)):
-            self.reject(key, f"a whole number from {least} to {_INT32_MAX}")
+        if not (_is_number(value) and least <= value <= INT32_MAX and value == int(value)):
+            self.reject(key, f"a whole number from {least} to {INT32_MAX}")
         return int(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
