@@ -1,5 +1,6 @@
 """Checks of the values that users pass. Each returns the value as a plain Python type."""
 
+import contextlib
 import numbers
 import operator
 import reprlib
@@ -27,9 +28,11 @@ def integer(name: str, value: object, least: int | None = None, most: int | None
 
 def real(name: str, value: object, expected: str, holds: Callable[[float], bool]) -> float:
     """`holds` is made of comparisons, so that NaN fails it."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
-        reject(name, expected, value)
-    return float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):  # An integer can be too large for a float.
+            if holds(float(value)):
+                return float(value)
+    reject(name, expected, value)
 
 
 def flag(name: str, value: object) -> bool:

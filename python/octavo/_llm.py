@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -60,7 +60,8 @@ class LLM:
         `sampling_params` is one for all or one for each; None takes generation_config.json's
         values. If any request is bad, this raises ValueError and none of them runs.
         """
-        inputs = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        inputs: list[Any] = [prompts] if is_one else list(prompts)
         if sampling_params is None:
             sampling_params = self._model.default_sampling()
         return self._run(encode_prompts(self._model, inputs), sampling_params, use_tqdm)

@@ -23,7 +23,7 @@ class SamplingParams:
     """0 or -1 is off."""
     min_p: float = 0.0
     seed: int | None = None
-    """None takes the next seed in a sequence that the `LLM`'s seed starts."""
+    """None or -1 takes the next seed in a sequence that the `LLM`'s seed starts."""
 
     max_tokens: int | None = 16
     """None runs to the model's length."""
@@ -64,7 +64,7 @@ class SamplingParams:
         self.top_k = _checks.integer("top_k", self.top_k, -1)
         self.min_p = _checks.real("min_p", self.min_p, "in [0, 1]", lambda p: 0 <= p <= 1)
         if self.seed is not None:
-            self.seed = _checks.integer("seed", self.seed)
+            self.seed = None if _checks.integer("seed", self.seed) == -1 else int(self.seed)
 
     def _check_stops(self) -> None:
         if self.max_tokens is not None:
@@ -73,7 +73,8 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             _checks.reject("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
 
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        given = () if self.stop is None else self.stop
+        stops = [given] if isinstance(given, str) else given
         if not isinstance(stops, Sequence) or not all(s and isinstance(s, str) for s in stops):
             _checks.reject("stop", "a string or a list of strings, none of them empty", self.stop)
         self.stop = list(stops)

@@ -47,7 +47,8 @@ def ask(llm, messages, **options):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_template_features(llm, reference, name):
-    options = {"chat_template": TEMPLATES[name], "tools": TOOLS, "add_generation_prompt": True}
+    tools = TOOLS if "tools" in TEMPLATES[name] else None
+    options = {"chat_template": TEMPLATES[name], "tools": tools, "add_generation_prompt": True}
     expected = reference.apply_chat_template(
         MESSAGES, tokenize=False, enable_thinking=False, **options
     )
@@ -97,10 +98,11 @@ def test_where_the_template_comes_from(model_copy):
     with one_line_error(ValueError, "no chat template", "pass chat_template"):
         ask(load(model_copy), MESSAGES)
 
-    edit_json(config, chat_template=[{"name": n, "template": n} for n in ("default", "tool_use")])
+    named = {"default": "default", "tool_use": "with tools"}
+    edit_json(config, chat_template=[{"name": n, "template": t} for n, t in named.items()])
     llm = load(model_copy)
     assert ask(llm, MESSAGES).prompt == "default"
-    assert ask(llm, MESSAGES, tools=TOOLS).prompt == "tool_use"
+    assert ask(llm, MESSAGES, tools=TOOLS).prompt == "with tools"
 
     (model_copy / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfown\r\nfile\r\n")
     assert ask(load(model_copy), MESSAGES).prompt == "own\nfile"
@@ -123,6 +125,9 @@ def test_where_the_template_comes_from(model_copy):
         (MESSAGES, {"chat_template": "{% if %}"}, "chat template"),
         (MESSAGES, {"chat_template": "{{ messages.__class__.__name__ }}"}, "unsafe"),
         (MESSAGES, {"chat_template": "{{ messages.pop() }}"}, "unsafe"),
+        (MESSAGES, {"chat_template": "./template.jinja"}, "Jinja source"),
+        (MESSAGES, {"chat_template_kwargs": "x"}, "chat_template_kwargs"),
+        (MESSAGES, {"tools": TOOLS}, "no place for tools"),
     ],
 )
 def test_bad_chats(llm, messages, options, words):

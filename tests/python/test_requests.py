@@ -48,6 +48,12 @@ def test_a_bad_request_is_refused_and_harms_nothing(llm, prompt, params, words):
     assert complete(llm, "the cat", **GREEDY) == expected
 
 
+@pytest.mark.parametrize("prompts", [None, 5, b"bytes"])
+def test_something_else_in_the_place_of_prompts(llm, prompts):
+    with one_line_error(ValueError, "a prompt must be", repr(prompts)):
+        llm.generate(prompts)
+
+
 def test_params_must_match_the_prompts(llm):
     with one_line_error(ValueError, "2 prompts and 1 sampling_params"):
         llm.generate(["a", "b"], [SamplingParams()])

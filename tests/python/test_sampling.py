@@ -93,6 +93,7 @@ def test_n_and_seed(llm):
         return [tuple(completion.token_ids) for completion in output.outputs]
 
     assert sample(5) == sample(5)
+    assert sample(-1) != sample(-1)
     assert len({*sample(5), *sample(-(2**70) - 9), *sample(None), *sample(None)}) == 12
 
 
@@ -231,6 +232,7 @@ def test_defaults_come_from_the_generation_config(model_copy, config):
         {"temperature": -1},
         {"temperature": "0"},
         {"top_p": 0},
+        pytest.param({"top_p": 10**400}, id="too large for a float"),
         {"top_k": 0.01},
         {"top_k": -2},
         {"min_p": 1.1},
@@ -239,6 +241,7 @@ def test_defaults_come_from_the_generation_config(model_copy, config):
         {"max_tokens": True},
         {"min_tokens": 17},
         {"stop": ""},
+        {"stop": 0},
         {"stop": [3]},
         {"stop_token_ids": 3},
         {"ignore_eos": "no"},

@@ -1,6 +1,7 @@
 """Chat templates, rendered in a sandbox with the names that transformers gives them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,6 +13,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from octavo import _checks
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
 
@@ -26,6 +28,13 @@ class ChatOptions:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A file's name is a valid template too, and would silently become the whole prompt.
+        if self.template is not None and not re.search("{[{%]", str(self.template)):
+            _checks.reject("chat_template", "Jinja source (read a file first)", self.template)
+        if not isinstance(self.variables, Mapping):
+            _checks.reject("chat_template_kwargs", "a dict", self.variables)
 
 
 class ChatTemplate:
@@ -76,6 +85,10 @@ class ChatTemplate:
         source = options.template or self._sources.get(name)
         if source is None:
             raise ValueError("the model has no chat template; pass chat_template, or use generate")
+        if options.tools and "tools" not in source:
+            raise ValueError(
+                "the chat template has no place for tools; leave them out, or pass chat_template"
+            )
         variables = {
             **self._special_tokens,
             "tools": options.tools,
