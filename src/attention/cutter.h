@@ -67,6 +67,8 @@ class Cutter {
         if (!done) piece->keys.end = tile.keys.begin += taken * cost_.key_step;
         if (splits++ == 0) first = piece;
         room_ -= cost_.start + taken * cost_.step;
+        busy_ += cost_.start + taken * cost_.step;
+        end_ = std::max(end_, busy_);
         remaining_ -= taken * cost_.step + (done ? cost_.start : 0);
       }
       if (!done) open(queue_ + 1);
@@ -92,6 +94,8 @@ class Cutter {
   }
 
   OCTAVO_HOST_DEVICE int splits() const { return partials_; }
+  /// When the last queue ends, merges aside.
+  OCTAVO_HOST_DEVICE double end() const { return end_; }
 
  private:
   /// Each queue takes its share of what is left, so rounding does not pile up in the last. It
@@ -103,8 +107,8 @@ class Cutter {
     const double restarts = allow_splits_ ? cost_.start * (left - 1.0) : 0;
     const double finish =
         (remaining_ + restarts + std::min(left, queues_.late) * queues_.delay) / left;
-    room_ =
-        std::max(finish - (left <= queues_.late ? queues_.delay : 0), cost_.start + least_share_);
+    busy_ = left <= queues_.late ? queues_.delay : 0;
+    room_ = std::max(finish - busy_, cost_.start + least_share_);
   }
 
   /// How many of a tile's remaining steps the current queue should do.
@@ -148,6 +152,8 @@ class Cutter {
   int queue_ = 0;          ///< the one being filled
   Piece* last_ = nullptr;  ///< its last piece so far
   double room_ = 0;        ///< the cost that it may still take
+  double busy_ = 0;        ///< when it ends so far
+  double end_ = 0;
 };
 
 }  // namespace octavo::attention

@@ -84,7 +84,8 @@ class Planner {
       TileCost cost = model_.narrow;
       const double excess = share.narrow_time * queues.count - narrow.work(cost);
       if (narrow.steps > 0) cost.step += static_cast<float>(std::max(excess, 0.0) / narrow.steps);
-      summary.splits += cut(Kind::narrow, narrow, cost, queues, model_.queues());
+      summary.splits +=
+          cut(Kind::narrow, narrow, cost, queues, model_.queues(), model_.allow_splits).splits();
     }
     if (wide.tiles > 0) {
       const int late = share.then_wide ? share.narrow_teams : 0;
@@ -94,7 +95,7 @@ class Planner {
                           .teams = teams,
                           .late = late,
                           .delay = share.narrow_time};
-      summary.splits += cut(Kind::wide, wide, model_.wide, queues, model_.queues() + narrow.tiles);
+      summary.splits += cut_wide(wide, queues, model_.queues() + narrow.tiles);
     }
     for (int team = 0; team < teams; ++team) {
       if (pieces_[team].rows + pieces_[model_.narrow_queues * teams + team].rows > 0) {
@@ -193,10 +194,23 @@ class Planner {
     return best;
   }
 
-  /// Returns the number of splits.
-  OCTAVO_HOST_DEVICE int cut(Kind kind, const Survey& survey, const TileCost& cost,
-                             const Queues& queues, int spare) const {
-    Cutter cutter(cost, queues, model_.allow_splits, survey.work(cost),
+  /// Wide tiles are dear to merge, so they stay whole if that ends no later than a perfect cut.
+  OCTAVO_HOST_DEVICE int cut_wide(const Survey& survey, const Queues& queues, int spare) const {
+    const TileCost& cost = model_.wide;
+    const double if_split =
+        (survey.work(cost) + queues.late * queues.delay) / queues.count + cost.start + cost.partial;
+    if (model_.allow_splits && cost.start + survey.longest * cost.step <= if_split) {
+      if (cut(Kind::wide, survey, cost, queues, spare, false).end() <= if_split) return 0;
+      for (int queue = 0; queue < queues.count; ++queue) pieces_[queues.head_of(queue)] = Piece{};
+    }
+    Cutter cutter = cut(Kind::wide, survey, cost, queues, spare, model_.allow_splits);
+    cutter.align_walks();
+    return cutter.splits();
+  }
+
+  OCTAVO_HOST_DEVICE Cutter cut(Kind kind, const Survey& survey, const TileCost& cost,
+                                const Queues& queues, int spare, bool allow_splits) const {
+    Cutter cutter(cost, queues, allow_splits, survey.work(cost),
                   static_cast<double>(survey.longest) * cost.step, pieces_, spare);
     for (int head = 0; head < model_.kv_heads; head += model_.team_size) {
       for_each_tile(kind, [&](Piece tile) {
@@ -204,8 +218,7 @@ class Planner {
         cutter.place(tile);
       });
     }
-    if (kind == Kind::wide) cutter.align_walks();
-    return cutter.splits();
+    return cutter;
   }
 
   PlannerModel model_;

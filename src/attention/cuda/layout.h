@@ -2,6 +2,9 @@
 
 // Where elements lie in shared memory and in registers. Plain arithmetic, so the host can test it.
 
+#include <algorithm>
+#include <cstdint>
+
 #include "core/host_device.h"
 
 namespace octavo::attention::cuda {
@@ -32,6 +35,13 @@ struct TileLayout {
 /// In a product's result, a lane holds two neighbours of every eight columns. This is its i-th.
 OCTAVO_HOST_DEVICE constexpr int accumulator_column(int lane, int i) {
   return i / 2 * 8 + lane % 4 * 2 + i % 2;
+}
+
+/// Of a lane's 32 columns, `Run` neighbours in every eight, those less than `end` past its first.
+template <int Run>
+OCTAVO_HOST_DEVICE constexpr std::uint32_t columns_before(int end) {
+  const int count = std::clamp((end >> 3) * Run + std::min(end & 7, Run), 0, 32);
+  return static_cast<std::uint32_t>((std::uint64_t{1} << count) - 1);
 }
 
 /// A product takes a fragment's 16 channels as two halves of eight. This is the channel behind

@@ -8,41 +8,56 @@
 
 namespace octavo::attention::cuda {
 
-/// Four channels of one row's attention over some of its keys.
+/// Attention over some of a row's keys, for `Count` fours of its channels.
+template <int Count>
 struct State {
-  float4 mean = {};
-  float log_sum = -INFINITY;  ///< base 2
+  float4 means[Count];
+  float log_sum;  ///< base 2
+
+  __device__ __forceinline__ static State empty() { return {{}, -INFINITY}; }
 };
 
 /// Folds states into one, in the order given.
+template <int Count>
 class Merger {
  public:
-  template <int Count>
-  __device__ __forceinline__ void add(const State (&states)[Count]) {
+  template <int Batch>
+  __device__ __forceinline__ void add(const State<Count> (&states)[Batch]) {
     float peak = peak_;
 #pragma unroll
-    for (const State& state : states) peak = fmaxf(peak, state.log_sum);
+    for (const auto& state : states) peak = fmaxf(peak, state.log_sum);
     const float fade = fast_exp2(peak_ - peak);
     peak_ = peak;
     total_ *= fade;
-    sum_ = {sum_.x * fade, sum_.y * fade, sum_.z * fade, sum_.w * fade};
+    scale(fade);
 #pragma unroll
-    for (const State& state : states) {
+    for (const auto& state : states) {
       const float weight = fast_exp2(state.log_sum - peak);
       total_ += weight;
-      sum_ = {fmaf(weight, state.mean.x, sum_.x), fmaf(weight, state.mean.y, sum_.y),
-              fmaf(weight, state.mean.z, sum_.z), fmaf(weight, state.mean.w, sum_.w)};
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const float4 mean = state.means[i];
+        float4& sum = sums_.means[i];
+        sum = {fmaf(weight, mean.x, sum.x), fmaf(weight, mean.y, sum.y),
+               fmaf(weight, mean.z, sum.z), fmaf(weight, mean.w, sum.w)};
+      }
     }
   }
 
-  __device__ __forceinline__ State result() const {
-    const float factor = total_ == 0 ? 0 : __fdividef(1, total_);
-    return {{sum_.x * factor, sum_.y * factor, sum_.z * factor, sum_.w * factor},
-            peak_ + __log2f(total_)};
+  __device__ __forceinline__ State<Count> finish() {
+    scale(total_ == 0 ? 0 : __fdividef(1, total_));
+    sums_.log_sum = peak_ + __log2f(total_);
+    return sums_;
   }
 
  private:
-  float4 sum_ = {};
+  __device__ __forceinline__ void scale(float factor) {
+#pragma unroll
+    for (float4& sum : sums_.means)
+      sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+  }
+
+  State<Count> sums_ = State<Count>::empty();
   float total_ = 0;
   float peak_ = -3e38F;
 };
@@ -53,8 +68,16 @@ struct ResultTile {
   alignas(16) float means[Rows][HeadDim + 8];  ///< padded to spread a column over the banks
   float log_sums[Rows];
 
-  __device__ __forceinline__ State at(int row, int channel) const {
-    return {*reinterpret_cast<const float4*>(&means[row][channel]), log_sums[row]};
+  /// `Count` fours, spread evenly over the row from `channel` on.
+  template <int Count>
+  __device__ __forceinline__ State<Count> at(int row, int channel) const {
+    State<Count> state;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      state.means[i] = *reinterpret_cast<const float4*>(&means[row][channel + i * HeadDim / Count]);
+    }
+    state.log_sum = log_sums[row];
+    return state;
   }
 };
 
@@ -68,85 +91,100 @@ class Delivery {
   __device__ __forceinline__ Delivery(const Task& task, const Partials& partials, int part = 0)
       : task_(task), partials_(partials), part_(part) {}
 
-  /// Hands over one of this warpgroup's own results.
-  __device__ __forceinline__ void put(int row, int channel, const State& state) const {
+  /// Hands over this thread's share of one row: `Count` fours, spread evenly from `channel` on.
+  template <int Count>
+  __device__ __forceinline__ void put(int row, int channel, const State<Count>& state) const {
     if (task_.piece.splits == 1) {
       store_output(row, channel, state);
     } else if (row < task_.piece.rows) {
-      const int index = index_of(task_.piece.partial) * Rows + row;
-      __stcg(reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel), state.mean);
-      if (channel == 0) __stcg(partials_.log_sums + index, state.log_sum);
+      store_partial(row, channel, state);
     }
   }
 
-  /// Hands over all of them, from `state_at(row, channel)`.
-  template <class StateAt>
+  /// Hands over all rows, from `state_at(row, channel)`.
+  template <int Count, class StateAt>
   __device__ __forceinline__ void put_all(StateAt state_at) const {
-#pragma unroll(Rows > 16 ? 4 : 1)
-    for (int row = own_row(); row < task_.piece.rows; row += rows_per_pass) {
-      put(row, own_channel(), state_at(row, own_channel()));
-    }
+    for_each_share<Count>([&](int row, int channel) { put(row, channel, state_at(row, channel)); });
   }
 
   /// The last split of a tile to get here merges them all, in the order of their keys. To hide the
-  /// latency, a thread reads `RowBatch` rows of `SplitBatch` splits at once.
-  template <int RowBatch, int SplitBatch>
+  /// latency, a thread reads `Count` fours of `Batch` splits at once.
+  template <int Count, int Batch>
   __device__ __forceinline__ void finish() const {
     if (task_.piece.splits == 1 || !arrives_last()) return;
-    for (int row = own_row(); row < task_.piece.rows; row += RowBatch * rows_per_pass) {
-      Merger mergers[RowBatch];
-      for (int split = 0; split < task_.piece.splits; split += SplitBatch) {
-        State states[RowBatch][SplitBatch];
+    for_each_share<Count>([&](int row, int channel) {
+      Merger<Count> merger;
+      for (int split = 0; split < task_.piece.splits; split += Batch) {
+        State<Count> states[Batch];
 #pragma unroll
-        for (int r = 0; r < RowBatch; ++r) {
-#pragma unroll
-          for (int s = 0; s < SplitBatch; ++s) {
-            states[r][s] = load_partial(split + s, row + r * rows_per_pass);
-          }
-        }
-#pragma unroll
-        for (int r = 0; r < RowBatch; ++r) mergers[r].add(states[r]);
+        for (int s = 0; s < Batch; ++s) states[s] = load_partial<Count>(split + s, row, channel);
+        merger.add(states);
       }
-#pragma unroll
-      for (int r = 0; r < RowBatch; ++r) {
-        store_output(row + r * rows_per_pass, own_channel(), mergers[r].result());
-      }
-    }
+      store_output(row, channel, merger.finish());
+    });
   }
 
  private:
-  static constexpr int threads_per_row = HeadDim / 4;
-  static constexpr int rows_per_pass = group_threads / threads_per_row;
-
-  __device__ __forceinline__ static int own_row() { return thread_index() / threads_per_row; }
-  __device__ __forceinline__ static int own_channel() {
-    return thread_index() % threads_per_row * 4;
+  /// Deals the rows out: calls `visit(row, channel)` for `Count` fours, spread evenly over the row.
+  template <int Count, class Visit>
+  __device__ __forceinline__ void for_each_share(Visit visit) const {
+    constexpr int threads_per_row = HeadDim / 4 / Count;
+#pragma unroll 1
+    for (int row = thread_index() / threads_per_row; row < task_.piece.rows;
+         row += group_threads / threads_per_row) {
+      visit(row, thread_index() % threads_per_row * 4);
+    }
   }
 
   __device__ __forceinline__ int index_of(int partial) const {
     return static_cast<int>(partial * gridDim.x + blockIdx.x) * Parts + part_;
   }
 
-  __device__ __forceinline__ void store_output(int row, int channel, const State& state) const {
+  template <int Count>
+  __device__ __forceinline__ void store_partial(int row, int channel,
+                                                const State<Count>& state) const {
+    const int index = index_of(task_.piece.partial) * Rows + row;
+    auto* target = reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) __stcg(target + i * HeadDim / Count / 4, state.means[i]);
+    if (channel == 0) __stcg(partials_.log_sums + index, state.log_sum);
+  }
+
+  template <int Count>
+  __device__ __forceinline__ State<Count> load_partial(int split, int row, int channel) const {
+    auto state = State<Count>::empty();
+    if (split >= task_.piece.splits) return state;
+    const int index = index_of(task_.piece.first_partial + split) * Rows + row;
+    const auto* source =
+        reinterpret_cast<const float4*>(partials_.values + index * HeadDim + channel);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) state.means[i] = __ldcg(source + i * HeadDim / Count / 4);
+    state.log_sum = __ldcg(partials_.log_sums + index);
+    return state;
+  }
+
+  template <int Count>
+  __device__ __forceinline__ void store_output(int row, int channel,
+                                               const State<Count>& state) const {
+    constexpr int stride = HeadDim / Count;
     const Params& params = task_.params;
     const Task::Place place = task_.place(row);
-    auto* out =
-        static_cast<std::uint16_t*>(params.out.data) + params.out.offset(place.token, place.head);
-    const uint2 words = {pack_pair(params.dtype, state.mean.x, state.mean.y),
-                         pack_pair(params.dtype, state.mean.z, state.mean.w)};
-    if (place.exists && channel < params.cache.head_dim)
-      *reinterpret_cast<uint2*>(out + channel) = words;
-    if (place.exists && channel == 0 && params.lse.data != nullptr) {
+    if (!place.exists) return;
+    auto* out = static_cast<std::uint16_t*>(params.out.data) +
+                params.out.offset(place.token, place.head) + channel;
+    with_16_bit_type(params.dtype, [&](auto dtype) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        const float4 mean = state.means[i];
+        const uint2 words = {pack_pair(dtype, mean.x, mean.y), pack_pair(dtype, mean.z, mean.w)};
+        if (i * stride < params.cache.head_dim - channel)
+          *reinterpret_cast<uint2*>(out + i * stride) = words;
+      }
+    });
+    if (channel == 0 && params.lse.data != nullptr) {
       static_cast<float*>(params.lse.data)[params.lse.offset(place.token, place.head)] =
           state.log_sum * 0.6931471806F;
     }
-  }
-
-  __device__ __forceinline__ State load_partial(int split, int row) const {
-    if (split >= task_.piece.splits || row >= task_.piece.rows) return {};
-    const int index = index_of(task_.piece.first_partial + split) * Rows + row;
-    const float* mean = partials_.values + index * HeadDim + own_channel();
-    return {__ldcg(reinterpret_cast<const float4*>(mean)), __ldcg(partials_.log_sums + index)};
   }
 
   /// Counts this split as done. The count wraps to 0, ready for the next launch.

@@ -49,13 +49,14 @@ struct NarrowTile {
     }
     sync_group();  // every warp's results are written
     const Delivery<head_dim, rows> delivery(task, task.params.narrow);
-    delivery.put_all([&](int row, int channel) {
-      State states[warps];
+    delivery.template put_all<1>([&](int row, int channel) {
+      State<1> states[warps];
 #pragma unroll
-      for (int w = 0; w < warps; ++w) states[w] = shared.results.at(w * rows + row, channel);
-      Merger merger;
+      for (int w = 0; w < warps; ++w)
+        states[w] = shared.results.template at<1>(w * rows + row, channel);
+      Merger<1> merger;
       merger.add(states);
-      return merger.result();
+      return merger.finish();
     });
     delivery.template finish<1, 16>();
     sync_group();  // the results are read, and the next task may overwrite them
@@ -71,12 +72,13 @@ struct NarrowTile {
         : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
 
     __device__ __forceinline__ void attend() {
+      const QueryRows<head_dim, rows> queries(task_);
       Stage* const ring = shared_.rings[warp_];
       for (int stage = 0; stage < stages; ++stage) {
         fetch_keys(ring[stage]);
         fetch_values(ring[stage]);
       }
-      load_queries();
+      share(queries);
       Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
 
       const KeyRange keys = task_.piece.keys;
@@ -87,7 +89,7 @@ struct NarrowTile {
         score(ring[stage], scores);
         fetch_keys(ring[stage]);
         if (key < unmasked.begin || key + warp_keys > unmasked.end) {
-          mask_scores(scores, task_, row_of, [&](int k) { return key + lane_index() / 4 + 8 * k; });
+          mask_scores<1>(scores, task_, row_of, key + lane_index() / 4);
         }
         softmax.weigh(scores);
         softmax.rescale();
@@ -103,6 +105,7 @@ struct NarrowTile {
     }
 
    private:
+    static constexpr bool holds_queries = head_dim <= 128;  ///< else the sums need the registers
     using Scores = float[2 * Eights][2];
     using Rows = Softmax<2 * Eights, head_dim / 8, 0b11100>;
     using Reader = TileReader<format, head_dim, warp_keys>;
@@ -132,14 +135,18 @@ struct NarrowTile {
       __syncwarp();  // the other lanes' copies have landed too
     }
 
-    __device__ __forceinline__ void load_queries() {
-      shared_.queries.load(task_);
+    __device__ __forceinline__ void share(const QueryRows<head_dim, rows>& queries) {
+      shared_.queries.fill(task_, queries);
       sync_group();  // the queries are written
-      const TileReader<math, head_dim, rows> tile{shared_address(shared_.queries.rows)};
+      if constexpr (holds_queries) {
 #pragma unroll
-      for (int c = 0; c < head_dim / 16; ++c) {
-        queries_[c] = tile.template by_channels<Side::b>(0, 16 * c);
+        for (int c = 0; c < head_dim / 16; ++c) queries_[c] = read_query(c);
       }
+    }
+
+    __device__ __forceinline__ Fragment read_query(int c) const {
+      const TileReader<math, head_dim, rows> tile{shared_address(shared_.queries.rows)};
+      return tile.template by_channels<Side::b>(0, 16 * c);
     }
 
     __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
@@ -147,10 +154,11 @@ struct NarrowTile {
 #pragma unroll
       for (int c = 0; c < head_dim / 16; ++c) {
         const Fragment keys = tile.template by_channels<Side::a>(0, 16 * c);
+        const Fragment queries = holds_queries ? queries_[c] : read_query(c);
 #pragma unroll
         for (int r = 0; r < 2 * Eights; r += 2) {
-          multiply_add<math>(keys, queries_[c][r], queries_[c][r + 1], scores[r][0],
-                             scores[r + 1][0], scores[r][1], scores[r + 1][1]);
+          multiply_add<math>(keys, queries[r], queries[r + 1], scores[r][0], scores[r + 1][0],
+                             scores[r][1], scores[r + 1][1]);
         }
       }
     }

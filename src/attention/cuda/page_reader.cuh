@@ -12,51 +12,60 @@ namespace octavo::attention::cuda {
 template <class Layout, int Keys, Reuse Expected>
 class PageReader {
  public:
-  /// Starts at the piece's key `first`, and moves on by `stride` keys a step.
-  __device__ __forceinline__ PageReader(const Task& task, int first, int stride)
-      : task_(task), stride_(stride), key_(task.piece.keys.begin + first + lane_index() % Keys) {
+  /// A lane copies the same unit of this many rows of each step.
+  static constexpr int passes = Keys * Layout::units / warp_size;
+  static_assert(Layout::units <= warp_size && Keys * Layout::units % warp_size == 0);
+
+  /// The warp takes the rows from `first_row` on of each step's `key_step`.
+  __device__ __forceinline__ PageReader(const Task& task, int first_row, int key_step)
+      : task_(task), key_step_(key_step), key_(task.piece.keys.begin + first_row + lane_ % Keys) {
     // The first steps are fetched back to back, too quickly to hide one lookup behind another.
-    const int later = key_ + lane_index() % 8 * stride;
+    const int later = key_ + lane_ % 8 * key_step;
     if (later < task.piece.keys.end) prefetch_to_l1(page_id(later));
     fetch_page();
   }
+
+  __device__ __forceinline__ static int row_of(unsigned lane, int pass) {
+    return pass * (warp_size / Layout::units) + lane / Layout::units;
+  }
+  __device__ __forceinline__ static int unit_of(unsigned lane) { return lane % Layout::units; }
 
   /// Moves to the next step's keys; the first call, to the first step's.
   __device__ __forceinline__ void advance() {
     const Pages& cache = task_.params.cache;
     const std::int64_t offset =
         cache.offset(page_, cache.page_size.remainder(key_)) + task_.kv_head * cache.head_stride;
-    offset_ = key_ < task_.piece.keys.end ? offset : absent;
-    key_ += stride_;
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      offsets_[pass] = __shfl_sync(all_lanes, offset, row_of(lane_, pass));
+    }
+    const bool in_head = unit_of(lane_) * unit_bytes < cache.head_dim * cache.element_bytes;
+    rows_left_ =
+        in_head ? task_.piece.keys.end - key_ + static_cast<int>(lane_ % Keys) - row_of(lane_, 0)
+                : 0;
+    key_ += key_step_;
     fetch_page();
   }
 
-  /// Calls `visit(row, unit)` for each unit of a step's rows that this lane copies.
-  template <class Visit>
-  __device__ __forceinline__ static void for_each_unit(Visit visit) {
-    static_assert(Layout::units <= warp_size && Keys * Layout::units % warp_size == 0);
-#pragma unroll
-    for (int pass = 0; pass < Keys; pass += warp_size / Layout::units) {
-      visit(pass + lane_index() / Layout::units, lane_index() % Layout::units);
-    }
+  /// Starts to copy one pass of this step's rows of K or V into a tile, whose row `first_row` is
+  /// the warp's first.
+  __device__ __forceinline__ void copy_pass(int pass, const std::byte* source, SharedAddress tile,
+                                            int first_row) const {
+    const int row = row_of(lane_, pass);
+    const int unit = unit_of(lane_);
+    const int place = Keys % 8 == 0 ? first_row * Layout::pitch + Layout::offset(row, unit)
+                                    : Layout::offset(first_row + row, unit);
+    copy_async<Expected>(tile + place, source + unit * unit_bytes + offsets_[pass],
+                         row_of(0, pass) < rows_left_);
   }
 
-  /// Starts to copy this step's rows of K or V into a tile, from its row `first_row` on.
   __device__ __forceinline__ void copy(const std::byte* source, SharedAddress tile,
                                        int first_row = 0) const {
-    const Pages& cache = task_.params.cache;
-    for_each_unit([&](int row, int unit) {
-      const std::int64_t offset = __shfl_sync(all_lanes, offset_, row);
-      const int place = Keys % 8 == 0 ? first_row * Layout::pitch + Layout::offset(row, unit)
-                                      : Layout::offset(first_row + row, unit);
-      copy_async<Expected>(tile + place, source + unit * unit_bytes + offset,
-                           offset >= 0 && unit * unit_bytes < cache.head_dim * cache.element_bytes);
-    });
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) copy_pass(pass, source, tile, first_row);
   }
 
  private:
-  static constexpr std::int64_t absent = -unit_bytes;
-
   __device__ __forceinline__ const std::int32_t* page_id(int key) const {
     return task_.page_ids() + task_.params.cache.page_size.quotient(key);
   }
@@ -66,10 +75,12 @@ class PageReader {
   }
 
   const Task& task_;
-  int stride_;
-  int key_;
+  const unsigned lane_ = held_lane_index();
+  const int key_step_;
+  int key_;  ///< that this lane looks up for the next step
   int page_ = 0;
-  std::int64_t offset_ = absent;
+  std::int64_t offsets_[passes];  ///< of the rows that this lane copies in this step
+  int rows_left_ = 0;             ///< that exist, from the first of those on
 };
 
 }  // namespace octavo::attention::cuda

@@ -1,7 +1,5 @@
 #include "attention/cuda/params.h"
 
-#include <algorithm>
-
 #include "core/check.h"
 
 namespace octavo::attention::cuda {
@@ -21,8 +19,6 @@ Pages Pages::of(const char* operation, const KvCache& cache) {
   const int element = size_of(k.dtype);
   require(k.shape[3] * element % 16 == 0, operation, ": head_dim is ", k.shape[3],
           ", but on a GPU a ", k.dtype, " cache needs a multiple of ", 16 / element);
-  require(std::min({k.strides[0], k.strides[1], k.strides[2]}) >= 0, operation,
-          ": on a GPU, the cache's strides must not be negative");
   require_aligned(operation, "the cache's k", k);
   require_aligned(operation, "the cache's v", cache.v);
   return {.k = k.as<std::byte>(),

@@ -12,7 +12,9 @@ using device::cuda::all_lanes;
 using device::cuda::bits_as;
 using device::cuda::Octet;
 using device::cuda::pack_pair;
+using device::cuda::unpack_pair;
 using device::cuda::warp_size;
+using device::cuda::with_16_bit_type;
 
 /// An address in shared memory.
 using SharedAddress = std::uint32_t;
@@ -26,6 +28,11 @@ constexpr int group_warps = 4;
 constexpr int group_threads = group_warps * warp_size;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
+
+/// The same, but kept in a register: the assembler would rather read it anew, which is slow.
+__device__ __forceinline__ unsigned held_lane_index() {
+  return __shfl_sync(all_lanes, threadIdx.x, lane_index()) % warp_size;
+}
 
 /// Within the warpgroup.
 __device__ __forceinline__ int thread_index() {

@@ -8,82 +8,114 @@
 
 namespace octavo::attention::cuda {
 
-/// Scales a row, spread over `Lanes` lanes, by the power of two that puts its largest element in
-/// [2^Top, 2^(Top + 1)). Returns the inverse.
-template <int Top, int Lanes>
-__device__ __forceinline__ float normalise_row(Octet& octet) {
-  float largest = 0;
+/// A task's queries in a warpgroup's registers, each row spread over a few lanes. Rows and channels
+/// that do not exist are zeros.
+template <int HeadDim, int Rows>
+class QueryRows {
+ public:
+  /// Starts the loads; nothing waits for them before `convert`.
+  __device__ __forceinline__ explicit QueryRows(const Task& task) {
 #pragma unroll
-  for (const float value : octet.values) largest = fmaxf(largest, fabsf(value));
+    for (int r = 0; r < thread_rows; ++r) {
+      const Task::Place place = task.place(row_of(r));
+      const auto* source = reinterpret_cast<const uint4*>(task.query(place));
 #pragma unroll
-  for (int bit = 1; bit < Lanes; bit *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(all_lanes, largest, bit));
-  }
-  const int exponent = max((__float_as_int(largest) >> 23) - Top, 1);  // biased, of the inverse
-#pragma unroll
-  for (float& value : octet.values) value *= __int_as_float((254 - exponent) << 23);
-  return __int_as_float(exponent << 23);
-}
-
-/// Reads a task's queries with a whole warpgroup; rows and channels that do not exist are zeros.
-/// `store(row, index, octet)` puts a row's `index`-th octet away, and returns the factor that the
-/// row's products then lack. `scales[row]` will take those products to scores in base 2.
-template <int HeadDim, int Rows, class Store>
-__device__ __forceinline__ void read_queries(const Task& task, float (&scales)[Rows], Store store) {
-  constexpr int octets = HeadDim / Octet::size;
-  constexpr int rows_per_pass = group_threads / octets;
-  constexpr int passes = Rows / rows_per_pass;
-  static_assert(Rows % rows_per_pass == 0);
-  const Params& params = task.params;
-  const int index = thread_index() % octets;
-  const int first_row = thread_index() / octets;
-
-  uint4 words[passes] = {};
-#pragma unroll
-  for (int pass = 0; pass < passes; ++pass) {
-    const Task::Place place = task.place(first_row + pass * rows_per_pass);
-    if (place.exists && index * Octet::size < params.cache.head_dim) {
-      words[pass] = reinterpret_cast<const uint4*>(task.query(place))[index];
+      for (int u = 0; u < thread_units; ++u) {
+        const bool exists = place.exists && unit_of(u) * Octet::size < task.params.cache.head_dim;
+        units_[r][u] = exists ? source[unit_of(u)] : uint4{};
+      }
     }
   }
 
-  const float scale = params.softmax_scale * params.cache.k_scale.at(task.kv_head) * 1.4426950409F;
+  /// Calls `store(row, unit, words)` with each eight channels in `Math`. For FP16, a power of two
+  /// first brings a row's largest element into [2^Top, 2^(Top + 1)), where BF16 converts exactly.
+  /// `scales[row]` will take the row's products, with keys `key_scale` times too small, to scores
+  /// in base 2.
+  template <DType Math, int Top, class Store>
+  __device__ __forceinline__ void convert(const Task& task, float key_scale, float (&scales)[Rows],
+                                          Store store) const {
+    const Params& params = task.params;
+    const float scale =
+        params.softmax_scale * params.cache.k_scale.at(task.kv_head) * (key_scale * 1.4426950409F);
+    with_16_bit_type(params.dtype, [&](auto dtype) {
 #pragma unroll
-  for (int pass = 0; pass < passes; ++pass) {
-    const int row = first_row + pass * rows_per_pass;
-    const float factor = store(row, index, Octet::unpack(params.dtype, words[pass]));
-    if (index == 0) scales[row] = fmaxf(scale * factor, FLT_MIN);  // -inf × 0 would be NaN
+      for (int r = 0; r < thread_rows; ++r) {
+        // The biased exponent of the power of two that the row is divided by.
+        const int exponent =
+            Math == DType::f16 ? max((__float_as_int(largest(r, dtype)) >> 23) - Top, 1) : 127;
+#pragma unroll
+        for (int u = 0; u < thread_units; ++u) {
+          Octet octet = Octet::unpack(dtype, units_[r][u]);
+#pragma unroll
+          for (float& value : octet.values) value *= __int_as_float((254 - exponent) << 23);
+          store(row_of(r), unit_of(u), octet.pack(Math));
+        }
+        // Never 0, since a masked score is -inf times this.
+        if (unit_of(0) == 0)
+          scales[row_of(r)] = fmaxf(scale * __int_as_float(exponent << 23), FLT_MIN);
+      }
+    });
   }
-}
+
+ private:
+  static constexpr int lanes = Rows < 32 ? 8 : 4;  ///< for each row
+  static constexpr int thread_rows = Rows * lanes / group_threads;
+  static constexpr int thread_units = HeadDim / Octet::size / lanes;
+
+  __device__ __forceinline__ static int row_of(int r) {
+    return r * (group_threads / lanes) + thread_index() / lanes;
+  }
+  __device__ __forceinline__ static int unit_of(int u) {
+    return u * lanes + thread_index() % lanes;
+  }
+
+  /// A row's largest magnitude. Magnitudes in FP16 have the order of the same bits in BF16.
+  __device__ __forceinline__ float largest(int r, DType dtype) const {
+    __nv_bfloat162 pair = {};
+#pragma unroll
+    for (const uint4& unit : units_[r]) {
+      const auto magnitude = [](std::uint32_t word) {
+        return __habs2(bits_as<__nv_bfloat162>(word));
+      };
+      pair = __hmax2(pair, __hmax2(__hmax2(magnitude(unit.x), magnitude(unit.y)),
+                                   __hmax2(magnitude(unit.z), magnitude(unit.w))));
+    }
+#pragma unroll
+    for (int bit = 1; bit < lanes; bit *= 2)
+      pair = __hmax2(pair, __shfl_xor_sync(all_lanes, pair, bit));
+    const float2 both = unpack_pair(dtype, bits_as<std::uint32_t>(pair));
+    return fmaxf(both.x, both.y);
+  }
+
+  uint4 units_[thread_rows][thread_units];
+};
 
 /// A task's queries in shared memory, in the 16-bit type of the products over a cache of `Format`.
-template <DType Format, int HeadDim, int Rows>
+/// Widening parts each 16 FP8 channels of K into two units, `Gap` units apart.
+template <DType Format, int HeadDim, int Rows, int Gap = 1>
 struct QueryTile {
   using Layout = TileLayout<Rows, 2 * HeadDim>;
 
   alignas(128) std::byte rows[Layout::bytes];
   float scales[Rows];
 
-  __device__ __forceinline__ void load(const Task& task) {
-    read_queries<HeadDim>(task, scales, [&](int row, int unit, Octet octet) {
-      float factor = widening_scale(Format);
-      // Just under FP16's largest exponent, BF16 becomes FP16 exactly.
-      if constexpr (Format != DType::bf16) factor *= normalise_row<14, Layout::units>(octet);
-      store(row, unit, octet.pack(math_type(Format)));
-      return factor;
-    });
+  __device__ __forceinline__ void fill(const Task& task, const QueryRows<HeadDim, Rows>& queries) {
+    queries.template convert<math_type(Format), 14>(
+        task, widening_scale(Format), scales,
+        [&](int row, int unit, uint4 words) { store(row, unit, words); });
   }
 
  private:
-  /// Widening gives a lane four consecutive channels of K, where a product expects two from each
-  /// half of 16. The order of a sum's terms is free, so Q's channels are permuted to match.
+  /// Of every four FP8 channels of K, two go to the first unit and two to the second.
+  /// The order of a sum's terms is free, so Q's channels are permuted to match.
   __device__ __forceinline__ void store(int row, int unit, uint4 words) {
     if constexpr (size_of(Format) == 2) {
       *reinterpret_cast<uint4*>(rows + Layout::offset(row, unit)) = words;
     } else {
+      const int low = Gap == 1 ? unit & ~1 : unit / 2;
       std::byte* side = rows + unit % 2 * sizeof(uint2);
-      *reinterpret_cast<uint2*>(side + Layout::offset(row, unit & ~1)) = {words.x, words.z};
-      *reinterpret_cast<uint2*>(side + Layout::offset(row, unit | 1)) = {words.y, words.w};
+      *reinterpret_cast<uint2*>(side + Layout::offset(row, low)) = {words.x, words.z};
+      *reinterpret_cast<uint2*>(side + Layout::offset(row, low + Gap)) = {words.y, words.w};
     }
   }
 };

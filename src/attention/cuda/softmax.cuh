@@ -2,21 +2,26 @@
 
 #include <cmath>
 
+#include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
 
 namespace octavo::attention::cuda {
 
 /// Sets the scores of the keys that a row may not see to -inf. `row_of(r)` is the piece's row
-/// behind the thread's r-th, and `key_of(k)` the request's key behind its k-th.
-template <int Rows, int Keys, class RowOf, class KeyOf>
+/// behind the thread's r-th. The thread's keys are `Run` neighbours in every eight, from
+/// `first_key`.
+template <int Run, int Rows, int Keys, class RowOf>
 __device__ __forceinline__ void mask_scores(float (&scores)[Rows][Keys], const Task& task,
-                                            RowOf row_of, KeyOf key_of) {
+                                            RowOf row_of, int first_key) {
+  static_assert(Keys <= 32);
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
     const KeyRange visible = task.visible(row_of(r));
+    const std::uint32_t seen = columns_before<Run>(visible.end - first_key) &
+                               ~columns_before<Run>(visible.begin - first_key);
 #pragma unroll
     for (int k = 0; k < Keys; ++k) {
-      if (!visible.contains(key_of(k))) scores[r][k] = -INFINITY;
+      if ((seen & 1U << k) == 0) scores[r][k] = -INFINITY;
     }
   }
 }
@@ -61,24 +66,18 @@ struct Softmax {
   /// Turns products into weights. Call `rescale` before adding them to the sums.
   template <int Keys>
   __device__ __forceinline__ void weigh(float (&products)[Rows][Keys]) {
-    float peaks[Rows];
-    bool too_high = false;
+    moved_ = false;
+    float peak = largest_of<Keys>(products[0]) * scales[0];
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      peaks[r] = products[r][0];
+      fades_[r] = 1;
+      if (__any_sync(all_lanes, peak - bases[r] > highest_peak)) move_base(r, peak);
+      // The next row's comparisons fill the gaps between this row's exponentials.
+      if (r + 1 < Rows) peak = largest_of<Keys>(products[r + 1]) * scales[r + 1];
 #pragma unroll
-      for (int k = 1; k < Keys; ++k) peaks[r] = fmaxf(peaks[r], products[r][k]);
-      peaks[r] *= scales[r];
-      too_high |= peaks[r] - bases[r] > highest_peak;
-    }
-    moved_ = __any_sync(all_lanes, too_high);
-    if (moved_) move_bases(peaks);
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-#pragma unroll
-      for (int k = 0; k < Keys; ++k) {
-        products[r][k] = fast_exp2(fmaf(products[r][k], scales[r], -bases[r]));
-        totals[r] += products[r][k];
+      for (float& product : products[r]) {
+        product = fast_exp2(fmaf(product, scales[r], -bases[r]));
+        totals[r] += product;
       }
     }
   }
@@ -112,15 +111,24 @@ struct Softmax {
     return value;
   }
 
-  __device__ __forceinline__ void move_bases(const float (&peaks)[Rows]) {
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      const float peak = across_row(peaks[r], [](float a, float b) { return fmaxf(a, b); });
-      const float base = fmaxf(bases[r], peak - fresh_peak);
-      fades_[r] = fast_exp2(bases[r] - base);
-      bases[r] = base;
-      totals[r] *= fades_[r];
+  /// As a tree, since a chain of comparisons would wait for each one.
+  template <int Count, int First = 0, int Size>
+  __device__ __forceinline__ static float largest_of(const float (&values)[Size]) {
+    if constexpr (Count == 1) {
+      return values[First];
+    } else {
+      return fmaxf(largest_of<Count / 2, First>(values),
+                   largest_of<Count / 2, First + Count / 2>(values));
     }
+  }
+
+  __device__ __forceinline__ void move_base(int r, float own_peak) {
+    const float peak = across_row(own_peak, [](float a, float b) { return fmaxf(a, b); });
+    const float base = fmaxf(bases[r], peak - fresh_peak);
+    fades_[r] = fast_exp2(bases[r] - base);
+    bases[r] = base;
+    totals[r] *= fades_[r];
+    moved_ = true;
   }
 
   bool moved_ = false;

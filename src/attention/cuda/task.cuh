@@ -61,19 +61,41 @@ struct Task {
   }
 };
 
+/// A piece on its way from memory, in one register: lane l holds its word l.
+class PendingPiece {
+ public:
+  __device__ __forceinline__ PendingPiece(const Params& params, int index) {
+    if (index != Piece::none && lane_index() < words) {
+      word_ = reinterpret_cast<const std::int32_t*>(params.pieces + index)[lane_index()];
+    }
+  }
+
+  /// Has no rows at the end of a queue.
+  __device__ __forceinline__ Piece get() const {
+    std::int32_t all[words];
+#pragma unroll
+    for (int i = 0; i < words; ++i) all[i] = __shfl_sync(all_lanes, word_, i);
+    return bits_as<Piece>(all);
+  }
+
+ private:
+  static constexpr int words = sizeof(Piece) / sizeof(std::int32_t);
+  std::int32_t word_ = 0;
+};
+
 /// The first piece of one of this block's queues. The grid is (team members, teams).
-__device__ __forceinline__ int queue_head(int queue) {
-  return static_cast<int>(queue * gridDim.y + blockIdx.y);
+__device__ __forceinline__ PendingPiece open_queue(const Params& params, int queue) {
+  return {params, static_cast<int>(queue * gridDim.y + blockIdx.y)};
 }
 
-/// Calls `work` with each task in one of this block's queues.
+/// Calls `work` with each task of a queue, and meanwhile loads the next.
 template <class Work>
-__device__ __forceinline__ void for_each_task(const Params& params, int queue, Work work) {
-  for (int index = queue_head(queue); index != Piece::none;) {
-    const Piece piece = params.pieces[index];
+__device__ __forceinline__ void for_each_task(const Params& params, PendingPiece next, Work work) {
+  while (true) {
+    const Piece piece = next.get();
     if (piece.rows == 0) return;
+    next = PendingPiece(params, piece.next);
     work(Task{params, piece, piece.first_head + static_cast<int>(blockIdx.x)});
-    index = piece.next;
   }
 }
 

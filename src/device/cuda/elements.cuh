@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "octavo/tensor.h"
 
@@ -22,6 +23,16 @@ __device__ __forceinline__ To bits_as(const From& from) {
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
+}
+
+/// Calls `function` with BF16 or FP16 as a constant, so that the choice is made once, outside it.
+template <class Function>
+__device__ __forceinline__ void with_16_bit_type(DType dtype, Function function) {
+  if (dtype == DType::bf16) {
+    function(std::integral_constant<DType, DType::bf16>{});
+  } else {
+    function(std::integral_constant<DType, DType::f16>{});
+  }
 }
 
 /// Two BF16 or FP16 numbers in a word, `low` first in memory.

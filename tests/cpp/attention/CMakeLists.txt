@@ -11,3 +11,7 @@ foreach(isa baseline avx2)
   set_tests_properties(attention_${isa} PROPERTIES
     ENVIRONMENT OCTAVO_CPU_ISA=${isa} SKIP_REGULAR_EXPRESSION "this CPU only goes up to")
 endforeach()
+
+# On Hopper, it takes the wgmma kernels; this takes those of the other GPUs.
+add_test(NAME attention_mma COMMAND test_attention --gtest_filter=*/cuda)
+set_tests_properties(attention_mma PROPERTIES ENVIRONMENT OCTAVO_CUDA_ISA=mma)

@@ -36,6 +36,15 @@ TYPED_TEST(Layouts, AMatrixLoadTouchesEachBankOnce) {
   }
 }
 
+TEST(Fragments, MaskBitsNameTheColumnsBeforeAnEnd) {
+  for (int end = -20; end < 300; ++end) {
+    for (int i = 0; i < 32; ++i) {
+      ASSERT_EQ(columns_before<2>(end) >> i & 1, accumulator_column(0, i) < end);
+      ASSERT_EQ(columns_before<1>(end) >> i & 1, 8 * i < end);
+    }
+  }
+}
+
 TEST(Fragments, FourLanesHoldEachChannelOnce) {
   for (const bool fp8 : {false, true}) {
     std::set<int> channels;

@@ -19,10 +19,12 @@ template <DType Format, int HeadDim>
 __global__ void __launch_bounds__(group_threads, 2) attend(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<Format, HeadDim>*>(memory);
-  for_each_task(params, 0, [&](const Task& task) {
+  const PendingPiece narrow = open_queue(params, 0);
+  const PendingPiece wide = open_queue(params, 1);
+  for_each_task(params, narrow, [&](const Task& task) {
     NarrowTile<Format, HeadDim>::compute(task, shared.narrow);
   });
-  for_each_task(params, 1,
+  for_each_task(params, wide,
                 [&](const Task& task) { WideTile<Format, HeadDim>::compute(task, shared.wide); });
 }
 
@@ -38,7 +40,7 @@ Kernel describe() {
       .shared_bytes = shared_bytes,
       .head_dim = HeadDim,
       .narrow =
-          narrow_cost<NarrowTile<Format, HeadDim>>({.rate = 26, .start = 3000, .partial = 60}),
+          narrow_cost<NarrowTile<Format, HeadDim>>({.rate = 26, .start = 3000, .partial = 200}),
       .wide = wide_cost<WideTile<Format, HeadDim>>({.rate = 1200, .start = 6000, .partial = 2000})};
 }
 

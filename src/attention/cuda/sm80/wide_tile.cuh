@@ -43,8 +43,10 @@ class WideTile {
     WideTile(task, shared).attend();
     sync_group();  // every warp's results are written
     const Delivery<head_dim, rows> delivery(task, task.params.wide);
-    delivery.put_all([&](int row, int channel) { return shared.results.at(row, channel); });
-    delivery.template finish<8, 3>();
+    delivery.template put_all<head_dim / 32>([&](int row, int channel) {
+      return shared.results.template at<head_dim / 32>(row, channel);
+    });
+    delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
     sync_group();  // the results are read, and the next task may overwrite them
   }
 
@@ -62,7 +64,7 @@ class WideTile {
   __device__ __forceinline__ void attend() {
     Stage* const ring = shared_.inputs.ring;
     for (int stage = 0; stage < stages - 1; ++stage) fetch(ring[stage]);
-    shared_.inputs.queries.load(task_);
+    shared_.inputs.queries.fill(task_, QueryRows<head_dim, rows>(task_));
     sync_group();  // the queries are written
     const auto row_of = [&](int r) { return this->row_of(r); };
     Rows softmax([&](int r) { return shared_.inputs.queries.scales[row_of(r)]; });
@@ -78,8 +80,7 @@ class WideTile {
         Scores scores = {};
         score(ring[stage], scores);
         if (key < unmasked.begin || key + key_step > unmasked.end) {
-          mask_scores(scores, task_, row_of,
-                      [&](int k) { return key + accumulator_column(lane_index(), k); });
+          mask_scores<2>(scores, task_, row_of, key + accumulator_column(lane_index(), 0));
         }
         softmax.weigh(scores);
         softmax.rescale();

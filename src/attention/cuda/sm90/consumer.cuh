@@ -28,11 +28,12 @@ class Consumer {
   }
 
  private:
+  static constexpr int head_dim = Tile::head_dim;
   static constexpr int key_step = Tile::key_step;
-  static constexpr DType math = math_type(Tile::format);
+  static constexpr DType math = Tile::Values::used;
   using Scores = float[2][key_step / 4];
   using Weights = Fragment[key_step / 16];
-  using Rows = Softmax<2, Tile::head_dim / 4, 0b00011>;
+  using Rows = Softmax<2, head_dim / 4, 0b00011>;
 
   __device__ __forceinline__ void attend(const Task& task, Rows& softmax) {
     const KeyRange keys = task.piece.keys;
@@ -40,25 +41,24 @@ class Consumer {
     Scores scores;
     Weights weights;
     const auto weigh = [&](int key) {
-      release(shared_.key_ring, keys_);
+      release(shared_.key_barriers, keys_);
       if (key < unmasked.begin || key + key_step > unmasked.end) {
-        mask_scores(scores, task, row_of,
-                    [&](int k) { return key + accumulator_column(lane_index(), k); });
+        mask_scores<2>(scores, task, row_of, key + accumulator_column(lane_index(), 0));
       }
       softmax.weigh(scores);
     };
 
-    await(shared_.key_ring, keys_);
+    await(shared_.key_barriers, keys_);
     await_turn(index_);
     start_scores(scores);
     pass_turn(index_);
     await_products<0>(scores);
     weigh(keys.begin);
     pack(scores, weights);
+    await(shared_.value_barriers, values_);
 
     for (int key = keys.begin + key_step; key < keys.end; key += key_step) {
-      await(shared_.key_ring, keys_);
-      await(shared_.value_ring, values_);
+      await(shared_.key_barriers, keys_);
       await_turn(index_);
       start_scores(scores);
       start_sums(weights, softmax);
@@ -66,16 +66,17 @@ class Consumer {
       await_products<1>(scores);
       weigh(key);
       pin(scores);
+      // A loop here also keeps the assembler from waiting for the sums before the weights are made.
+      await(shared_.value_barriers, values_.next());
       await_products<0>(softmax.sums);
-      release(shared_.value_ring, values_);
+      release(shared_.value_barriers, values_);
       softmax.rescale();
       pack(scores, weights);
     }
 
-    await(shared_.value_ring, values_);
     start_sums(weights, softmax);
     await_products<0>(softmax.sums);
-    release(shared_.value_ring, values_);
+    release(shared_.value_barriers, values_);
   }
 
   __device__ __forceinline__ static int row_of(int r) {
@@ -91,41 +92,29 @@ class Consumer {
   __device__ __forceinline__ static void release(RingBarriers<Stages>& ring,
                                                  Cursor<Stages>& cursor) {
     ring.free[cursor.stage].arrive();
-    cursor.advance();
+    cursor = cursor.next();
   }
 
   __device__ __forceinline__ void load_queries(const Task& task) {
+    const QueryRows<head_dim, consumer_rows> queries(task);
     sync_group();  // every warp is done with the previous task's
-    shared_.queries[index_].load(task);
+    shared_.queries[index_].fill(task, queries);
     publish_to_tensor_cores();
     sync_group();  // they are written
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores) const {
-    const auto& queries = shared_.queries[index_];
+    using Keys = typename Tile::Keys;
+    const Operand<typename Tile::Queries::Layout> queries(shared_.queries[index_].rows);
+    const Operand<typename Keys::Layout> keys(shared_.keys.stage(keys_.stage));
     begin_products();
-    if constexpr (!Tile::fp8) {
-      add_scores<false>(queries.rows, scores);
-    } else if constexpr (Tile::query_terms == 1) {
-      add_scores<false>(queries.terms[0], scores);
-    } else {
-      // FP8 products are summed in fewer bits than FP32, so the small term goes first.
-      add_scores<false>(queries.terms[1], scores);
-      add_scores<true>(queries.terms[0], scores);
+    multiply_shared<Keys::used, false>(queries.columns_from(0), keys.columns_from(0), scores);
+#pragma unroll
+    for (int byte = 32; byte < head_dim * size_of(Keys::used); byte += 32) {
+      multiply_shared<Keys::used, true>(queries.columns_from(byte), keys.columns_from(byte),
+                                        scores);
     }
     commit_products();
-  }
-
-  template <bool Add>
-  __device__ __forceinline__ void add_scores(const std::byte* query_tile, Scores& scores) const {
-    const Operand<typename Tile::Queries::Layout> queries(query_tile);
-    const Operand<typename Tile::StoredLayout> keys(shared_.keys[keys_.stage]);
-    multiply_shared<Tile::format, Add>(queries.columns_from(0), keys.columns_from(0), scores);
-#pragma unroll
-    for (int byte = 32; byte < Tile::head_dim * size_of(Tile::format); byte += 32) {
-      multiply_shared<Tile::format, true>(queries.columns_from(byte), keys.columns_from(byte),
-                                          scores);
-    }
   }
 
   __device__ __forceinline__ static void pack(const Scores& scores, Weights& weights) {
@@ -138,15 +127,15 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_sums(const Weights& weights, Rows& softmax) const {
-    using Layout = typename Tile::ValueLayout;
-    const std::byte* tile = shared_.values[values_.stage];
+    using Layout = typename Tile::Values::Layout;
+    const std::byte* tile = shared_.values.stage(values_.stage);
     pin(softmax.sums);
     begin_products();
 #pragma unroll
     for (int key = 0; key < key_step; key += 16) {
       multiply_registers<math, 0>(weights[key / 16], Operand<Layout>(tile).rows_from(key),
                                   softmax.sums);
-      if constexpr (Tile::head_dim > 128) {
+      if constexpr (head_dim > 128) {
         const Operand<Layout> upper(tile + 2 * Layout::panel_bytes);
         multiply_registers<math, 32>(weights[key / 16], upper.rows_from(key), softmax.sums);
       }
@@ -154,34 +143,41 @@ class Consumer {
     commit_products();
   }
 
-  /// Neighbouring lanes trade pairs of channels, so that each can store four in a row.
   __device__ __forceinline__ void deliver(const Task& task, Rows& softmax) const {
-    const Delivery<Tile::head_dim, consumer_rows, consumers> delivery(task, task.params.wide,
-                                                                      index_);
+    const Delivery<head_dim, consumer_rows, consumers> delivery(task, task.params.wide, index_);
     const float scale = task.params.cache.v_scale.at(task.kv_head);
-    const bool odd = lane_index() % 2 == 1;
+    const int lane = lane_index() % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float log_sum = softmax.finish(r, scale);
+      State<head_dim / 16> state;
+      state.log_sum = softmax.finish(r, scale);
 #pragma unroll
-      for (int channel = 0; channel < Tile::head_dim; channel += 16) {
-        const float* low = &softmax.sums[r][2 * Tile::eight_of(channel)];
-        const float* high = &softmax.sums[r][2 * Tile::eight_of(channel + 8)];
-        const float first = __shfl_xor_sync(all_lanes, odd ? low[0] : high[0], 1);
-        const float second = __shfl_xor_sync(all_lanes, odd ? low[1] : high[1], 1);
-        const float4 mean =
-            odd ? float4{first, second, high[0], high[1]} : float4{low[0], low[1], first, second};
-        delivery.put(row_of(r), channel + (odd ? 8 : 0) + lane_index() % 4 / 2 * 4,
-                     {mean, log_sum});
-      }
+      for (int i = 0; i < head_dim / 16; ++i) state.means[i] = four_channels(softmax.sums[r], i);
+      delivery.put(row_of(r), Tile::Values::widens ? 4 * lane : lane % 2 * 8 + lane / 2 * 4, state);
     }
-    delivery.template finish<8, 3>();
+    delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
+  }
+
+  /// Four consecutive channels of a row's i-th 16. The producer has arranged that for FP8; else
+  /// neighbouring lanes trade a pair.
+  __device__ __forceinline__ static float4 four_channels(const float (&sums)[head_dim / 4], int i) {
+    if constexpr (Tile::Values::widens) {
+      const float* low = &sums[2 * i];
+      const float* high = &sums[2 * i + head_dim / 8];
+      return {low[0], low[1], high[0], high[1]};
+    } else {
+      const float* own = &sums[4 * i];
+      const bool odd = lane_index() % 2 == 1;
+      const float first = __shfl_xor_sync(all_lanes, odd ? own[0] : own[2], 1);
+      const float second = __shfl_xor_sync(all_lanes, odd ? own[1] : own[3], 1);
+      return odd ? float4{first, second, own[2], own[3]} : float4{own[0], own[1], first, second};
+    }
   }
 
   typename Tile::Shared& shared_;
   const int index_;
-  Cursor<Tile::key_stages> keys_;
-  Cursor<Tile::value_stages> values_;
+  Cursor<Tile::Keys::stages> keys_;
+  Cursor<Tile::Values::stages> values_;
 };
 
 }  // namespace octavo::attention::cuda::sm90

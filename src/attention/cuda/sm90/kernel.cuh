@@ -11,9 +11,7 @@
 namespace octavo::attention::cuda::sm90 {
 
 constexpr int groups = 1 + consumers;
-constexpr int producer_registers = 88;
-constexpr int consumer_registers = 208;
-static_assert(producer_registers + consumers * consumer_registers <= groups * 168);
+constexpr int registers_at_launch = 168;
 
 template <class Narrow, class Wide>
 union Shared {
@@ -27,44 +25,43 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   extern __shared__ __align__(1024) std::byte aligned_memory[];
   auto& shared = *reinterpret_cast<Shared<Narrow, Wide>*>(aligned_memory);
   const int group = group_index();
-  constexpr int wide_queue = groups;
 
   // The plan was copied before the previous kernel began, so it can be read while that one ends.
   release_next_kernel();
-  prefetch_to_l1(params.pieces + queue_head(group));
-  prefetch_to_l1(&params.pieces[queue_head(group)].partial);
-  const bool has_wide = params.pieces[queue_head(wide_queue)].rows > 0;
+  const PendingPiece narrow = open_queue(params, group);
+  const PendingPiece wide = open_queue(params, groups);
   await_previous_kernel();
 
-  for_each_task(params, group,
+  for_each_task(params, narrow,
                 [&](const Task& task) { Narrow::compute(task, shared.narrow[group]); });
-  if (!has_wide) return;
+  if (wide.get().rows == 0) return;
 
   __syncthreads();  // every warpgroup has left the narrow tiles' memory
   if (threadIdx.x == 0) {
-    shared.wide.key_ring.initialise();
-    shared.wide.value_ring.initialise();
+    shared.wide.key_barriers.initialise();
+    shared.wide.value_barriers.initialise();
   }
   __syncthreads();  // the barriers exist
 
+  constexpr int consumer_registers = Wide::head_dim <= 128 ? 208 : 216;
   if (group == 0) {
-    shrink_registers<producer_registers>();
+    shrink_registers<groups * registers_at_launch - consumers * consumer_registers>();
     Producer<Wide> producer(shared.wide);
-    for_each_task(params, wide_queue, [&](const Task& task) { producer.feed(task); });
+    for_each_task(params, wide, [&](const Task& task) { producer.feed(task); });
     producer.drain();
   } else {
     grow_registers<consumer_registers>();
     Consumer<Wide> consumer(shared.wide, group - 1);
-    for_each_task(params, wide_queue, [&](const Task& task) { consumer.compute(task); });
+    for_each_task(params, wide, [&](const Task& task) { consumer.compute(task); });
   }
 }
 
 template <DType Format, int HeadDim, Math Mode>
 Kernel describe() {
   using Narrow = NarrowTile<Format, HeadDim>;
-  using Wide = WideTile<Format, HeadDim, Mode == Math::fast ? 1 : 2>;
+  using Wide = WideTile<Format, HeadDim, Mode>;
   static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
-  constexpr float wide_rate = Mode == Math::fast ? 6000 : 5000;
+  constexpr float wide_rate = Mode == Math::fast ? 5800 : 5000;
   return {.family = "wgmma",
           .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
           .threads = groups * group_threads,
@@ -72,8 +69,8 @@ Kernel describe() {
           .head_dim = HeadDim,
           .math = Mode,
           .starts_early = true,
-          .narrow = narrow_cost<Narrow>({.rate = 18, .start = 3000, .partial = 60}),
-          .wide = wide_cost<Wide>({.rate = wide_rate, .start = 3000, .partial = 2500})};
+          .narrow = narrow_cost<Narrow>({.rate = 18, .start = 3000, .partial = 500}),
+          .wide = wide_cost<Wide>({.rate = wide_rate, .start = 3800, .partial = 4500})};
 }
 
 template <DType Format, Math Mode>

@@ -4,6 +4,7 @@
 
 #include "attention/cuda/queries.cuh"
 #include "attention/cuda/sm90/ptx.cuh"
+#include "octavo/attention.h"
 
 namespace octavo::attention::cuda::sm90 {
 
@@ -29,81 +30,73 @@ struct Cursor {
   int stage = 0;
   int lap = 0;  ///< its parity
 
-  __device__ __forceinline__ void advance() {
-    const bool wraps = stage + 1 == Stages;
-    stage = wraps ? 0 : stage + 1;
-    lap ^= wraps ? 1 : 0;
+  __device__ __forceinline__ Cursor next() const {
+    return stage + 1 == Stages ? Cursor{0, lap ^ 1} : Cursor{stage + 1, lap};
   }
 };
 
-/// Queries for products over FP8 keys, which then need no widening. Each is the sum of `Terms` e4m3
-/// numbers, and two of them hold all eight bits of a BF16 number.
-template <int HeadDim, int Terms>
+/// Queries rounded to e4m3, for products over keys that then need no widening.
+template <int HeadDim>
 struct Fp8QueryTile {
   using Layout = TileLayout<consumer_rows, HeadDim>;
 
-  alignas(128) std::byte terms[Terms][Layout::bytes];  ///< the largest first
+  alignas(128) std::byte rows[Layout::bytes];
   float scales[consumer_rows];
 
-  __device__ __forceinline__ void load(const Task& task) {
-    read_queries<HeadDim>(task, scales, [&](int row, int index, Octet octet) {
-      const float factor = normalise_row<7, HeadDim / Octet::size>(octet);
-#pragma unroll
-      for (std::byte* term : terms) {
-        *reinterpret_cast<uint2*>(term + Layout::offset(row, index / 2) + index % 2 * 8) = {
-            take_term(&octet[0]), take_term(&octet[4])};
-      }
-      return factor;
+  __device__ __forceinline__ void fill(const Task& task,
+                                       const QueryRows<HeadDim, consumer_rows>& queries) {
+    const auto round = [](std::uint32_t low, std::uint32_t high) {
+      return __nv_fp8x4_e4m3(bits_as<__half2>(low), bits_as<__half2>(high)).__x;
+    };
+    queries.template convert<DType::f16, 7>(task, 1, scales, [&](int row, int unit, uint4 words) {
+      *reinterpret_cast<uint2*>(rows + Layout::offset(row, unit / 2) + unit % 2 * 8) = {
+          round(words.x, words.y), round(words.z, words.w)};
     });
-  }
-
- private:
-  /// Rounds four values to e4m3, and leaves in them what that lost.
-  __device__ __forceinline__ static std::uint32_t take_term(float* values) {
-    const __nv_fp8x4_e4m3 codes(make_float4(values[0], values[1], values[2], values[3]));
-    const auto taken = static_cast<float4>(codes);
-    values[0] -= taken.x;
-    values[1] -= taken.y;
-    values[2] -= taken.z;
-    values[3] -= taken.w;
-    return codes.__x;
   }
 };
 
+/// Tiles of K or of V, on their way from a cache of `Stored` to products in `Used`.
+template <DType Stored, DType Used, int Keys, int HeadDim, int Stages>
+struct Ring {
+  static constexpr DType stored = Stored;
+  static constexpr DType used = Used;
+  static constexpr bool widens = Stored != Used;
+  static constexpr int stages = Stages;
+  using StoredLayout = TileLayout<Keys, HeadDim * size_of(Stored)>;
+  using Layout = TileLayout<Keys, HeadDim * size_of(Used)>;
+
+  /// Past the stages lies the landing, where a tile waits to be widened.
+  alignas(1024) std::byte memory[Stages * Layout::bytes + (widens ? StoredLayout::bytes : 0)];
+
+  __device__ __forceinline__ std::byte* stage(int index) { return memory + index * Layout::bytes; }
+  __device__ __forceinline__ std::byte* landing() { return stage(Stages); }
+};
+
 /// The shapes and the shared memory of a wide tile.
-template <DType Format, int HeadDim, int QueryTerms>
+template <DType Format, int HeadDim, Math Mode>
 struct WideTile {
-  static constexpr DType format = Format;
-  static constexpr bool fp8 = size_of(Format) == 1;
+  static_assert(Mode == Math::exact || Format == DType::e4m3);
+  static constexpr bool fast = Mode == Math::fast;
   static constexpr int head_dim = HeadDim;
-  static constexpr int query_terms = QueryTerms;
   static constexpr int rows = consumers * consumer_rows;
   static constexpr int key_step = HeadDim <= 128 ? 128 : 64;
-  static constexpr int key_stages = fp8 || HeadDim <= 128 ? 3 : 2;
-  static constexpr int value_stages = fp8 ? 2 : key_stages;
+  static constexpr int stages = HeadDim <= 128 || fast ? 3 : 2;
 
-  using StoredLayout = TileLayout<key_step, HeadDim * size_of(Format)>;
-  using ValueLayout = TileLayout<key_step, HeadDim * 2>;
-  using Queries = std::conditional_t<fp8, Fp8QueryTile<HeadDim, QueryTerms>,
-                                     QueryTile<Format, HeadDim, consumer_rows>>;
+  using Keys = Ring<Format, fast ? Format : math_type(Format), key_step, HeadDim,
+                    size_of(Format) == 1 && !fast ? 2 : stages>;
+  using Values = Ring<Format, math_type(Format), key_step, HeadDim, stages>;
+  using Queries = std::conditional_t<fast, Fp8QueryTile<HeadDim>,
+                                     QueryTile<Format, HeadDim, consumer_rows, HeadDim / 16>>;
 
   struct alignas(1024) AlignedQueries : Queries {};
 
   struct Shared {
-    alignas(1024) std::byte keys[key_stages][StoredLayout::bytes];
-    alignas(1024) std::byte values[value_stages][ValueLayout::bytes];
-    /// FP8 values wait here to be widened.
-    alignas(16) std::byte landing[2][fp8 ? StoredLayout::bytes : 16];
-    RingBarriers<key_stages> key_ring;
-    RingBarriers<value_stages> value_ring;
+    Keys keys;
+    Values values;
     AlignedQueries queries[consumers];
+    RingBarriers<Keys::stages> key_barriers;
+    RingBarriers<Values::stages> value_barriers;
   };
-
-  /// Widening sends a unit's two halves to the two halves of the row, which keeps its stores clear
-  /// of each other's banks. This is the eight of a row of V in which a channel then stands.
-  __host__ __device__ static constexpr int eight_of(int channel) {
-    return fp8 ? channel / 16 + channel / 8 % 2 * (HeadDim / 16) : channel / 8;
-  }
 };
 
 }  // namespace octavo::attention::cuda::sm90

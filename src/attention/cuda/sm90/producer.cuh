@@ -5,39 +5,116 @@
 
 namespace octavo::attention::cuda::sm90 {
 
-/// The warpgroup that feeds wide tiles: it copies K and V from their pages, and widens FP8 values
-/// once for both consumers. It hands over a step's tiles after it has asked for the next step's, so
-/// copies are always in flight, from one task into the next too.
+/// One warp's part in filling a ring. A step's tile is handed over when the next step's is asked
+/// for, so copies are always in flight, from one task into the next too.
+template <class Ring, class Reader>
+class Feeder {
+ public:
+  __device__ __forceinline__ Feeder(Ring& ring, RingBarriers<Ring::stages>& barriers, int first_row)
+      : ring_(ring), barriers_(barriers), first_row_(first_row) {}
+
+  /// Hands over the previous tile, if `behind`, and calls `copy(pass, address)` for the next.
+  template <class Copy>
+  __device__ __forceinline__ void step(bool behind, Copy copy) {
+    wait_for_copies<1>();  // the one group in between is the other ring's
+    if (behind && !Ring::widens) hand_over();
+    barriers_.free[cursor_.stage].wait(cursor_.lap ^ 1);
+    if constexpr (Ring::widens) {
+      widen_landing(copy);  // on the first step it holds nothing, and the stage is written again
+    } else {
+#pragma unroll
+      for (int pass = 0; pass < Reader::passes; ++pass)
+        copy(pass, shared_address(ring_.stage(cursor_.stage)));
+    }
+    commit_copies();
+    if (behind && Ring::widens) hand_over();
+  }
+
+ private:
+  using Stored = typename Ring::StoredLayout;
+  using Layout = typename Ring::Layout;
+
+  __device__ __forceinline__ void hand_over() {
+    publish_to_tensor_cores();
+    barriers_.full[cursor_.stage].arrive();
+    cursor_ = cursor_.next();
+  }
+
+  /// Each thread widens what it copied itself, so it need not wait for the others, and can refill
+  /// each place as soon as it has read it.
+  template <class Copy>
+  __device__ __forceinline__ void widen_landing(Copy copy) const {
+    constexpr int batch = 4;
+    const std::byte* landed = ring_.landing() + first_row_ * Stored::pitch;
+    const int unit = Reader::unit_of(lane_);
+#pragma unroll
+    for (int first = 0; first < Reader::passes; first += batch) {
+      uint4 codes[batch];
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        codes[i] = *reinterpret_cast<const uint4*>(
+            landed + Stored::offset(Reader::row_of(lane_, first + i), unit));
+      }
+#pragma unroll
+      for (int i = 0; i < batch; ++i) copy(first + i, shared_address(ring_.landing()));
+#pragma unroll
+      for (int i = 0; i < batch; ++i)
+        store_widened(Reader::row_of(lane_, first + i), unit, codes[i]);
+    }
+  }
+
+  /// Of every four channels, two go to each half of the row. The stores then miss each other's
+  /// banks, and for V all four end up in one consumer's thread.
+  __device__ __forceinline__ void store_widened(int row, int unit, uint4 codes) const {
+    constexpr auto pairs = widen<Ring::stored, Pairing::adjacent>;
+    const uint2 a = pairs(codes.x), b = pairs(codes.y), c = pairs(codes.z), d = pairs(codes.w);
+    std::byte* rows = ring_.stage(cursor_.stage) + first_row_ * Layout::pitch;
+    *reinterpret_cast<uint4*>(rows + Layout::offset(row, unit)) = {a.x, b.x, c.x, d.x};
+    *reinterpret_cast<uint4*>(rows + Layout::offset(row, unit + Stored::units)) = {a.y, b.y, c.y,
+                                                                                   d.y};
+  }
+
+  Ring& ring_;
+  RingBarriers<Ring::stages>& barriers_;
+  const int first_row_;
+  const unsigned lane_ = held_lane_index();
+  Cursor<Ring::stages> cursor_;  ///< the stage that is handed over next
+};
+
+/// The warpgroup that feeds wide tiles: it copies K and V from their pages, and widens FP8 once for
+/// both consumers.
 template <class Tile>
 class Producer {
  public:
-  __device__ __forceinline__ explicit Producer(typename Tile::Shared& shared) : shared_(shared) {}
+  __device__ __forceinline__ explicit Producer(typename Tile::Shared& shared)
+      : keys_(shared.keys, shared.key_barriers, first_row_),
+        values_(shared.values, shared.value_barriers, first_row_) {}
 
   __device__ __forceinline__ void feed(const Task& task) {
+    const Pages& cache = task.params.cache;
     Reader pages(task, first_row_, Tile::key_step);
     prefetch_queries(task);
     for (int key = task.piece.keys.begin; key < task.piece.keys.end; key += Tile::key_step) {
       pages.advance();
-      fetch_keys(pages, task.params.cache.k);
-      if (behind_) hand_over_keys<2>();
-      fetch_values(pages, task.params.cache.v);
-      if (behind_) hand_over_values<2>();
+      keys_.step(behind_, [&](int pass, SharedAddress tile) {
+        pages.copy_pass(pass, cache.k, tile, first_row_);
+      });
+      values_.step(behind_, [&](int pass, SharedAddress tile) {
+        pages.copy_pass(pass, cache.v, tile, first_row_);
+      });
       behind_ = true;
     }
   }
 
   /// Hands over the last step.
   __device__ __forceinline__ void drain() {
-    if (!behind_) return;
-    hand_over_keys<1>();
-    hand_over_values<0>();
+    keys_.step(behind_, [](int, SharedAddress) {});
+    values_.step(behind_, [](int, SharedAddress) {});
   }
 
  private:
   static constexpr int warp_keys = Tile::key_step / group_warps;
-  using Stored = typename Tile::StoredLayout;
-  using Widened = typename Tile::ValueLayout;
-  using Reader = PageReader<Stored, warp_keys, Reuse::likely>;
+  using Reader = PageReader<typename Tile::Keys::StoredLayout, warp_keys, Reuse::likely>;
 
   /// The consumers are still at the previous task, so they will find these in L2.
   __device__ __forceinline__ static void prefetch_queries(const Task& task) {
@@ -50,77 +127,10 @@ class Producer {
     }
   }
 
-  __device__ __forceinline__ void fetch_keys(const Reader& pages, const std::byte* source) {
-    shared_.key_ring.free[fetched_keys_.stage].wait(fetched_keys_.lap ^ 1);
-    pages.copy(source, shared_address(shared_.keys[fetched_keys_.stage]), first_row_);
-    commit_copies();
-    fetched_keys_.advance();
-  }
-
-  __device__ __forceinline__ void fetch_values(const Reader& pages, const std::byte* source) {
-    const int stage = fetched_values_.stage;
-    if constexpr (Tile::fp8) {
-      static_assert(Tile::value_stages == 2, "the landing has as many stages as the ring");
-      pages.copy(source, shared_address(shared_.landing[stage]), first_row_);
-    } else {
-      shared_.value_ring.free[stage].wait(fetched_values_.lap ^ 1);
-      pages.copy(source, shared_address(shared_.values[stage]), first_row_);
-    }
-    commit_copies();
-    fetched_values_.advance();
-  }
-
-  /// `Later` groups of copies have been started since the one that is handed over.
-  template <int Later>
-  __device__ __forceinline__ void hand_over_keys() {
-    wait_for_copies<Later>();
-    publish_to_tensor_cores();
-    shared_.key_ring.full[ready_keys_.stage].arrive();
-    ready_keys_.advance();
-  }
-
-  template <int Later>
-  __device__ __forceinline__ void hand_over_values() {
-    const int stage = ready_values_.stage;
-    wait_for_copies<Later>();
-    if constexpr (Tile::fp8) {
-      shared_.value_ring.free[stage].wait(ready_values_.lap ^ 1);
-      widen_values(shared_.landing[stage] + first_row_ * Stored::pitch,
-                   shared_.values[stage] + first_row_ * Widened::pitch);
-    }
-    publish_to_tensor_cores();
-    shared_.value_ring.full[stage].arrive();
-    ready_values_.advance();
-  }
-
-  /// Each thread widens what it copied itself, so it need not wait for the others.
-  __device__ __forceinline__ static void widen_values(const std::byte* source, std::byte* target) {
-    uint4 codes[warp_keys * Stored::units / warp_size];
-    int pass = 0;
-    Reader::for_each_unit([&](int row, int unit) {
-      codes[pass++] = *reinterpret_cast<const uint4*>(source + Stored::offset(row, unit));
-    });
-    pass = 0;
-    Reader::for_each_unit([&](int row, int unit) {
-      const auto store = [&](int place, std::uint32_t first, std::uint32_t second) {
-        const uint2 low = widen<Tile::format, Pairing::adjacent>(first);
-        const uint2 high = widen<Tile::format, Pairing::adjacent>(second);
-        *reinterpret_cast<uint4*>(target + Widened::offset(row, place)) = {low.x, low.y, high.x,
-                                                                           high.y};
-      };
-      const uint4 words = codes[pass++];
-      store(unit, words.x, words.y);
-      store(unit + Stored::units, words.z, words.w);
-    });
-  }
-
-  typename Tile::Shared& shared_;
   const int first_row_ = warp_index() * warp_keys;  ///< of this warp's part of each step
-  bool behind_ = false;                             ///< a step is fetched and not yet handed over
-  Cursor<Tile::key_stages> fetched_keys_;
-  Cursor<Tile::key_stages> ready_keys_;
-  Cursor<Tile::value_stages> fetched_values_;
-  Cursor<Tile::value_stages> ready_values_;
+  Feeder<typename Tile::Keys, Reader> keys_;
+  Feeder<typename Tile::Values, Reader> values_;
+  bool behind_ = false;  ///< a step is fetched and not yet handed over
 };
 
 }  // namespace octavo::attention::cuda::sm90

@@ -16,9 +16,11 @@ class PhaseBarrier {
   /// For the whole warp.
   __device__ __forceinline__ void arrive() {
     __syncwarp();
-    if (lane_index() == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-    }
+    asm volatile(
+        "{ .reg .pred chosen;\n"
+        "  elect.sync _|chosen, 0xffffffff;\n"
+        "  @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address())
+        : "memory");
   }
 
   /// Waits for the end of the latest phase with this parity. Phase -1 ended at initialisation.

@@ -97,15 +97,13 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
   }
 // clang-format on
 
-/// result (+)= A × Bᵀ over 32 bytes of each row. B is of `Format`; so is A, or e4m3 beside any FP8.
+/// result (+)= A × Bᵀ over 32 bytes of each row, in e4m3, BF16 or FP16.
 template <DType Format, bool Add, int Columns>
 __device__ __forceinline__ void multiply_shared(std::uint64_t a, std::uint64_t b,
                                                 float (&result)[2][Columns]) {
   static_assert(Columns == 16 || Columns == 32);
   if constexpr (Format == DType::e4m3) {
     OCTAVO_FROM_SHARED("k32.f32.e4m3.e4m3", "")
-  } else if constexpr (Format == DType::e5m2) {
-    OCTAVO_FROM_SHARED("k32.f32.e4m3.e5m2", "")
   } else if constexpr (Format == DType::bf16) {
     OCTAVO_FROM_SHARED("k16.f32.bf16.bf16", ", 0, 0")
   } else {
