@@ -44,6 +44,8 @@ Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
       ops_(ops::make_ops(config.device, model.dtype, *stream_)) {
   // Whatever can be refused without the weights is refused before they load. A cache of one page
   // shows whether attention takes this shape, and how much workspace it needs.
+  require(!config.device.is_cuda() || model.head_dim % 16 == 0, "engine: head_dim is ",
+          model.head_dim, ", but on a GPU it must be a multiple of 16; use the CPU");
   const model::Shard shard(model, communicator_.rank(), communicator_.size());
   const MemoryBudget budget(config, driver_->memory());
   budget.check_weights(model::survey_weights(model, shard, checkpoint));

@@ -37,6 +37,7 @@ class CublasLt {
     DType output;
     std::uint32_t alignment;  ///< of all three pointers, in bytes
 
+    // NOLINTNEXTLINE(modernize-use-nullptr): it misreads the comparison with 0 that this implies
     friend auto operator<=>(const Problem&, const Problem&) = default;
   };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // Launchers for the decoder's own kernels, on the current device. See `Ops` for what each does.
-// There is at least one row, and widths are multiples of eight.
+// There is at least one row, widths are multiples of 8, and head sizes of 16.
 
 #include <cuda_runtime_api.h>
 

@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "attention/cuda/cache_write.cuh"
-#include "core/check.h"
 #include "ops/cuda/block.cuh"
 #include "ops/cuda/kernels.h"
 
@@ -117,8 +116,6 @@ const float* optional_floats(const TensorView& view) { return view ? view.as<flo
 
 void rope_and_append(const RopeAndAppend& args, cudaStream_t stream) {
   const Pages cache = Pages::of("ops.rope", args.cache);
-  require(cache.head_dim % 16 == 0, "ops.rope: head_dim is ", cache.head_dim,
-          ", but on a GPU it must be a multiple of 16; use the CPU");
   const int heads = static_cast<int>(args.qkv.shape[1] / cache.head_dim);
   const RopeParams params{
       .qkv = args.qkv.data,
