@@ -7,7 +7,7 @@ from typing import Any
 from octavo import _core
 from octavo._checkpoint.config import ModelConfig, read_config
 from octavo._checkpoint.files import ModelFiles, locate
-from octavo._checkpoint.key_bias import warn_of_large_key_bias
+from octavo._checkpoint.key_bias import layers_with_large_key_bias
 from octavo._checkpoint.weights import StoredTensor, map_weights
 from octavo._checks import INT32_MAX
 from octavo._core import engine as native
@@ -64,9 +64,11 @@ def load_model(options: EngineOptions) -> Model:
     dtype = _choose_dtype(options, config, weights or {})
     aliases = {"auto": dtype, "fp8": "fp8_e4m3"}
     cache_dtype = aliases.get(options.kv_cache_dtype, options.kv_cache_dtype)
+    is_at_risk = config.qkv_bias and cache_dtype != dtype
+    spared = layers_with_large_key_bias(weights or {}, config.num_layers) if is_at_risk else []
     engine_config = native.EngineConfig(
         device=device,
-        cache_dtypes=[cache_dtype] * config.num_layers,
+        cache_dtypes=[dtype if i in spared else cache_dtype for i in range(config.num_layers)],
         max_model_len=max_model_len,
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_num_seqs=options.max_num_seqs,
@@ -87,8 +89,14 @@ def load_model(options: EngineOptions) -> Model:
         recommended_sampling=sampling,
     )
     _announce(model, options, config)
-    if weights and config.qkv_bias and cache_dtype.startswith("fp8"):
-        warn_of_large_key_bias(weights, config.num_layers)
+    if spared:
+        _log.warning(
+            "layers whose K bias is too large for FP8 keep a %s cache (%s), "
+            "which leaves %.0f%% of the tokens that FP8 alone would hold",
+            dtype,
+            ", ".join(map(str, spared)),
+            100 * config.num_layers / (config.num_layers + len(spared)),
+        )
     return model
 
 

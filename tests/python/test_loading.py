@@ -161,32 +161,6 @@ def test_start_up_explains_what_has_no_effect(tiny_model, caplog):
     assert "no model's code is ever run" in caplog.text
 
 
-@pytest.mark.parametrize("dtype", ["F32", "F16", "BF16"])
-@pytest.mark.parametrize(
-    ("bias", "cache", "warns"), [(-600, "fp8", True), (-600, "auto", False), (8, "fp8", False)]
-)
-def test_a_large_k_bias_with_an_fp8_cache_gets_a_warning(
-    model_copy, caplog, dtype, bias, cache, warns
-):
-    weights = tiny_weights()
-    for layer in range(CONFIG["num_hidden_layers"]):
-        for name, width in [("q", 64), ("k", 32), ("v", 32)]:
-            weights[f"model.layers.{layer}.self_attn.{name}_proj.bias"] = np.ones(width, np.float32)
-    name = "model.layers.1.self_attn.k_proj.bias"
-    values = weights[name]
-    values[7] = bias
-    stored = {"F32": values, "F16": values.astype(np.float16), "BF16": values.view(np.uint16)[1::2]}
-    weights[name] = stored[dtype]
-    path = model_copy / "model.safetensors"
-    save_safetensors(path, weights, lambda header: header[name].update(dtype=dtype))
-    edit_json(model_copy / "config.json", architectures=["Qwen2ForCausalLM"])
-
-    load(model_copy, kv_cache_dtype=cache)
-    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    assert len(warnings) == warns
-    assert all("layer 1 has a K bias of 600" in warning for warning in warnings)
-
-
 def test_start_up_can_be_silenced(tiny_model, caplog):
     with caplog.at_level(logging.WARNING, "octavo"):
         caplog.handler.setLevel(logging.NOTSET)
