@@ -85,7 +85,7 @@ void make_engine_config(EngineConfig* self, const std::string& device,
                         std::optional<int> max_num_batched_tokens, int max_num_seqs,
                         bool enable_chunked_prefill, bool enable_prefix_caching, int page_size,
                         std::optional<int> num_pages, double gpu_memory_utilization,
-                        std::vector<std::pair<float, float>> kv_scales) {
+                        std::vector<std::pair<float, float>> kv_scales, bool fast_math) {
   require(device == "cpu" || device == "cuda", "engine: device is '", device, "'; use cpu or cuda");
   if (kv_scales.empty()) kv_scales.assign(cache_dtypes.size(), {1.0F, 1.0F});
   require(kv_scales.size() == cache_dtypes.size(), "engine: there are ", kv_scales.size(),
@@ -95,16 +95,18 @@ void make_engine_config(EngineConfig* self, const std::string& device,
     const auto [k_scale, v_scale] = kv_scales[layer];
     formats[layer] = {parse_dtype(cache_dtypes[layer]), k_scale, v_scale};
   }
-  new (self) EngineConfig{.device = device == "cuda" ? Device::cuda() : Device::cpu(),
-                          .cache_formats = std::move(formats),
-                          .max_model_len = max_model_len,
-                          .max_num_batched_tokens = max_num_batched_tokens,
-                          .max_num_seqs = max_num_seqs,
-                          .enable_chunked_prefill = enable_chunked_prefill,
-                          .enable_prefix_caching = enable_prefix_caching,
-                          .page_size = page_size,
-                          .num_pages = num_pages,
-                          .gpu_memory_utilization = gpu_memory_utilization};
+  new (self)
+      EngineConfig{.device = device == "cuda" ? Device::cuda() : Device::cpu(),
+                   .cache_formats = std::move(formats),
+                   .max_model_len = max_model_len,
+                   .max_num_batched_tokens = max_num_batched_tokens,
+                   .max_num_seqs = max_num_seqs,
+                   .enable_chunked_prefill = enable_chunked_prefill,
+                   .enable_prefix_caching = enable_prefix_caching,
+                   .page_size = page_size,
+                   .num_pages = num_pages,
+                   .gpu_memory_utilization = gpu_memory_utilization,
+                   .attention_math = fast_math ? attention::Math::fast : attention::Math::exact};
 }
 
 void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_t seed,
@@ -169,7 +171,7 @@ void bind_inputs(nb::module_& module) {
            "max_num_seqs"_a = config.max_num_seqs, "enable_chunked_prefill"_a = true,
            "enable_prefix_caching"_a = true, "page_size"_a = config.page_size,
            "num_pages"_a = nb::none(), "gpu_memory_utilization"_a = config.gpu_memory_utilization,
-           "kv_scales"_a = nb::tuple());
+           "kv_scales"_a = nb::tuple(), "fast_math"_a = false);
 
   nb::class_<Submission>(module, "Request")
       .def("__init__", make_submission, nb::kw_only(), "id"_a, "prompt"_a, "seed"_a,

@@ -30,7 +30,8 @@ class LLM:
 
     - the model: `revision`, `dtype`, `load_format`, `hf_overrides`, `skip_tokenizer_init`,
       `max_model_len`, `trust_remote_code`, `quantization`;
-    - the device: `device`, `gpu_memory_utilization`, `enforce_eager`, `tensor_parallel_size`;
+    - the device: `device`, `gpu_memory_utilization`, `enforce_eager`, `tensor_parallel_size`,
+      `attention_math`;
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`;
     - the steps: `max_num_batched_tokens`, `max_num_seqs`, `enable_chunked_prefill`, `seed`.
     """

@@ -77,6 +77,7 @@ def load_model(options: EngineOptions) -> Model:
         page_size=options.block_size,
         num_pages=options.num_gpu_blocks_override,
         gpu_memory_utilization=options.gpu_memory_utilization,
+        fast_math=options.attention_math == "fast",
     )
     model = Model(
         engine=native.Engine(_native_config(config, dtype), engine_config, weights),
@@ -160,6 +161,8 @@ def _announce(model: Model, options: EngineOptions, config: ModelConfig) -> None
     _log.info("cache: %s", model.describe_cache())
     if info.token_capacity < model.max_model_len:
         _log.info("the cache is smaller than max_model_len (%d), and caps it", model.max_model_len)
+    if options.attention_math == "fast" and "fast" not in info.kernels:
+        _log.info("attention is exact: fast math needs a Hopper GPU and an e4m3 cache")
     if options.enforce_eager is False:
         _log.info("enforce_eager=False allows CUDA graphs, but this version captures none")
     if options.trust_remote_code:

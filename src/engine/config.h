@@ -22,6 +22,7 @@ struct EngineConfig {
   std::optional<int> num_pages = {};  ///< as many as memory allows, if unset
   /// The share of a GPU's total memory, or of the host's available memory, to use at most.
   double gpu_memory_utilization = 0.9;
+  attention::Math attention_math = attention::Math::exact;
   PrefixHash prefix_hash = hash_page;
 
   /// The most tokens in a step: `max_num_batched_tokens`, or a default that suits the device.

@@ -29,6 +29,7 @@ model::CacheOptions cache_options(const EngineConfig& config, int num_pages) {
   return {.formats = config.cache_formats,
           .num_pages = num_pages,
           .page_size = config.page_size,
+          .math = config.attention_math,
           .limits = {.max_requests = config.max_running(),
                      .max_query_tokens = config.token_budget(),
                      .max_page_ids = static_cast<int>(page_ids)}};

@@ -1,6 +1,7 @@
 #include "model/cache.h"
 
 #include <map>
+#include <set>
 #include <utility>
 
 namespace octavo::model {
@@ -22,6 +23,7 @@ Cache::Cache(const ModelConfig& config, const Shard& shard, const CacheOptions& 
     if (is_new) {
       plans_.emplace_back(view.spec(), attention::Options{.num_heads = shard.heads.count,
                                                           .window = window,
+                                                          .math = options.math,
                                                           .limits = options.limits});
     }
     layers_.push_back({pages, view, plan->second});
@@ -34,6 +36,15 @@ void Cache::plan(const attention::Batch& batch, Stream stream) {
 
 void Cache::attend(int layer, const TensorView& q, const TensorView& out, Stream stream) {
   plans_[layers_[layer].plan].run(q, layers_[layer].view, out, {.allow_padding = true}, stream);
+}
+
+std::string Cache::kernels() const {
+  std::set<std::string> names;
+  std::string text;
+  for (const attention::Attention& plan : plans_) {
+    if (names.insert(plan.kernels()).second) text += (text.empty() ? "" : ", ") + plan.kernels();
+  }
+  return text;
 }
 
 std::size_t Cache::bytes() const {

@@ -21,6 +21,7 @@ struct CacheOptions {
   std::vector<CacheFormat> formats = {};  ///< [layers]
   std::int64_t num_pages = 0;
   int page_size = 0;
+  attention::Math math = attention::Math::exact;
   attention::Limits limits = {};
 };
 
@@ -40,7 +41,8 @@ class Cache {
   /// Of the pages of all layers.
   std::size_t bytes() const;
   std::size_t workspace_bytes() const;
-  std::string kernels() const { return plans_.front().kernels(); }
+  /// Layers of different formats may run different kernels; each is named once.
+  std::string kernels() const;
 
  private:
   struct Layer {

@@ -4,7 +4,13 @@ import pytest
 
 import octavo
 from octavo._cli import main
-from octavo.bench._attention_workloads import BUILT_IN, Requests, Workload, read_workloads
+from octavo.bench._attention_workloads import (
+    BUILT_IN,
+    Requests,
+    Workload,
+    draw_workloads,
+    read_workloads,
+)
 
 SMALL = {"name": "small", "heads": [4, 2], "requests": [[3, 1, 70], [1, 20, 45]]}
 
@@ -21,6 +27,13 @@ def write(tmp_path):
 
 def bench(*arguments):
     return main(["bench", "attention", *map(str, arguments)])
+
+
+def test_a_sweep_is_seeded_varied_and_valid():
+    workloads = draw_workloads(30)
+    assert workloads[:9] == draw_workloads(9)
+    assert {w.heads // w.kv_heads for w in workloads} >= {1, 5, 7, 8}
+    assert all(1 <= r.query_tokens <= r.kv_tokens for w in workloads for r in w.requests)
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("fp8_e5m2", 1), ("bfloat16", 2)])

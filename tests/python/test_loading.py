@@ -161,6 +161,14 @@ def test_start_up_explains_what_has_no_effect(tiny_model, caplog):
     assert "no model's code is ever run" in caplog.text
 
 
+def test_start_up_says_whether_fast_math_runs(tiny_model, device, caplog):
+    llm = load(tiny_model, device=device, kv_cache_dtype="fp8", attention_math="fast")
+    on_hopper = "wgmma" in caplog.text
+    assert ("with fast math" in caplog.text) == on_hopper
+    assert ("attention is exact" in caplog.text) != on_hopper
+    assert complete(llm, ids(range(40)), max_tokens=3, ignore_eos=True).finish_reason == "length"
+
+
 def test_start_up_can_be_silenced(tiny_model, caplog):
     with caplog.at_level(logging.WARNING, "octavo"):
         caplog.handler.setLevel(logging.NOTSET)

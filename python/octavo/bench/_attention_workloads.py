@@ -1,6 +1,8 @@
-"""The batches that `octavo bench attention` times: the built-in ones, and those in a file."""
+"""The batches that `octavo bench attention` times: built in, drawn at random, or from a file."""
 
 import json
+import math
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +68,33 @@ BUILT_IN = (
     Workload("mixed-rag", (_decodes(32, 8 * _K), _chunk(2016, 8 * _K))),
     Workload("mixed-long", (_decodes(64, 16 * _K), _chunk(1024, 16 * _K))),
 )
+
+
+def draw_workloads(count: int) -> tuple[Workload, ...]:
+    """Decodes, chunks and mixes of both in turn, over head counts that real models have."""
+    draw = random.Random(0)
+    shapes = ((32, 8), (64, 8), (40, 8), (28, 4), (8, 1), (24, 8), (32, 32), (14, 2))
+
+    def size(least: int, most: int) -> int:
+        return round(least * math.pow(most / least, draw.random()))
+
+    def decodes() -> list[Requests]:
+        tokens = draw.choice((1, 1, 1, 3))
+        lengths = (size(300, 30_000) for _ in range(3))
+        return [Requests(math.ceil(size(15_000, 80_000) / n), tokens, n) for n in lengths]
+
+    def chunks() -> list[Requests]:
+        lengths = (size(100, 3000) for _ in range(draw.randint(1, 3)))
+        return [_chunk(n, n + size(500, 16_000)) for n in lengths]
+
+    kinds = (("decodes", [decodes]), ("chunks", [chunks]), ("mixed", [decodes, chunks]))
+    workloads = []
+    for number in range(count):
+        kind, parts = kinds[number % len(kinds)]
+        heads, kv_heads = draw.choice(shapes)
+        requests = tuple(row for part in parts for row in part())
+        workloads.append(Workload(f"{number}-{kind}-{heads}/{kv_heads}", requests, heads, kv_heads))
+    return tuple(workloads)
 
 
 def read_workloads(path: Path) -> tuple[Workload, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 from octavo import __version__
 from octavo._core import bench as native
 from octavo._device import choose_device
-from octavo.bench._attention_workloads import BUILT_IN, Workload, read_workloads
+from octavo.bench._attention_workloads import BUILT_IN, Workload, draw_workloads, read_workloads
 
 __all__ = ["add_arguments", "run"]
 
@@ -26,7 +26,9 @@ runs   caches x replays"""
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--workloads", type=Path, metavar="FILE", help="JSON workloads, instead of the built-in")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--workloads", type=Path, metavar="FILE", help="JSON workloads, not the built-in")
+    instead("--sweep", type=_size, metavar="N", help="N seeded random workloads, not the built-in")
     add("--json", type=Path, metavar="OUT", help="also write the results to this file")
     add("--only", nargs="+", metavar="NAME", help="workloads to run; 'decode-*' is a pattern")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if a workload's output is not finite, and 0 otherwise."""
-    workloads = _select(read_workloads(args.workloads) if args.workloads else BUILT_IN, args.only)
+    workloads = _select(_workloads(args), args.only)
     cuda = choose_device(args.device) == "cuda"
     report: dict[str, Any] = {
         "version": _REPORT_VERSION,
@@ -72,6 +74,12 @@ def _size(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 2**20:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2^20")
     return int(text)
+
+
+def _workloads(args: argparse.Namespace) -> Sequence[Workload]:
+    if args.sweep:
+        return draw_workloads(args.sweep)
+    return read_workloads(args.workloads) if args.workloads else BUILT_IN
 
 
 def _select(workloads: Sequence[Workload], patterns: list[str] | None) -> Sequence[Workload]:
