@@ -7,7 +7,9 @@ from typing import Any
 from octavo import _core
 from octavo._checkpoint.config import ModelConfig, read_config
 from octavo._checkpoint.files import ModelFiles, locate
+from octavo._checkpoint.key_bias import layers_with_large_key_bias
 from octavo._checkpoint.weights import StoredTensor, map_weights
+from octavo._checks import INT32_MAX
 from octavo._core import engine as native
 from octavo._device import choose_device
 from octavo._options import EngineOptions
@@ -62,9 +64,11 @@ def load_model(options: EngineOptions) -> Model:
     dtype = _choose_dtype(options, config, weights or {})
     aliases = {"auto": dtype, "fp8": "fp8_e4m3"}
     cache_dtype = aliases.get(options.kv_cache_dtype, options.kv_cache_dtype)
+    is_at_risk = config.qkv_bias and cache_dtype != dtype
+    spared = layers_with_large_key_bias(weights or {}, config.num_layers) if is_at_risk else []
     engine_config = native.EngineConfig(
         device=device,
-        cache_dtypes=[cache_dtype] * config.num_layers,
+        cache_dtypes=[dtype if i in spared else cache_dtype for i in range(config.num_layers)],
         max_model_len=max_model_len,
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_num_seqs=options.max_num_seqs,
@@ -73,6 +77,7 @@ def load_model(options: EngineOptions) -> Model:
         page_size=options.block_size,
         num_pages=options.num_gpu_blocks_override,
         gpu_memory_utilization=options.gpu_memory_utilization,
+        fast_math=options.attention_math == "fast",
     )
     model = Model(
         engine=native.Engine(_native_config(config, dtype), engine_config, weights),
@@ -85,11 +90,19 @@ def load_model(options: EngineOptions) -> Model:
         recommended_sampling=sampling,
     )
     _announce(model, options, config)
+    if spared:
+        _log.warning(
+            "layers whose K bias is too large for FP8 keep a %s cache (%s), "
+            "which leaves %.0f%% of the tokens that FP8 alone would hold",
+            dtype,
+            ", ".join(map(str, spared)),
+            100 * config.num_layers / (config.num_layers + len(spared)),
+        )
     return model
 
 
 def _max_model_len(options: EngineOptions, config: ModelConfig) -> int:
-    limit = config.rope.max_positions
+    limit = min(config.rope.max_positions, INT32_MAX)
     if options.max_model_len is not None and options.max_model_len > limit:
         raise ValueError(
             f"max_model_len is {options.max_model_len}, but the model has {limit} positions; "
@@ -148,6 +161,8 @@ def _announce(model: Model, options: EngineOptions, config: ModelConfig) -> None
     _log.info("cache: %s", model.describe_cache())
     if info.token_capacity < model.max_model_len:
         _log.info("the cache is smaller than max_model_len (%d), and caps it", model.max_model_len)
+    if options.attention_math == "fast" and "fast" not in info.kernels:
+        _log.info("attention is exact: fast math needs a Hopper GPU and an e4m3 cache")
     if options.enforce_eager is False:
         _log.info("enforce_eager=False allows CUDA graphs, but this version captures none")
     if options.trust_remote_code:

@@ -15,9 +15,9 @@ from checkpoints import (
     tiny_weights,
     write_json,
 )
-from running import complete, ids, load, one_line_error, run_python
+from running import complete, ids, load, one_line_error, run_python, wait_until_idle
 
-from octavo import _core, _device
+from octavo import SamplingParams, _core, _device
 
 NORM = "model.norm.weight"
 
@@ -161,6 +161,14 @@ def test_start_up_explains_what_has_no_effect(tiny_model, caplog):
     assert "no model's code is ever run" in caplog.text
 
 
+def test_start_up_says_whether_fast_math_runs(tiny_model, device, caplog):
+    llm = load(tiny_model, device=device, kv_cache_dtype="fp8", attention_math="fast")
+    on_hopper = "wgmma" in caplog.text
+    assert ("with fast math" in caplog.text) == on_hopper
+    assert ("attention is exact" in caplog.text) != on_hopper
+    assert complete(llm, ids(range(40)), max_tokens=3, ignore_eos=True).finish_reason == "length"
+
+
 def test_start_up_can_be_silenced(tiny_model, caplog):
     with caplog.at_level(logging.WARNING, "octavo"):
         caplog.handler.setLevel(logging.NOTSET)
@@ -174,6 +182,16 @@ def test_float32_runs_as_bfloat16(tiny_model, model_copy, caplog):
     edit_json(model_copy / "config.json", torch_dtype=None)
     assert answer(load(model_copy)) == answer(load(tiny_model, dtype="bfloat16"))
     assert "float32: it runs as bfloat16" in caplog.text
+
+
+def test_old_prefixes_do_not_fill_the_hosts_memory(tiny_model):
+    mib_pages = {"hidden_size": 16, "head_dim": 256, "num_hidden_layers": 32}
+    options = {"load_format": "dummy", "num_gpu_blocks_override": None, "max_num_seqs": 2}
+    llm = load(tiny_model, hf_overrides=mib_pages, **options)
+    prompts = [ids([token] * 16) for token in range(300)]
+    llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+    wait_until_idle(llm)
+    assert 256 <= llm._model.engine.stats().cached_pages <= 256 + 2
 
 
 @pytest.mark.parametrize("fp8", ["fp8", "fp8_e4m3", "fp8_e5m2"])
@@ -227,6 +245,11 @@ def test_too_little_memory(tiny_model, device, options):
 def test_options_are_refused_by_name(tiny_model, option):
     with one_line_error(ValueError, *option):
         load(tiny_model, **option)
+
+
+def test_more_positions_than_an_int_holds(tiny_model):
+    with one_line_error(ValueError, "max_model_len"):
+        load(tiny_model, hf_overrides={"rope_scaling": {"type": "linear", "factor": 1e9}})
 
 
 def test_unknown_options(tiny_model):
