@@ -67,8 +67,7 @@ class ChatTemplate:
     @classmethod
     def check(cls, source: str) -> None:
         """Raises ValueError if `source` is not a template."""
-        if not source.strip():
-            raise ValueError("the chat template is empty")
+        ChatOptions(template=source)
         try:
             cls({}, {})._environment.get_template(source)
         except jinja2.TemplateSyntaxError as error:
