@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -9,10 +8,6 @@ import pytest
 from octavo import _core
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-# A machine that only runs the GPU tests from a checkout may lack the server's libraries.
-if not all(map(importlib.util.find_spec, ("aiohttp", "msgspec", "prometheus_client", "uvloop"))):
-    collect_ignore_glob = ["test_server_*.py", "test_bench_serve.py"]
 
 
 def pytest_configure(config):

@@ -7,8 +7,14 @@ import re
 import threading
 import time
 
-from prometheus_client.parser import text_string_to_metric_families
+import pytest
 from running import start_python
+
+# A machine that only runs the GPU tests from a checkout may lack these. Any other run then fails
+# in test_cli.py, so that it cannot pass without the server's tests.
+for library in ("aiohttp", "msgspec", "uvloop"):
+    pytest.importorskip(library)
+prometheus = pytest.importorskip("prometheus_client.parser")
 
 PATIENCE = 120
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -86,7 +92,7 @@ class Server:
     def metrics(self):
         """By name, without the prefix, summed over labels."""
         values = {}
-        for family in text_string_to_metric_families(self.fetch("/metrics")[1].decode()):
+        for family in prometheus.text_string_to_metric_families(self.fetch("/metrics")[1].decode()):
             for sample in family.samples:
                 name = sample.name.removeprefix("vllm:")
                 values[name] = values.get(name, 0) + sample.value

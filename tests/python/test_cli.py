@@ -99,6 +99,13 @@ def test_help_and_version():
     assert command()[0] == command("bench")[0] == command("serve")[0] == 2
 
 
+def test_the_servers_libraries_are_installed():
+    """Without them, its own tests are skipped."""
+    for words in (["serve"], ["bench", "serve"]):
+        status, out, err = command(*words, "--help")
+        assert status == 0 and "--api-key" in out, err
+
+
 def test_sizes():
     assert list(map(count, ["512", "32k", "32K", "1.5k", "1M"])) == [512, 32000, 32768, 1500, 2**20]
     for text in ["", "-1", "1.5", "k", "1g"]:
