@@ -1,18 +1,28 @@
 """`octavo`, with faults that a test switches on by making a file in the folder given first.
 
 `fail` closes the engine under the server.
-`tokenising` appears when a long text reaches the tokenizer, which then waits for `go-on`.
+`hold` keeps the engine's events back while it exists.
+`tokenising-*` appears when a long text reaches the tokenizer, and `scoring-*` when many
+log-probabilities are to be written out. That work then waits for `go-on`.
 """
 
 import dataclasses
 import sys
+import threading
 import time
 from pathlib import Path
 
 from octavo._cli import main, serve
 from octavo._model import load_model
+from octavo._server.protocol import logprobs
 
 SWITCHES = Path(sys.argv[1])
+
+
+def stall(name):
+    (SWITCHES / f"{name}-{threading.get_ident()}").touch()
+    while not (SWITCHES / "go-on").exists():
+        time.sleep(0.01)
 
 
 class FaultyEngine:
@@ -25,6 +35,8 @@ class FaultyEngine:
     def poll(self, timeout):
         if (SWITCHES / "fail").exists():
             self._engine.close()
+        while (SWITCHES / "hold").exists():
+            time.sleep(0.01)
         return self._engine.poll(timeout)
 
 
@@ -34,14 +46,19 @@ def load_faulty_model(options):
 
     def encode_slowly(texts, **options):
         if len(texts[0]) > 100_000:
-            (SWITCHES / "tokenising").touch()
-            while not (SWITCHES / "go-on").exists():
-                time.sleep(0.01)
+            stall("tokenising")
         return encode(texts, **options)
 
     model.tokenizer.encode = encode_slowly
     return dataclasses.replace(model, engine=FaultyEngine(model.engine))
 
 
+def score_slowly(names, token_ids, *rest, score=logprobs.chat_logprobs):
+    if len(token_ids) > 300:
+        stall("scoring")
+    return score(names, token_ids, *rest)
+
+
+logprobs.chat_logprobs = score_slowly
 serve.load_model = load_faulty_model
 sys.exit(main(sys.argv[2:]))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from running import run_python
-from serving import COMPLETIONS, ENDLESS, PATIENCE, ROOMY, events, serve, wait_for
+from serving import CHAT, COMPLETIONS, ENDLESS, HELLO, PATIENCE, ROOMY, events, serve, wait_for
 
 FAULTY = Path(__file__).with_name("faulty_server.py")
 
@@ -83,11 +83,30 @@ def test_a_hung_step_ends_the_process(tiny_model):
 
 def test_tokenising_a_long_prompt_pauses_nobody(tiny_model, tmp_path):
     with serve(tiny_model, program=(FAULTY, tmp_path)) as server:
-        long = server.start(COMPLETIONS, {"prompt": " the" * 100_000})
-        wait_for((tmp_path / "tokenising").exists)
-        assert server.ask(COMPLETIONS, {"prompt": "the", "stream": True})
+        pair = [server.start(COMPLETIONS, {"prompt": " the" * 100_000}) for _ in range(2)]
+        wait_for(lambda: len([*tmp_path.glob("tokenising-*")]) == 2)
+        for echo in (False, True):
+            assert server.ask(COMPLETIONS, {"prompt": "the", "stream": True, "echo": echo})
         (tmp_path / "go-on").touch()
-        assert "max_model_len" in json.load(long.getresponse())["error"]["message"]
+        for long in pair:
+            assert "max_model_len" in json.load(long.getresponse())["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_writing_out_a_backlog_of_logprobs_pauses_nobody(tiny_model, tmp_path, stream):
+    body = {"messages": HELLO, "logprobs": True, "max_tokens": 1000, "ignore_eos": True}
+    (tmp_path / "hold").touch()
+    with serve(tiny_model, *ROOMY, program=(FAULTY, tmp_path)) as server:
+        behind = server.start(CHAT, body | {"stream": stream})
+        wait_for(lambda: server.metrics()["prefix_cache_queries_total"])
+        server.wait_for_load(0, 0)
+        (tmp_path / "hold").unlink()
+        wait_for(lambda: any(tmp_path.glob("scoring-*")))
+        assert server.ask(COMPLETIONS, {"prompt": "the", "logprobs": 1})["choices"]
+        (tmp_path / "go-on").touch()
+        data = behind.getresponse().read()
+    (answer,) = events(data) if stream else [json.loads(data)]
+    assert len(answer["choices"][0]["logprobs"]["content"]) == 1000
 
 
 @pytest.mark.parametrize(

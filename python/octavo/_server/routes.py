@@ -52,6 +52,7 @@ class Routes:
         # Slow work stays off the event loop, and short requests do not queue behind long ones.
         self._short_work = ThreadPoolExecutor(1, "octavo-short")
         self._long_work = ThreadPoolExecutor(2, "octavo-long")
+        self._writing = ThreadPoolExecutor(2, "octavo-write")
         self._table: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/health": ("GET", self._health),
             "/version": ("GET", self._version),
@@ -162,8 +163,8 @@ class Routes:
         await job.progress()
         deltas, exchange.usage = choices.take_deltas(), choices.usage()
         render = partial(answer.whole, deltas, exchange.usage)
-        is_slow = order.params.logprobs is not None or order.params.prompt_logprobs is not None
-        await exchange.send(await _on(self._long_work, render) if is_slow else render())
+        is_slow = answer.is_slow(deltas)
+        await exchange.send(await _on(self._writing, render) if is_slow else render())
 
     async def _stream(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
         choices = Choices(order)
@@ -174,8 +175,8 @@ class Routes:
                 await job.progress()
                 is_over, deltas = not job.unfinished, choices.take_deltas()
                 usage = choices.usage() if answer.usage_in_every_event else None
-                if order.echo and any(delta.is_first for delta in deltas):
-                    events = await _on(self._long_work, partial(answer.events, deltas, usage))
+                if answer.is_slow(deltas):
+                    events = await _on(self._writing, partial(answer.events, deltas, usage))
                 else:
                     events = answer.events(deltas, usage)
                 await exchange.write(events)

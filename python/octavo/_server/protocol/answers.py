@@ -16,6 +16,7 @@ from octavo._text.tokenizer import Pieces, Tokenizer
 
 _Json = dict[str, Any]
 _DONE = b"data: [DONE]\n\n"
+_FEW_SCORED_TOKENS = 256
 
 
 class Answer(abc.ABC):
@@ -42,6 +43,16 @@ class Answer(abc.ABC):
         else:
             self._names = tokenizer.pieces(skip_special_tokens=False)
             self._shown = tokenizer.pieces(skip_special_tokens=order.params.skip_special_tokens)
+
+    def is_slow(self, deltas: Sequence[Delta]) -> bool:
+        """Whether writing these out takes long enough to pause other streams."""
+        params = self._order.params
+        repeats_prompt = self._order.echo or params.prompt_logprobs is not None
+        if repeats_prompt and any(delta.is_first for delta in deltas):
+            return True
+        if params.logprobs is None:
+            return False
+        return sum(len(delta.token_ids) for delta in deltas) > _FEW_SCORED_TOKENS
 
     def whole(self, deltas: Sequence[Delta], usage: _Json) -> bytes:
         """Each delta holds the whole of its choice."""
