@@ -88,6 +88,40 @@ def test_chat_streamed_or_not(client, llm):
     assert [c.finish_reason for c in choices if c.finish_reason] == [expected.finish_reason]
 
 
+@pytest.mark.parametrize(
+    ("path", "asked"), [(COMPLETIONS, {"prompt": PROMPT}), (CHAT, {"messages": HELLO})]
+)
+def test_fields_that_ask_for_nothing_change_nothing(server, path, asked):
+    body = asked | {"n": 2, "seed": 3, "top_k": 40, "max_tokens": 8}
+    harmless = {
+        **{"user": "me", "store": True, "metadata": {"a": "b"}, "service_tier": "auto"},
+        **{"request_id": "harmless", "prediction": {"type": "content", "content": "a"}},
+        **{"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}},
+        **{"best_of": 2, "suffix": "", "echo": False, "length_penalty": 1.0, "priority": 0},
+        **{"spaces_between_special_tokens": True, "include_reasoning": True, "vllm_xargs": {}},
+        **{"logit_bias": {}, "stop": [], "stream_options": None, "guided_json": None},
+        **{"top_k": 40.0, "max_tokens": 8.0},
+    }
+    assert server.ask(path, body | harmless)["choices"] == server.ask(path, body)["choices"]
+
+
+def test_continuous_usage_counts_every_event(server):
+    options = {"include_usage": True, "continuous_usage_stats": True, "include_obfuscation": False}
+    body = {"prompt": PROMPT, "stream": True, "stream_options": options, "return_token_ids": True}
+    tokens = 0
+    for event in server.ask(COMPLETIONS, body | {"ignore_eos": True}):
+        tokens += sum(len(choice["token_ids"]) for choice in event["choices"])
+        assert event["usage"]["completion_tokens"] == tokens
+    assert tokens == 16
+
+
+def test_the_longest_prompts_that_lm_eval_sends_are_scored(server):
+    """It cuts them to one token less than its `max_length`."""
+    body = {"prompt": [[7] * 255, [8] * 255], "max_tokens": 1, "logprobs": 1, "echo": True}
+    choices = server.ask(COMPLETIONS, body | {"temperature": 0, "seed": 1234})["choices"]
+    assert [len(choice["logprobs"]["token_logprobs"]) for choice in choices] == [256, 256]
+
+
 def test_only_completions_stop_at_16_tokens(server):
     assert server.ask(CHAT, {"messages": HELLO, "ignore_eos": True})["usage"]["total_tokens"] == 256
     usage = server.ask(COMPLETIONS, {"prompt": PROMPT, "ignore_eos": True})["usage"]

@@ -19,7 +19,7 @@ _Stop = Annotated[str, Meta(max_length=1024)]
 _WITHOUT_EFFECT = frozenset(
     {
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
-        *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "prediction"),
     }
 )
 # Unsupported features, and the values with which clients leave them off.
@@ -37,7 +37,16 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "priority": (0,),
     "use_beam_search": (False,),
+    "early_stopping": (False,),
     "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
+    "include_reasoning": (True,),
+    "verbosity": ("medium",),
+    "documents": ([],),
+    "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
+    "kv_transfer_params": ({},),
+    "vllm_xargs": ({},),
 }
 
 
@@ -120,12 +129,14 @@ _B = TypeVar("_B", bound=Body)
 def read_body(data: bytes, kind: type[_B]) -> _B:
     """`null` stands for an unset field. A field that `kind` lacks must be one without effect."""
     fields = {name: value for name, value in _json_object(data).items() if value is not None}
+    if "best_of" in fields and fields["best_of"] == fields.get("n"):  # The best n of n are all.
+        del fields["best_of"]
     for name, value in fields.items():
         is_harmless = name in _WITHOUT_EFFECT or value in _SWITCHED_OFF.get(name, ())
         if name not in kind.__struct_fields__ and not is_harmless:
             raise ApiError(400, f"{name[:100]} is not supported; leave it out", name[:100])
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, strict=False)  # Like vLLM, it takes 40.0 for 40.
     except msgspec.ValidationError as error:
         culprit = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
         raise ApiError(400, str(error), culprit[1] if culprit else None) from None
