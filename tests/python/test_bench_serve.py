@@ -103,6 +103,17 @@ def test_sharegpt_files_as_people_save_them(tokenizer, tmp_path, encoding, layou
     assert list(itertools.islice(asks, 3)) == [Ask(TURNS[1][1], len(answer))] * 3
 
 
+def test_sharegpt_records_with_unknown_speakers_are_counted_aloud(tokenizer, tmp_path, caplog):
+    strangers = {"conversations": [{"from": who, "value": TURNS[1][1]} for who in ("a", "b")]}
+    path = tmp_path / "chats.json"
+    path.write_text(json.dumps([RECORD]))
+    expected = next(workloads.sharegpt(path, None, tokenizer, random.Random(0)))
+    assert not caplog.records
+    path.write_text(json.dumps([strangers, RECORD, strangers]))
+    assert next(workloads.sharegpt(path, None, tokenizer, random.Random(0))) == expected
+    assert 'chats.json: 2 records have no answered turn from "human" or "user"' in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "cause"), [("[{", "not JSON"), ('[{"messages": []}]', "record 1"), ("", "no question")]
 )
