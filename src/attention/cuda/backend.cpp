@@ -27,6 +27,7 @@ int resident_blocks(const Kernel& kernel, int device) {
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel.entry, kernel.threads,
                                                       kernel.shared_bytes),
         "attention: sizing the grid");
+  require<DeviceError>(blocks > 0, "attention: the kernel does not fit this GPU's multiprocessors");
   return std::min(blocks, 2) * attribute(cudaDevAttrMultiProcessorCount, device);
 }
 

@@ -92,7 +92,6 @@ struct NarrowTile {
           mask_scores<1>(scores, task_, row_of, key + lane_index() / 4);
         }
         softmax.weigh(scores);
-        softmax.rescale();
         await_oldest();
         accumulate(ring[stage], scores, softmax);
         fetch_values(ring[stage]);

@@ -46,7 +46,7 @@ template <int Rows, int Channels, int RowLanes>
 struct Softmax {
   /// Log2 of the largest weight after a move. High, so that FP16 keeps weights 2^-30 as large.
   static constexpr float fresh_peak = 8;
-  static constexpr float highest_peak = 15;
+  static constexpr int highest_peak = 15;
 
   float scales[Rows];
   float bases[Rows];
@@ -63,33 +63,48 @@ struct Softmax {
     }
   }
 
-  /// Turns products into weights. Call `rescale` before adding them to the sums.
+  /// Turns products into weights, in place.
   template <int Keys>
   __device__ __forceinline__ void weigh(float (&products)[Rows][Keys]) {
-    moved_ = false;
-    float peak = largest_of<Keys>(products[0]) * scales[0];
+    float peaks[Rows];
+    bool too_high = false;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      fades_[r] = 1;
-      if (__any_sync(all_lanes, peak - bases[r] > highest_peak)) move_base(r, peak);
-      // The next row's comparisons fill the gaps between this row's exponentials.
-      if (r + 1 < Rows) peak = largest_of<Keys>(products[r + 1]) * scales[r + 1];
-#pragma unroll
-      for (float& product : products[r]) {
-        product = fast_exp2(fmaf(product, scales[r], -bases[r]));
-        totals[r] += product;
-      }
+      peaks[r] = peak_of(products, r);
+      too_high |= peaks[r] - bases[r] > highest_peak;
     }
+    if (__any_sync(all_lanes, too_high)) {
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) move_base(r, peaks[r]);
+    }
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) totals[r] += exponentiate(products[r], r, products[r]);
   }
 
-  /// Brings the sums to the bases of the latest weights.
-  __device__ __forceinline__ void rescale() {
-    if (!moved_) return;
+  /// The same for a caller with registers to spare, which packs the weights in `keep(weights)`.
+  /// It seeks no peak: it bets that the bases hold, and starts again if the weights say otherwise.
+  template <int Keys, class Keep>
+  __device__ __forceinline__ void weigh_hopefully(const float (&products)[Rows][Keys], bool first,
+                                                  Keep keep) {
+    float added[Rows];
+#pragma unroll 1
+    for (bool moving = first;; moving = true) {
+      if (moving) {
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) {
+        for (int r = 0; r < Rows; ++r) move_base(r, peak_of(products, r));
+      }
+      float weights[Rows][Keys];
+      bool too_high = false;
 #pragma unroll
-      for (float& sum : sums[r]) sum *= fades_[r];
+      for (int r = 0; r < Rows; ++r) {
+        added[r] = exponentiate(products[r], r, weights[r]);
+        too_high |= added[r] > (1 << highest_peak);
+      }
+      keep(weights);
+      if (!__any_sync(all_lanes, too_high && !moving)) break;
     }
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) totals[r] += added[r];
   }
 
   /// Turns a row's sums into its weighted mean × `value_scale`, and returns its log2-sum-exp.
@@ -111,28 +126,40 @@ struct Softmax {
     return value;
   }
 
-  /// As a tree, since a chain of comparisons would wait for each one.
-  template <int Count, int First = 0, int Size>
-  __device__ __forceinline__ static float largest_of(const float (&values)[Size]) {
-    if constexpr (Count == 1) {
-      return values[First];
-    } else {
-      return fmaxf(largest_of<Count / 2, First>(values),
-                   largest_of<Count / 2, First + Count / 2>(values));
+  /// This thread's largest score in a row.
+  template <int Keys>
+  __device__ __forceinline__ float peak_of(const float (&products)[Rows][Keys], int r) const {
+    float even = products[r][0];
+    float odd = products[r][1];
+#pragma unroll
+    for (int k = 2; k < Keys; k += 2) {
+      even = fmaxf(even, products[r][k]);
+      odd = fmaxf(odd, products[r][k + 1]);
     }
+    return fmaxf(even, odd) * scales[r];
+  }
+
+  /// Returns the sum of the weights.
+  template <int Keys>
+  __device__ __forceinline__ float exponentiate(const float (&products)[Keys], int r,
+                                                float (&weights)[Keys]) const {
+#pragma unroll
+    for (int k = 0; k < Keys; ++k) weights[k] = fast_exp2(fmaf(products[k], scales[r], -bases[r]));
+    float total = weights[0];
+#pragma unroll
+    for (int k = 1; k < Keys; ++k) total += weights[k];
+    return total;
   }
 
   __device__ __forceinline__ void move_base(int r, float own_peak) {
     const float peak = across_row(own_peak, [](float a, float b) { return fmaxf(a, b); });
     const float base = fmaxf(bases[r], peak - fresh_peak);
-    fades_[r] = fast_exp2(bases[r] - base);
+    const float fade = fast_exp2(bases[r] - base);
     bases[r] = base;
-    totals[r] *= fades_[r];
-    moved_ = true;
+    totals[r] *= fade;
+#pragma unroll
+    for (float& sum : sums[r]) sum *= fade;
   }
-
-  bool moved_ = false;
-  float fades_[Rows] = {};  ///< what the last move did to old weights
 };
 
 }  // namespace octavo::attention::cuda

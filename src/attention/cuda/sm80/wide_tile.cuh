@@ -83,7 +83,6 @@ class WideTile {
           mask_scores<2>(scores, task_, row_of, key + accumulator_column(lane_index(), 0));
         }
         softmax.weigh(scores);
-        softmax.rescale();
         accumulate(ring[stage], scores, softmax);
       }
       spare = stage;

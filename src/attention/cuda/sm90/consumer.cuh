@@ -9,8 +9,8 @@ namespace octavo::attention::cuda::sm90 {
 
 /// A warpgroup that computes 64 rows of each wide tile.
 ///
-/// Softmax is hidden twice over. A step's weights are made while the tensor cores add up the
-/// previous step's values, and the two consumers take turns at starting their products.
+/// The two consumers take turns: while one has the tensor cores, for a step's sums and the next
+/// step's scores, the other makes its weights.
 template <class Tile>
 class Consumer {
  public:
@@ -40,40 +40,31 @@ class Consumer {
     const KeyRange unmasked = task.visible_to_all(0, consumer_rows);
     Scores scores;
     Weights weights;
-    const auto weigh = [&](int key) {
-      release(shared_.key_barriers, keys_);
-      if (key < unmasked.begin || key + key_step > unmasked.end) {
-        mask_scores<2>(scores, task, row_of, key + accumulator_column(lane_index(), 0));
-      }
-      softmax.weigh(scores);
-    };
 
     await(shared_.key_barriers, keys_);
     await_turn(index_);
     start_scores(scores);
     pass_turn(index_);
-    await_products<0>(scores);
-    weigh(keys.begin);
-    pack(scores, weights);
-    await(shared_.value_barriers, values_);
+    for (int key = keys.begin;;) {
+      await_products<0>(scores);
+      release(shared_.key_barriers, keys_);
+      if (key < unmasked.begin || key + key_step > unmasked.end) {
+        mask_scores<2>(scores, task, row_of, key + accumulator_column(lane_index(), 0));
+      }
+      softmax.weigh_hopefully(scores, key == keys.begin,
+                              [&](const Scores& made) { pack(made, weights); });
+      await(shared_.value_barriers, values_);
+      key += key_step;
+      if (key >= keys.end) break;
 
-    for (int key = keys.begin + key_step; key < keys.end; key += key_step) {
       await(shared_.key_barriers, keys_);
       await_turn(index_);
-      start_scores(scores);
       start_sums(weights, softmax);
+      start_scores(scores);
       pass_turn(index_);
-      await_products<1>(scores);
-      weigh(key);
-      pin(scores);
-      // A loop here also keeps the assembler from waiting for the sums before the weights are made.
-      await(shared_.value_barriers, values_.next());
-      await_products<0>(softmax.sums);
+      await_products<1>(softmax.sums);
       release(shared_.value_barriers, values_);
-      softmax.rescale();
-      pack(scores, weights);
     }
-
     start_sums(weights, softmax);
     await_products<0>(softmax.sums);
     release(shared_.value_barriers, values_);

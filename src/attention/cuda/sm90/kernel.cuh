@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   }
   __syncthreads();  // the barriers exist
 
-  constexpr int consumer_registers = Wide::head_dim <= 128 ? 208 : 216;
+  constexpr int consumer_registers = Wide::head_dim <= 128 ? 200 : 216;
   if (group == 0) {
     shrink_registers<groups * registers_at_launch - consumers * consumer_registers>();
     Producer<Wide> producer(shared.wide);

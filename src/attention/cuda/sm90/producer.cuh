@@ -17,22 +17,27 @@ class Feeder {
   template <class Copy>
   __device__ __forceinline__ void step(bool behind, Copy copy) {
     wait_for_copies<1>();  // the one group in between is the other ring's
-    if (behind && !Ring::widens) hand_over();
-    barriers_.free[cursor_.stage].wait(cursor_.lap ^ 1);
     if constexpr (Ring::widens) {
       widen_landing(copy);  // on the first step it holds nothing, and the stage is written again
+      commit_copies();
+      if (behind) hand_over();
     } else {
+      if (behind) hand_over();
+      await_free();
+      const SharedAddress tile = shared_address(ring_.stage(cursor_.stage));
 #pragma unroll
-      for (int pass = 0; pass < Reader::passes; ++pass)
-        copy(pass, shared_address(ring_.stage(cursor_.stage)));
+      for (int pass = 0; pass < Reader::passes; ++pass) copy(pass, tile);
+      commit_copies();
     }
-    commit_copies();
-    if (behind && Ring::widens) hand_over();
   }
 
  private:
   using Stored = typename Ring::StoredLayout;
   using Layout = typename Ring::Layout;
+
+  __device__ __forceinline__ void await_free() const {
+    barriers_.free[cursor_.stage].wait(cursor_.lap ^ 1);
+  }
 
   __device__ __forceinline__ void hand_over() {
     publish_to_tensor_cores();
@@ -44,7 +49,7 @@ class Feeder {
   /// each place as soon as it has read it.
   template <class Copy>
   __device__ __forceinline__ void widen_landing(Copy copy) const {
-    constexpr int batch = 4;
+    constexpr int batch = Stored::units <= 8 ? Reader::passes : 2;  // as registers allow
     const std::byte* landed = ring_.landing() + first_row_ * Stored::pitch;
     const int unit = Reader::unit_of(lane_);
 #pragma unroll
@@ -57,6 +62,7 @@ class Feeder {
       }
 #pragma unroll
       for (int i = 0; i < batch; ++i) copy(first + i, shared_address(ring_.landing()));
+      if (first == 0) await_free();
 #pragma unroll
       for (int i = 0; i < batch; ++i)
         store_widened(Reader::row_of(lane_, first + i), unit, codes[i]);
