@@ -103,8 +103,8 @@ class Attention {
   Plan plan(const Batch& batch, Stream stream = {});
 
   /// out = softmax(scale × q Kᵀ) V. `q` and `out` are [tokens, heads, head_dim], both BF16 or both
-  /// FP16 (or FP32, on the CPU). A row that sees no key gives 0 and an LSE of -inf. Never waits for
-  /// the device, and may be captured in a CUDA graph.
+  /// FP16 (or FP32, on the CPU); `q` may also be e4m3. A row that sees no key gives 0 and an LSE of
+  /// -inf. Never waits for the device, and may be captured in a CUDA graph.
   void run(const TensorView& q, const KvCache& cache, const TensorView& out,
            const RunOptions& options = {}, Stream stream = {});
 

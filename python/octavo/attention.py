@@ -181,8 +181,9 @@ class Attention:
         """Returns `out` = softmax(scale x q K^T) V. Never waits for a GPU, and can be captured.
 
         Args:
-            q: [tokens, heads, head_dim] in BF16 or FP16; on the CPU, FP32 too.
-            out: like `q`, and allocated by its library if absent. A row that sees no key gives 0.
+            q: [tokens, heads, head_dim] in BF16, FP16 or e4m3; on the CPU, FP32 too.
+            out: like `q`, but never FP8. If absent, `q`'s library allocates it, in BF16 for an FP8
+                `q`. A row that sees no key gives 0.
             lse: float32 [tokens, heads], to receive the natural log-sum-exp of each row's scores.
             softmax_scale: 1 / sqrt(head_dim) if absent.
             allow_padding: accepts rows past the plan's tokens, and neither reads nor writes them.
@@ -233,7 +234,9 @@ def _export(tensor: object) -> object:
 
 def _empty_like(q: Any) -> Any:
     if _is_torch(q):
-        return q.new_empty(q.shape)
+        torch = sys.modules["torch"]
+        fp8 = q.dtype == torch.float8_e4m3fn
+        return q.new_empty(q.shape, dtype=torch.bfloat16 if fp8 else q.dtype)
     if hasattr(q, "__array_namespace__"):
         return q.__array_namespace__().empty(q.shape, dtype=q.dtype, device=q.device)
     raise TypeError(f"attention.run: cannot make an output like a {type(q).__name__}; pass out")

@@ -94,7 +94,7 @@ class Planner {
                           .first_piece = model_.narrow_queues * teams,
                           .teams = teams,
                           .late = late,
-                          .delay = share.narrow_time};
+                          .delay = share.lead};
       summary.splits += cut_wide(wide, queues, model_.queues() + narrow.tiles);
     }
     for (int team = 0; team < teams; ++team) {
@@ -122,6 +122,7 @@ class Planner {
     int narrow_teams = 0;  ///< the last ones
     double narrow_time = 0;
     bool then_wide = false;  ///< whether those teams go on to wide tiles
+    double lead = 0;         ///< the wide work that each other team has done by then
   };
 
   /// A request's rows fill wide tiles; what is left over is narrow if it is few enough.
@@ -180,15 +181,18 @@ class Planner {
     double best_score = INFINITY;
     for (int n = 1; n <= teams; ++n) {
       const double time = std::max(narrow_work / n, memory_time);
-      const double apart = n < teams ? wide_work / (teams - n) : INFINITY;
-      const double shared = (wide_work + n * (time + switching)) / teams;
+      // Near memory's limit, every read queues, and wide tiles go at half their speed.
+      const double lost = time < 1.1 * memory_time ? time / 2 : 0;
+      const double alone = n < teams ? wide_work / (teams - n) : INFINITY;
+      const double apart = alone + std::min(alone, lost);
+      const double shared = (wide_work + (teams - n) * lost + n * (time + switching)) / teams;
       const bool then_wide = n == teams || shared > time + switching;
       const double wide_time = then_wide ? shared : apart;
       // Between equal ends, prefer slack on both sides: the costs are only estimates.
       const double score = std::max(time, wide_time) + 0.01 * (narrow_work / n + wide_time);
       if (score < best_score) {
         best_score = score;
-        best = {n, time, then_wide};
+        best = {n, time, then_wide, time - lost};
       }
     }
     return best;

@@ -41,13 +41,15 @@ void check_pages(std::size_t request, std::span<const std::int32_t> pages, std::
 
 /// Checks a [tokens, heads, head_dim] argument.
 void check_rows(const char* operation, const char* name, const TensorView& rows, int heads,
-                const CacheSpec& spec) {
+                const CacheSpec& spec, bool may_be_fp8 = false) {
   require(rows.rank == 3 && rows.shape[1] == heads && rows.shape[2] == spec.head_dim &&
               rows.device == spec.device,
           operation, ": ", name, " must be [tokens, ", heads, ", ", spec.head_dim, "] on ",
           spec.device, ", but it is ", rows);
-  require(rows.dtype == DType::bf16 || rows.dtype == DType::f16 || rows.dtype == DType::f32,
-          operation, ": ", name, " must be bfloat16, float16 or float32, but it is ", rows.dtype);
+  require(rows.dtype == DType::bf16 || rows.dtype == DType::f16 || rows.dtype == DType::f32 ||
+              (may_be_fp8 && rows.dtype == DType::e4m3),
+          operation, ": ", name, " must be ", may_be_fp8 ? "fp8_e4m3, " : "",
+          "bfloat16, float16 or float32, but it is ", rows.dtype);
   if (rows.shape[0] == 0) return;
   require(rows.data != nullptr, operation, ": ", name, " has no data");
   require(rows.strides[2] == 1, operation, ": the head_dim of ", name,
@@ -104,9 +106,10 @@ void validate_batch(const Batch& batch, const CacheSpec& spec, const Limits& lim
 void validate_call(const Call& call, const CacheSpec& spec, int num_heads) {
   const CacheSpec given = call.cache.spec();
   require(given == spec, "attention.run: the cache is ", given, ", but the plan is for ", spec);
-  check_rows("attention.run", "q", call.q, num_heads, spec);
+  check_rows("attention.run", "q", call.q, num_heads, spec, /*may_be_fp8=*/true);
   check_rows("attention.run", "out", call.out, num_heads, spec);
-  require(call.out.shape[0] == call.q.shape[0] && call.out.dtype == call.q.dtype,
+  require(call.out.shape[0] == call.q.shape[0] &&
+              (call.out.dtype == call.q.dtype || call.q.dtype == DType::e4m3),
           "attention.run: q is ", call.q, ", but out is ", call.out);
   require(std::isfinite(call.softmax_scale) && call.softmax_scale > 0,
           "attention.run: softmax_scale is ", call.softmax_scale,

@@ -125,6 +125,14 @@ def test_options_reach_the_kernels(device, mask):
     assert_near(out, scene.oracle(softmax_scale=0.2, **mask)[0])
 
 
+def test_fp8_queries_give_a_bfloat16_output(device):
+    scene = Scene(device)
+    scene.q = scene.q.to(torch.float8_e4m3fn)
+    out = scene.planned().run(scene.q, scene.cache)
+    assert out.dtype == torch.bfloat16
+    assert_near(out, scene.oracle()[0])
+
+
 def test_fast_math_is_named_where_it_changes_the_answer(device):
     scene = Scene(device)
     fast = scene.planned(math="fast")

@@ -128,15 +128,17 @@ class CudaBackend final : public Backend {
   }
 
   void run(const Call& call, Stream stream) override {
-    require(call.q.dtype != DType::f32,
-            "attention.run: q is float32, but a GPU takes bfloat16 or float16");
+    require(call.out.dtype != DType::f32,
+            "attention.run: ", call.q.dtype == DType::f32 ? "q" : "out",
+            " is float32, but a GPU takes bfloat16 or float16");
     require_aligned("attention.run", "q", call.q);
     require_aligned("attention.run", "out", call.out);
     Params params{.pieces = reinterpret_cast<const Piece*>(work_list_.device_data()),
                   .q = Rows::of(call.q),
                   .out = Rows::of(call.out),
                   .lse = call.lse ? Rows::of(call.lse) : Rows{},
-                  .dtype = call.q.dtype,
+                  .dtype = call.out.dtype,
+                  .fp8_queries = call.q.dtype == DType::e4m3,
                   .tokens = static_cast<int>(std::min<std::int64_t>(call.q.shape[0], INT32_MAX)),
                   .group = Divisor(model_.group),
                   .mask = model_.mask,

@@ -25,8 +25,6 @@ __device__ __forceinline__ void store_saturated(std::byte* target, DType dtype, 
   *reinterpret_cast<uint2*>(target) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
-enum class Half : std::uint8_t { k, v };
-
 /// Quantises eight channels of one token's key or value. A slot outside the pool is skipped.
 __device__ __forceinline__ void write_to_cache(const Pages& cache, Half half, std::int64_t slot,
                                                int kv_head, int channel, Octet octet) {
@@ -35,10 +33,11 @@ __device__ __forceinline__ void write_to_cache(const Pages& cache, Half half, st
 #pragma unroll
   for (float& value : octet.values) value /= scale;
   const int page_size = cache.page_size.value();
-  const std::int64_t offset = cache.offset(static_cast<std::uint32_t>(slot / page_size),
-                                           static_cast<std::uint32_t>(slot % page_size)) +
-                              kv_head * cache.head_stride + channel * cache.element_bytes;
-  store_saturated((half == Half::k ? cache.k : cache.v) + offset, cache.dtype, octet);
+  const std::uint64_t place = cache.place(static_cast<std::uint32_t>(slot / page_size),
+                                          static_cast<std::uint32_t>(slot % page_size));
+  const std::int64_t in_slot = kv_head * cache.head_stride + channel * cache.element_bytes;
+  store_saturated((half == Half::k ? cache.k : cache.v) + place * cache.grain + in_slot,
+                  cache.dtype, octet);
 }
 
 }  // namespace octavo::attention::cuda

@@ -30,6 +30,11 @@ struct TileLayout {
     const int twist = RowBytes == 64 ? (row >> 1) & 3 : row & 7;
     return (unit >> 3) * panel_bytes + row * pitch + ((unit & 7) ^ twist) * unit_bytes;
   }
+
+  /// The offset of `fixed_rows` below `row`. Where that is a constant, so is most of the sum.
+  OCTAVO_HOST_DEVICE static constexpr int offset_below(int fixed_rows, int row, int unit) {
+    return fixed_rows / 8 * 8 * pitch + offset(fixed_rows % 8 + row, unit);
+  }
 };
 
 /// In a product's result, a lane holds two neighbours of every eight columns. This is its i-th.

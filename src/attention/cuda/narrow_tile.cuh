@@ -116,16 +116,14 @@ struct NarrowTile {
     // K and V are separate groups of copies, so each is fetched again as soon as it has been read.
     __device__ __forceinline__ void fetch_keys(Stage& stage) {
       pages_.advance();
-      fetch(task_.params.cache.k, stage.keys);
+      fetch(Half::k, stage.keys);
     }
 
-    __device__ __forceinline__ void fetch_values(Stage& stage) {
-      fetch(task_.params.cache.v, stage.values);
-    }
+    __device__ __forceinline__ void fetch_values(Stage& stage) { fetch(Half::v, stage.values); }
 
-    __device__ __forceinline__ void fetch(const std::byte* source, std::byte* tile) {
+    __device__ __forceinline__ void fetch(Half half, std::byte* tile) {
       __syncwarp();  // every lane has read what is overwritten
-      pages_.copy(source, shared_address(tile));
+      pages_.copy(half, shared_address(tile));
       commit_copies();
     }
 

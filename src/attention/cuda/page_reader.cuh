@@ -29,15 +29,17 @@ class PageReader {
     return pass * (warp_size / Layout::units) + lane / Layout::units;
   }
   __device__ __forceinline__ static int unit_of(unsigned lane) { return lane % Layout::units; }
+  __device__ __forceinline__ static int offset_of(unsigned lane, int pass) {
+    return Layout::offset_below(row_of(0, pass), row_of(lane, 0), unit_of(lane));
+  }
 
   /// Moves to the next step's keys; the first call, to the first step's.
   __device__ __forceinline__ void advance() {
     const Pages& cache = task_.params.cache;
-    const std::int64_t offset =
-        cache.offset(page_, cache.page_size.remainder(key_)) + task_.kv_head * cache.head_stride;
+    const std::uint32_t place = cache.place(page_, cache.page_size.remainder(key_));
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
-      offsets_[pass] = __shfl_sync(all_lanes, offset, row_of(lane_, pass));
+      places_[pass] = __shfl_sync(all_lanes, place, row_of(lane_, pass));
     }
     const bool in_head = unit_of(lane_) * unit_bytes < cache.head_dim * cache.element_bytes;
     rows_left_ =
@@ -49,23 +51,29 @@ class PageReader {
 
   /// Starts to copy one pass of this step's rows of K or V into a tile, whose row `first_row` is
   /// the warp's first.
-  __device__ __forceinline__ void copy_pass(int pass, const std::byte* source, SharedAddress tile,
+  __device__ __forceinline__ void copy_pass(int pass, Half half, SharedAddress tile,
                                             int first_row) const {
-    const int row = row_of(lane_, pass);
-    const int unit = unit_of(lane_);
-    const int place = Keys % 8 == 0 ? first_row * Layout::pitch + Layout::offset(row, unit)
-                                    : Layout::offset(first_row + row, unit);
-    copy_async<Expected>(tile + place, source + unit * unit_bytes + offsets_[pass],
-                         row_of(0, pass) < rows_left_);
+    const int offset = Keys % 8 == 0
+                           ? first_row * Layout::pitch + offset_of(lane_, pass)
+                           : Layout::offset(first_row + row_of(lane_, pass), unit_of(lane_));
+    const std::byte* source = (half == Half::k ? keys_ : values_) +
+                              std::uint64_t{places_[pass]} * task_.params.cache.grain;
+    copy_async<Expected>(tile + offset, source, row_of(0, pass) < rows_left_);
   }
 
-  __device__ __forceinline__ void copy(const std::byte* source, SharedAddress tile,
-                                       int first_row = 0) const {
+  __device__ __forceinline__ void copy(Half half, SharedAddress tile, int first_row = 0) const {
 #pragma unroll
-    for (int pass = 0; pass < passes; ++pass) copy_pass(pass, source, tile, first_row);
+    for (int pass = 0; pass < passes; ++pass) copy_pass(pass, half, tile, first_row);
   }
 
  private:
+  /// This lane's unit of the task's head, in the first slot. Opaque, or it is added up every time.
+  __device__ __forceinline__ const std::byte* own_unit(const std::byte* half) const {
+    half += task_.kv_head * task_.params.cache.head_stride + unit_of(lane_) * unit_bytes;
+    asm("" : "+l"(half));
+    return half;
+  }
+
   __device__ __forceinline__ const std::int32_t* page_id(int key) const {
     return task_.page_ids() + task_.params.cache.page_size.quotient(key);
   }
@@ -76,10 +84,12 @@ class PageReader {
 
   const Task& task_;
   const unsigned lane_ = held_lane_index();
+  const std::byte* const keys_ = own_unit(task_.params.cache.k);
+  const std::byte* const values_ = own_unit(task_.params.cache.v);
   const int key_step_;
   int key_;  ///< that this lane looks up for the next step
   int page_ = 0;
-  std::int64_t offsets_[passes];  ///< of the rows that this lane copies in this step
+  std::uint32_t places_[passes];  ///< of the rows that this lane copies in this step
   int rows_left_ = 0;             ///< that exist, from the first of those on
 };
 

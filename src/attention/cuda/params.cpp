@@ -1,5 +1,7 @@
 #include "attention/cuda/params.h"
 
+#include <numeric>
+
 #include "core/check.h"
 
 namespace octavo::attention::cuda {
@@ -21,10 +23,19 @@ Pages Pages::of(const char* operation, const KvCache& cache) {
           ", but on a GPU a ", k.dtype, " cache needs a multiple of ", 16 / element);
   require_aligned(operation, "the cache's k", k);
   require_aligned(operation, "the cache's v", cache.v);
+  const auto stride = [&](int axis) { return k.shape[axis] == 1 ? 0 : k.strides[axis] * element; };
+  require(stride(0) >= 0 && stride(1) >= 0, operation, ": on a GPU, the cache's page and slot ",
+          "strides cannot be negative, but they are ", k.strides[0], " and ", k.strides[1]);
+  const std::int64_t grain = std::gcd(std::gcd(stride(0), stride(1)), 1 << 20);
+  const std::int64_t span = k.shape[0] * stride(0) + k.shape[1] * stride(1);
+  require(span / grain <= UINT32_MAX, operation, ": the cache's k spans ", span >> 30,
+          " GiB, so on a GPU its page and slot strides must be multiples of more than ", grain,
+          " bytes; pad its slots");
   return {.k = k.as<std::byte>(),
           .v = cache.v.as<std::byte>(),
-          .page_stride = k.strides[0] * element,
-          .slot_stride = k.strides[1] * element,
+          .grain = static_cast<std::uint32_t>(grain),
+          .page_grains = static_cast<std::uint32_t>(stride(0) / grain),
+          .slot_grains = static_cast<std::uint32_t>(stride(1) / grain),
           .head_stride = k.strides[2] * element,
           .slots = k.shape[0] * k.shape[1],
           .page_size = Divisor(static_cast<int>(k.shape[1])),

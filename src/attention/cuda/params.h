@@ -37,14 +37,17 @@ struct HeadScale {
   }
 };
 
+enum class Half : std::uint8_t { k, v };
+
 /// A cache as a kernel sees it.
 struct Pages {
   std::byte* k = nullptr;
   std::byte* v = nullptr;
-  std::int64_t page_stride = 0;  ///< in bytes
-  std::int64_t slot_stride = 0;
-  std::int64_t head_stride = 0;
-  std::int64_t slots = 0;  ///< in the whole pool
+  std::uint32_t grain = 0;  ///< in bytes. Counted in grains, a slot's place fits 32 bits
+  std::uint32_t page_grains = 0;
+  std::uint32_t slot_grains = 0;
+  std::int64_t head_stride = 0;  ///< in bytes
+  std::int64_t slots = 0;        ///< in the whole pool
   Divisor page_size = Divisor();
   int kv_heads = 0;
   int head_dim = 0;
@@ -56,9 +59,9 @@ struct Pages {
   /// Throws if the kernels cannot copy the cache's rows 16 bytes at a time.
   static Pages of(const char* operation, const KvCache& cache);
 
-  /// Where a slot's first head starts, in K and in V.
-  OCTAVO_HOST_DEVICE std::int64_t offset(std::uint32_t page, std::uint32_t slot) const {
-    return page * page_stride + slot * slot_stride;
+  /// Where a slot's first head starts in K and in V, in grains.
+  OCTAVO_HOST_DEVICE std::uint32_t place(std::uint32_t page, std::uint32_t slot) const {
+    return page * page_grains + slot * slot_grains;
   }
 };
 
@@ -82,8 +85,9 @@ struct Params {
   Rows q = {};
   Rows out = {};
   Rows lse = {};              ///< its data may be null
-  DType dtype = DType::bf16;  ///< of q and out
-  int tokens = 0;             ///< in q and out; a graph may be replayed under a plan that has more
+  DType dtype = DType::bf16;  ///< of out, and of q unless `fp8_queries`
+  bool fp8_queries = false;
+  int tokens = 0;  ///< in q and out; a graph may be replayed under a plan that has more
   Divisor group = Divisor();
   Mask mask = {};
   float softmax_scale = 0;

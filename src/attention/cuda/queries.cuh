@@ -15,15 +15,10 @@ class QueryRows {
  public:
   /// Starts the loads; nothing waits for them before `convert`.
   __device__ __forceinline__ explicit QueryRows(const Task& task) {
-#pragma unroll
-    for (int r = 0; r < thread_rows; ++r) {
-      const Task::Place place = task.place(row_of(r));
-      const auto* source = reinterpret_cast<const uint4*>(task.query(place));
-#pragma unroll
-      for (int u = 0; u < thread_units; ++u) {
-        const bool exists = place.exists && unit_of(u) * Octet::size < task.params.cache.head_dim;
-        units_[r][u] = exists ? source[unit_of(u)] : uint4{};
-      }
+    if (task.params.fp8_queries) {
+      load<uint2>(task);
+    } else {
+      load<uint4>(task);
     }
   }
 
@@ -33,11 +28,13 @@ class QueryRows {
   /// in base 2.
   template <DType Math, int Top, class Store>
   __device__ __forceinline__ void convert(const Task& task, float key_scale, float (&scales)[Rows],
-                                          Store store) const {
+                                          Store store) {
     const Params& params = task.params;
-    const float scale =
-        params.softmax_scale * params.cache.k_scale.at(task.kv_head) * (key_scale * 1.4426950409F);
-    with_16_bit_type(params.dtype, [&](auto dtype) {
+    if (params.fp8_queries) widen_all();
+    const float scale = params.softmax_scale * params.cache.k_scale.at(task.kv_head) *
+                        (key_scale * 1.4426950409F) *
+                        (params.fp8_queries ? widening_scale(DType::e4m3) : 1);
+    with_16_bit_type(params.fp8_queries ? DType::f16 : params.dtype, [&](auto dtype) {
 #pragma unroll
       for (int r = 0; r < thread_rows; ++r) {
         // The biased exponent of the power of two that the row is divided by.
@@ -67,6 +64,33 @@ class QueryRows {
   }
   __device__ __forceinline__ static int unit_of(int u) {
     return u * lanes + thread_index() % lanes;
+  }
+
+  /// Each eight channels are a `Unit`, and go to the start of their place.
+  template <class Unit>
+  __device__ __forceinline__ void load(const Task& task) {
+#pragma unroll
+    for (int r = 0; r < thread_rows; ++r) {
+      const Task::Place place = task.place(row_of(r));
+      const auto* source = reinterpret_cast<const Unit*>(task.query(place, 0));
+#pragma unroll
+      for (int u = 0; u < thread_units; ++u) {
+        const bool exists = place.exists && unit_of(u) * Octet::size < task.params.cache.head_dim;
+        const Unit unit = exists ? source[unit_of(u)] : Unit{};
+        units_[r][u] = {};
+        memcpy(&units_[r][u], &unit, sizeof(Unit));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void widen_all() {
+    constexpr auto pairs = widen<DType::e4m3, Pairing::adjacent>;
+#pragma unroll
+    for (int i = 0; i < thread_rows * thread_units; ++i) {
+      uint4& unit = units_[i / thread_units][i % thread_units];
+      const uint2 low = pairs(unit.x), high = pairs(unit.y);
+      unit = {low.x, low.y, high.x, high.y};
+    }
   }
 
   /// A row's largest magnitude. Magnitudes in FP16 have the order of the same bits in BF16.
@@ -99,7 +123,7 @@ struct QueryTile {
   alignas(128) std::byte rows[Layout::bytes];
   float scales[Rows];
 
-  __device__ __forceinline__ void fill(const Task& task, const QueryRows<HeadDim, Rows>& queries) {
+  __device__ __forceinline__ void fill(const Task& task, QueryRows<HeadDim, Rows> queries) {
     queries.template convert<math_type(Format), 14>(
         task, widening_scale(Format), scales,
         [&](int row, int unit, uint4 words) { store(row, unit, words); });

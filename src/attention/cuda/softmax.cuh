@@ -47,6 +47,7 @@ struct Softmax {
   /// Log2 of the largest weight after a move. High, so that FP16 keeps weights 2^-30 as large.
   static constexpr float fresh_peak = 8;
   static constexpr int highest_peak = 15;
+  static constexpr float lowest_base = -1e38F;  ///< finite, so that a masked score weighs 0
 
   float scales[Rows];
   float bases[Rows];
@@ -59,7 +60,7 @@ struct Softmax {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       scales[r] = scale_of(r);
-      bases[r] = -1e38F;
+      bases[r] = lowest_base;
     }
   }
 
@@ -78,7 +79,7 @@ struct Softmax {
       for (int r = 0; r < Rows; ++r) move_base(r, peaks[r]);
     }
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) totals[r] += exponentiate(products[r], r, products[r]);
+    for (int r = 0; r < Rows; ++r) totals[r] += exponentiate(products[r], r, bases[r], products[r]);
   }
 
   /// The same for a caller with registers to spare, which packs the weights in `keep(weights)`.
@@ -97,7 +98,7 @@ struct Softmax {
       bool too_high = false;
 #pragma unroll
       for (int r = 0; r < Rows; ++r) {
-        added[r] = exponentiate(products[r], r, weights[r]);
+        added[r] = exponentiate(products[r], r, bases[r], weights[r]);
         too_high |= added[r] > (1 << highest_peak);
       }
       keep(weights);
@@ -105,6 +106,46 @@ struct Softmax {
     }
 #pragma unroll
     for (int r = 0; r < Rows; ++r) totals[r] += added[r];
+  }
+
+  struct Bases {
+    float of[Rows];
+  };
+
+  /// Turns products into weights for FP8, whose range is too short for one base. These keys get
+  /// bases of their own, which are returned, and count for nothing until `add_apart`.
+  template <int Keys>
+  __device__ __forceinline__ Bases weigh_apart(float (&products)[Rows][Keys]) {
+    static_assert(RowLanes == 0b11);
+    Bases own;
+    bool too_high = false;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      // Three shuffles side by side take less time than two in a row.
+      const float base = fmaxf(peak_of(products, r) - fresh_peak, lowest_base);
+      const auto other = [&](int bits) { return __shfl_xor_sync(all_lanes, base, bits); };
+      own.of[r] = fmaxf(fmaxf(base, other(1)), fmaxf(other(2), other(3)));
+      too_high |= own.of[r] - bases[r] > highest_peak;
+    }
+    if (__any_sync(all_lanes, too_high)) {
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) raise_base(r, own.of[r]);
+    }
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) exponentiate(products[r], r, own.of[r], products[r]);
+    return own;
+  }
+
+  /// Adds the sums under such weights. After them comes this thread's share of the weights' total.
+  template <int Count>
+  __device__ __forceinline__ void add_apart(const float (&part)[Rows][Count], const Bases& own) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      const float factor = fast_exp2(own.of[r] - bases[r]);
+#pragma unroll
+      for (int c = 0; c < Channels; ++c) sums[r][c] += factor * part[r][c];
+      totals[r] += factor * part[r][Channels];
+    }
   }
 
   /// Turns a row's sums into its weighted mean × `value_scale`, and returns its log2-sum-exp.
@@ -141,10 +182,10 @@ struct Softmax {
 
   /// Returns the sum of the weights.
   template <int Keys>
-  __device__ __forceinline__ float exponentiate(const float (&products)[Keys], int r,
+  __device__ __forceinline__ float exponentiate(const float (&products)[Keys], int r, float base,
                                                 float (&weights)[Keys]) const {
 #pragma unroll
-    for (int k = 0; k < Keys; ++k) weights[k] = fast_exp2(fmaf(products[k], scales[r], -bases[r]));
+    for (int k = 0; k < Keys; ++k) weights[k] = fast_exp2(fmaf(products[k], scales[r], -base));
     float total = weights[0];
 #pragma unroll
     for (int k = 1; k < Keys; ++k) total += weights[k];
@@ -153,7 +194,11 @@ struct Softmax {
 
   __device__ __forceinline__ void move_base(int r, float own_peak) {
     const float peak = across_row(own_peak, [](float a, float b) { return fmaxf(a, b); });
-    const float base = fmaxf(bases[r], peak - fresh_peak);
+    raise_base(r, peak - fresh_peak);
+  }
+
+  __device__ __forceinline__ void raise_base(int r, float least) {
+    const float base = fmaxf(bases[r], least);
     const float fade = fast_exp2(bases[r] - base);
     bases[r] = base;
     totals[r] *= fade;

@@ -11,6 +11,11 @@ struct Task {
   Piece piece;
   int kv_head;
 
+  /// This block's task in its team's piece.
+  __device__ __forceinline__ static Task of(const Params& params, const Piece& piece) {
+    return {params, piece, piece.first_head + static_cast<int>(blockIdx.x)};
+  }
+
   struct Place {
     int token;
     int head;
@@ -51,9 +56,9 @@ struct Task {
     return task;
   }
 
-  __device__ __forceinline__ const std::uint16_t* query(const Place& place) const {
-    return static_cast<const std::uint16_t*>(params.q.data) +
-           params.q.offset(place.token, place.head);
+  __device__ __forceinline__ const std::byte* query(const Place& place, int channel) const {
+    const std::int64_t element = params.q.offset(place.token, place.head) + channel;
+    return static_cast<const std::byte*>(params.q.data) + element * (params.fp8_queries ? 1 : 2);
   }
 
   __device__ __forceinline__ const std::int32_t* page_ids() const {
@@ -95,7 +100,7 @@ __device__ __forceinline__ void for_each_task(const Params& params, PendingPiece
     const Piece piece = next.get();
     if (piece.rows == 0) return;
     next = PendingPiece(params, piece.next);
-    work(Task{params, piece, piece.first_head + static_cast<int>(blockIdx.x)});
+    work(Task::of(params, piece));
   }
 }
 

@@ -1,7 +1,7 @@
 octavo_test(attention
   SOURCES
     problem.cpp conformance.cpp
-    append_test.cpp error_test.cpp mask_test.cpp number_test.cpp sanitize_test.cpp shape_test.cpp
+    append_test.cpp error_test.cpp fast_math_test.cpp mask_test.cpp number_test.cpp sanitize_test.cpp shape_test.cpp
     state_test.cpp
   LIBRARIES octavo::attention OpenMP::OpenMP_CXX)
 

@@ -38,7 +38,7 @@ AssertionResult check_lse_and_padding(const Case& c, const Result& actual, const
 }  // namespace
 
 Case Route::shape(Case c) const {
-  c.requests = {{rows / (c.heads / c.kv_heads), split ? 2051 : 149}};
+  c.requests = {{rows / (c.heads / c.kv_heads), split ? 3075 : 149}};
   c.allow_splits = split;
   return c;
 }
@@ -162,7 +162,7 @@ void Conformance::expect_reference_on_every_route(const Case& c) const {
 }
 
 void Conformance::expect_counts(const Case& c) const {
-  const float rounding = c.query == DType::bf16 ? 0x1p-8F : 0x1p-10F;
+  const float rounding = c.output() == DType::bf16 ? 0x1p-8F : 0x1p-10F;
   EXPECT_TRUE(is_exact(c, solve(counting(c)), counted_result(c), rounding));
 }
 

@@ -12,6 +12,7 @@
 
 namespace octavo::attention::test {
 
+inline constexpr std::array maths = {Math::exact, Math::fast};
 inline constexpr std::array cache_formats = {DType::e4m3, DType::e5m2, DType::bf16, DType::f16};
 
 /// A way through the GPU's kernels. The other back ends just get the shapes that lead there.

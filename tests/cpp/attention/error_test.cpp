@@ -149,7 +149,8 @@ TEST_P(Errors, Run) {
        {"but the plan is for", [](auto& a) { a.cache.k.dtype = a.cache.v.dtype = DType::e5m2; }},
        {"q must be [tokens, 4, 64]", [](auto& a) { a.q.shape[1] = 2; }},
        {"on cuda:7", [](auto& a) { a.q.device = Device::cuda(7); }},
-       {"q must be bfloat16, float16 or float32", [](auto& a) { a.q.dtype = DType::e4m3; }},
+       {"q must be fp8_e4m3, bfloat16, float16 or", [](auto& a) { a.q.dtype = DType::e5m2; }},
+       {"out must be bfloat16", [](auto& a) { a.q.dtype = a.out.dtype = DType::e4m3; }},
        {"q has no data", [](auto& a) { a.q.data = nullptr; }},
        {"head_dim of out must be contiguous", [](auto& a) { a.out.strides[2] = 2; }},
        {"but out is float16", [](auto& a) { a.out.dtype = DType::f16; }},
@@ -163,7 +164,10 @@ TEST_P(Errors, Run) {
         {{"16", [](auto& a) { a.q.data = a.q.slice(2, 1, 1).data; }},
          {"16", [](auto& a) { a.out.strides[0] -= 1; }},
          {"16", [](auto& a) { a.cache.v.data = a.cache.v.slice(3, 8, 1).data; }},
-         {"16", [](auto& a) { a.cache.k.strides[1] = a.cache.v.strides[1] -= 8; }}});
+         {"16", [](auto& a) { a.cache.k.strides[1] = a.cache.v.strides[1] -= 8; }},
+         {"cannot be negative", [](auto& a) { a.cache.k.strides[0] = a.cache.v.strides[0] *= -1; }},
+         {"multiples of more than 16 bytes",
+          [](auto& a) { a.cache.k.strides[0] = a.cache.v.strides[0] = (1LL << 36) + 16; }}});
   }
   driver().synchronize({});
 }

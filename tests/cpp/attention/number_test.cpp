@@ -160,18 +160,21 @@ TEST_P(Numbers, SmallProbabilitiesAreKept) {
   for (const bool allow_splits : {false, true}) {
     for (const int peak : {0, 8100}) {
       SCOPED_TRACE(concat("peak at ", peak, allow_splits ? ", split" : ", unsplit"));
-      const Case c{.requests = {{1, 8192}, {20, 8192}},
-                   .heads = 1,
-                   .kv_heads = 1,
-                   .causal = false,
-                   .allow_splits = allow_splits,
-                   .softmax_scale = 1.0F,
-                   .q = [](const Element& e) { return e.channel == 0 ? 3.0F : 0.0F; },
-                   .k = [peak](const Element& e) { return e.token == peak ? 3.0F : 0.0F; },
-                   .v = constant(1)};
+      Case c{.requests = {{1, 8192}, {20, 8192}},
+             .heads = 1,
+             .kv_heads = 1,
+             .causal = false,
+             .allow_splits = allow_splits,
+             .softmax_scale = 1.0F,
+             .q = [](const Element& e) { return e.channel == 0 ? 3.0F : 0.0F; },
+             .k = [peak](const Element& e) { return e.token == peak ? 3.0F : 0.0F; },
+             .v = constant(1)};
       const Result expected{std::vector<float>(c.tokens() * c.head_dim, 1),
                             std::vector<float>(c.tokens(), std::log(std::exp(9.0F) + 8191))};
-      EXPECT_TRUE(is_close(c, solve(c), expected));
+      for (const Math math : maths) {
+        c.math = math;
+        EXPECT_TRUE(is_close(c, solve(c), expected));
+      }
     }
   }
 }
@@ -200,16 +203,20 @@ TEST_P(Numbers, ErrorDoesNotGrowWithLength) {
       const auto step = random_bits(e.token, e.channel) % (steps + 1);
       return 1 + static_cast<float>(step) / static_cast<float>(steps);
     };
-    const Case c{.requests = {{queries, 1024}, {queries, 131072}, {1, 131072}},
-                 .heads = 1,
-                 .kv_heads = 1,
-                 .query = DType::f16,
-                 .cache = cache,
-                 .allow_splits = false,
-                 .q = constant(0),
-                 .k = constant(1),
-                 .v = one_to_two};
-    EXPECT_TRUE(is_exact(c, solve(c), running_means(c), 0x1p-10F)) << cache;
+    Case c{.requests = {{queries, 1024}, {queries, 131072}, {1, 131072}},
+           .heads = 1,
+           .kv_heads = 1,
+           .query = DType::f16,
+           .cache = cache,
+           .allow_splits = false,
+           .q = constant(0),
+           .k = constant(1),
+           .v = one_to_two};
+    const Result expected = running_means(c);
+    for (const Math math : maths) {
+      c.math = math;
+      EXPECT_TRUE(is_exact(c, solve(c), expected, 0x1p-10F)) << cache;
+    }
   }
 }
 

@@ -140,8 +140,8 @@ Problem::Problem(const device::Driver& driver, Case description)
           driver, case_.query,
           {rows_of(case_), case_.heads + (case_.strided ? 2 * case_.kv_heads : 0), case_.head_dim}),
       out_(case_.strided
-               ? Mirror(driver, case_.query, {case_.heads, rows_of(case_), case_.head_dim})
-               : Mirror(driver, case_.query, {rows_of(case_), case_.heads, case_.head_dim})),
+               ? Mirror(driver, case_.output(), {case_.heads, rows_of(case_), case_.head_dim})
+               : Mirror(driver, case_.output(), {rows_of(case_), case_.heads, case_.head_dim})),
       lse_(case_.strided ? Mirror(driver, DType::f32, {case_.heads, rows_of(case_)})
                          : Mirror(driver, DType::f32, {rows_of(case_), case_.heads})) {
   fill_cache();

@@ -66,6 +66,7 @@ struct Case {
   Fill v = normal(3);
 
   int tokens() const;
+  DType output() const { return query == DType::e4m3 ? DType::bf16 : query; }
   Options options() const;
 };
 

@@ -51,32 +51,34 @@ TEST_P(State, NanInTheWorkspaceDoesNotLeak) {
 }
 
 TEST_P(State, GraphFollowsEachNewPlan) {
-  Case c{.requests = std::vector<Request>(8, {1, 16}), .padding_rows = 1};
-  c.requests.insert(c.requests.end(), {{1, 65536}, {33, 33}, {100, 300}, {1, 17}, {9, 3000}});
-  const Problem problem(driver(), c);
-  Attention attention = make_attention(problem.cache().spec(), c.options());
-  const auto owned_stream = driver().make_stream();
-  const Stream stream = *owned_stream;
+  for (const Math math : maths) {
+    Case c{.requests = std::vector<Request>(8, {1, 16}), .math = math, .padding_rows = 1};
+    c.requests.insert(c.requests.end(), {{1, 65536}, {33, 33}, {100, 300}, {1, 17}, {9, 3000}});
+    const Problem problem(driver(), c);
+    Attention attention = make_attention(problem.cache().spec(), c.options());
+    const auto owned_stream = driver().make_stream();
+    const Stream stream = *owned_stream;
 
-  attention.plan(problem.table().subset(0, 8).batch(), stream);
-  const device::Graph graph = driver().capture(stream, [&] { problem.run(attention, stream); });
+    attention.plan(problem.table().subset(0, 8).batch(), stream);
+    const device::Graph graph = driver().capture(stream, [&] { problem.run(attention, stream); });
 
-  for (const auto& [first, count] : {std::pair{8, 1}, {9, 4}, {0, 8}, {0, 0}, {0, 13}}) {
-    SCOPED_TRACE(concat(count, " requests from ", first));
-    const Plan plan = attention.plan(problem.table().subset(first, count).batch(), stream);
-    problem.run(attention, stream);
-    const Result direct = problem.take_result(stream);
-    for (int row = 0; row < std::ssize(direct.lse); ++row) {
-      ASSERT_EQ(std::isfinite(direct.lse[row]), row < plan.query_tokens * c.heads) << row;
+    for (const auto& [first, count] : {std::pair{8, 1}, {9, 4}, {0, 8}, {0, 0}, {0, 13}}) {
+      SCOPED_TRACE(concat(count, " requests from ", first));
+      const Plan plan = attention.plan(problem.table().subset(first, count).batch(), stream);
+      problem.run(attention, stream);
+      const Result direct = problem.take_result(stream);
+      for (int row = 0; row < std::ssize(direct.lse); ++row) {
+        ASSERT_EQ(std::isfinite(direct.lse[row]), row < plan.query_tokens * c.heads) << row;
+      }
+      for (int replay = 0; replay < 2; ++replay) {
+        graph(stream);
+        const Result replayed = problem.take_result(stream);
+        EXPECT_TRUE(same_bits(replayed.out, direct.out) && same_bits(replayed.lse, direct.lse));
+      }
     }
-    for (int replay = 0; replay < 2; ++replay) {
-      graph(stream);
-      const Result replayed = problem.take_result(stream);
-      EXPECT_TRUE(same_bits(replayed.out, direct.out) && same_bits(replayed.lse, direct.lse));
-    }
+    graph(stream);
+    EXPECT_TRUE(is_close(c, problem.take_result(stream), reference_result(c)));
   }
-  graph(stream);
-  EXPECT_TRUE(is_close(c, problem.take_result(stream), reference_result(c)));
 }
 
 TEST_P(State, PlansQueuedWithoutAWaitDoNotOverwriteEachOther) {

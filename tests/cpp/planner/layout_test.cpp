@@ -36,6 +36,14 @@ TYPED_TEST(Layouts, AMatrixLoadTouchesEachBankOnce) {
   }
 }
 
+TYPED_TEST(Layouts, FixedRowsMayBeAddedApart) {
+  for (int row = 0; row < 16; ++row) {
+    for (int fixed = 0; fixed <= row; ++fixed) {
+      EXPECT_EQ(TypeParam::offset_below(fixed, row - fixed, 3), TypeParam::offset(row, 3));
+    }
+  }
+}
+
 TEST(Fragments, MaskBitsNameTheColumnsBeforeAnEnd) {
   for (int end = -20; end < 300; ++end) {
     for (int i = 0; i < 32; ++i) {

@@ -60,6 +60,12 @@ struct Planned {
     return sum;
   }
 
+  int narrow_teams() const {
+    int count = 0;
+    for (int team = 0; team < model.teams; ++team) count += queues[team].empty() ? 0 : 1;
+    return count;
+  }
+
   /// The longest queue over the mean one, among [begin, end).
   double imbalance(int begin, int end) const {
     double longest = 0;
@@ -167,11 +173,22 @@ TEST(Planner, RunsDecodesBesideChunks) {
   Requests requests(40, {1, 9000});
   requests.push_back({1500, 9000});
   const Planned planned(hopper(), requests);
-  int narrow_teams = 0;
-  for (int team = 0; team < 33; ++team) narrow_teams += planned.queues[team].empty() ? 0 : 1;
-  EXPECT_GT(narrow_teams, 5);
-  EXPECT_LT(narrow_teams, 20);
+  EXPECT_GT(planned.narrow_teams(), 5);
+  EXPECT_LT(planned.narrow_teams(), 20);
   EXPECT_EQ(planned.summary.busy_teams, 33);
+}
+
+TEST(Planner, DecodesFillMemoryOnlyIfChunksCanAffordToWait) {
+  const auto share_of_memory = [](int chunk_tokens) {
+    Requests requests(70, {1, 15000});
+    requests.push_back({chunk_tokens, 15000});
+    const Planned planned(hopper(), requests);
+    const PlannerModel& model = planned.model;
+    const auto queues = static_cast<float>(planned.narrow_teams() * model.narrow_queues);
+    return queues * model.memory_step / model.narrow.step;
+  };
+  EXPECT_GT(share_of_memory(64), 1);
+  EXPECT_LT(share_of_memory(1100), 0.95);
 }
 
 TEST(Planner, TeamsLeaveFewBlocksIdle) {

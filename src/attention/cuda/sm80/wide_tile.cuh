@@ -100,8 +100,8 @@ class WideTile {
 
   __device__ __forceinline__ void fetch(Stage& stage) {
     pages_.advance();
-    pages_.copy(task_.params.cache.k, shared_address(stage.keys), warp_ * warp_keys);
-    pages_.copy(task_.params.cache.v, shared_address(stage.values), warp_ * warp_keys);
+    pages_.copy(Half::k, shared_address(stage.keys), warp_ * warp_keys);
+    pages_.copy(Half::v, shared_address(stage.values), warp_ * warp_keys);
     commit_copies();
   }
 

@@ -43,16 +43,18 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   }
   __syncthreads();  // the barriers exist
 
-  constexpr int consumer_registers = Wide::head_dim <= 128 ? 200 : 216;
+  // By way of a shuffle, or the assembler works the address out anew at every barrier.
+  auto& memory = *static_cast<typename Wide::Shared*>(
+      __cvta_shared_to_generic(__shfl_sync(all_lanes, shared_address(&shared.wide), 0)));
+  constexpr int consumer_registers = Wide::head_dim <= 128 && !Wide::fp8_sums ? 208 : 216;
   if (group == 0) {
     shrink_registers<groups * registers_at_launch - consumers * consumer_registers>();
-    Producer<Wide> producer(shared.wide);
+    Producer<Wide> producer(memory);
     for_each_task(params, wide, [&](const Task& task) { producer.feed(task); });
     producer.drain();
   } else {
     grow_registers<consumer_registers>();
-    Consumer<Wide> consumer(shared.wide, group - 1);
-    for_each_task(params, wide, [&](const Task& task) { consumer.compute(task); });
+    Consumer<Wide>(memory, group - 1).compute(params, wide);
   }
 }
 
@@ -61,7 +63,7 @@ Kernel describe() {
   using Narrow = NarrowTile<Format, HeadDim>;
   using Wide = WideTile<Format, HeadDim, Mode>;
   static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
-  constexpr float wide_rate = Mode == Math::fast ? 5800 : 5000;
+  constexpr float wide_rate = Wide::fp8_sums ? 6400 : Wide::fast ? 5800 : 5000;
   return {.family = "wgmma",
           .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
           .threads = groups * group_threads,
@@ -69,7 +71,7 @@ Kernel describe() {
           .head_dim = HeadDim,
           .math = Mode,
           .starts_early = true,
-          .narrow = narrow_cost<Narrow>({.rate = 18, .start = 3000, .partial = 500}),
+          .narrow = narrow_cost<Narrow>({.rate = 20, .start = 3000, .partial = 500}),
           .wide = wide_cost<Wide>({.rate = wide_rate, .start = 3800, .partial = 4500})};
 }
 

@@ -51,6 +51,11 @@ __device__ __forceinline__ void pin(float (&values)[2][Columns]) {
   for (int i = 0; i < 2 * Columns; ++i) asm volatile("" : "+f"(values[i % 2][i / 2])::"memory");
 }
 
+__device__ __forceinline__ void pin(Fragment& fragment) {
+#pragma unroll
+  for (std::uint32_t& word : fragment.words) asm volatile("" : "+r"(word));
+}
+
 /// Waits until at most the `Pending` latest groups of products are unfinished; then `result` is.
 template <int Pending, int Columns>
 __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
@@ -120,6 +125,26 @@ __device__ __forceinline__ void multiply_registers(const Fragment& a, std::uint6
   } else {
     OCTAVO_FROM_REGISTERS("k16.f32.f16.f16")
   }
+}
+
+/// result (+)= A × Bᵀ in e4m3, over 32 bytes of each of B's 72 or 136 rows.
+template <bool Add, int Columns>
+__device__ __forceinline__ void multiply_fp8_registers(const Fragment& a, std::uint64_t b,
+                                                       float (&result)[2][Columns]) {
+  static_assert(Columns == 18 || Columns == 34);
+  // clang-format off
+  if constexpr (Columns == 18) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3 "
+                 "{" OCTAVO_NAMES_32 ", %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, %41, 1, 1;"
+                 : OCTAVO_SUMS_32(result, 0), OCTAVO_SUMS_4(result, 16)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Add}));
+  } else {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 "
+                 "{" OCTAVO_NAMES_64 ", %64, %65, %66, %67}, {%68, %69, %70, %71}, %72, %73, 1, 1;"
+                 : OCTAVO_SUMS_64(result, 0), OCTAVO_SUMS_4(result, 32)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{Add}));
+  }
+  // clang-format on
 }
 
 #undef OCTAVO_FROM_REGISTERS

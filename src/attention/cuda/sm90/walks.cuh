@@ -1,0 +1,156 @@
+#pragma once
+
+// A consumer's two ways through a task's keys, of which there is at least one.
+
+#include "attention/cuda/sm90/intake.cuh"
+
+namespace octavo::attention::cuda::sm90 {
+
+template <class Tile>
+using ConsumerRows = Softmax<2, Tile::head_dim / 4, 0b00011>;
+
+/// With 16-bit weights, which the tensor cores add straight to the sums. While one consumer has
+/// them, for a step's sums and the next step's scores, the other makes its weights.
+template <class Tile>
+class DirectWalk {
+ public:
+  __device__ __forceinline__ DirectWalk(Intake<Tile>& intake, ConsumerRows<Tile>& softmax)
+      : intake_(intake), softmax_(softmax) {}
+
+  __device__ __forceinline__ void attend(const Task& task) {
+    const KeyRange keys = task.piece.keys;
+    const KeyRange unmasked = task.visible_to_all(0, consumer_rows);
+    Scores scores;
+
+    intake_.await_keys();
+    intake_.await_turn();
+    intake_.start_scores(scores);
+    intake_.pass_turn();
+    for (int key = keys.begin;;) {
+      intake_.template finish_scores<0>(scores, task, key, unmasked);
+      softmax_.weigh_hopefully(scores, key == keys.begin, [&](const Scores& made) { pack(made); });
+      key += Tile::key_step;
+      if (key >= keys.end) break;
+
+      intake_.await_keys();
+      intake_.await_turn();
+      start_sums();
+      intake_.start_scores(scores);
+      intake_.pass_turn();
+      await_products<1>(softmax_.sums);
+      intake_.release_values();
+    }
+    intake_.await_values();
+    start_sums();
+    await_products<0>(softmax_.sums);
+    intake_.release_values();
+  }
+
+ private:
+  static constexpr DType math = Tile::Values::used;
+  using Scores = typename Intake<Tile>::Scores;
+
+  __device__ __forceinline__ void pack(const Scores& weights) {
+#pragma unroll
+    for (int key = 0; key < Tile::key_step; key += 16) {
+      weights_[key / 16] = pack_weights<math>(weights, 0, key);
+      pin(weights_[key / 16]);
+    }
+  }
+
+  __device__ __forceinline__ void start_sums() {
+    using Layout = typename Tile::Values::Layout;
+    const Operand<Layout> values(intake_.values());
+    pin(softmax_.sums);
+    begin_products();
+#pragma unroll
+    for (int key = 0; key < Tile::key_step; key += 16) {
+      multiply_registers<math, 0>(weights_[key / 16], values.rows_from(key), softmax_.sums);
+      if constexpr (Tile::head_dim > 128) {
+        const Operand<Layout> upper(intake_.values() + 2 * Layout::panel_bytes);
+        multiply_registers<math, 32>(weights_[key / 16], upper.rows_from(key), softmax_.sums);
+      }
+    }
+    commit_products();
+  }
+
+  Intake<Tile>& intake_;
+  ConsumerRows<Tile>& softmax_;
+  Fragment weights_[Tile::key_step / 16];
+};
+
+/// With FP8 weights. The tensor cores keep few bits of their sums, so each step is summed apart,
+/// and added in FP32 while the next step's scores are made. Taking turns at the scores keeps the
+/// consumers' exponentials from meeting.
+template <class Tile>
+class Fp8Walk {
+ public:
+  __device__ __forceinline__ Fp8Walk(Intake<Tile>& intake, ConsumerRows<Tile>& softmax)
+      : intake_(intake), softmax_(softmax) {}
+
+  __device__ __forceinline__ void attend(const Task& task) {
+    const KeyRange keys = task.piece.keys;
+    const KeyRange unmasked = task.visible_to_all(0, consumer_rows);
+    Scores scores;
+    Part part;
+    typename ConsumerRows<Tile>::Bases bases;
+
+    intake_.await_keys();
+    intake_.await_turn();
+    intake_.start_scores(scores);
+    intake_.await_values();
+    for (int key = keys.begin;;) {
+      intake_.template finish_scores<0>(scores, task, key, unmasked);
+      intake_.pass_turn();
+      bases = softmax_.weigh_apart(scores);
+      pack(scores);
+      start_sums(part);
+      key += Tile::key_step;
+      if (key >= keys.end) break;
+
+      intake_.await_keys();
+      intake_.await_turn();
+      await_products<0>(part);
+      intake_.start_scores(scores);
+      intake_.release_values();
+      intake_.await_values();  // here, it also keeps the assembler from adding between the products
+      softmax_.add_apart(part, bases);
+      pin(softmax_.sums);
+    }
+    await_products<0>(part);
+    intake_.release_values();
+    softmax_.add_apart(part, bases);
+  }
+
+ private:
+  using Scores = typename Intake<Tile>::Scores;
+  using Part = float[2][(Tile::head_dim + total_channels) / 4];
+
+  __device__ __forceinline__ void pack(const Scores& weights) {
+#pragma unroll
+    for (int key = 0; key < Tile::key_step; key += 32) {
+      const float* top = &weights[0][key / 4];
+      const float* bottom = &weights[1][key / 4];
+      weights_[key / 32] = {
+          {pack_e4m3(top), pack_e4m3(bottom), pack_e4m3(top + 4), pack_e4m3(bottom + 4)}};
+      pin(weights_[key / 32]);
+    }
+  }
+
+  __device__ __forceinline__ void start_sums(Part& part) const {
+    const Operand<typename Tile::Values::Layout> values(intake_.values());
+    begin_products();
+    multiply_fp8_registers<false>(weights_[0], values.columns_from(0), part);
+#pragma unroll
+    for (int key = 32; key < Tile::key_step; key += 32) {
+      multiply_fp8_registers<true>(weights_[key / 32], values.columns_from(key), part);
+    }
+    commit_products();
+  }
+
+  Intake<Tile>& intake_;
+  ConsumerRows<Tile>& softmax_;
+  Fragment weights_[Tile::key_step / 32];
+};
+
+}  // namespace octavo::attention::cuda::sm90
