@@ -94,7 +94,7 @@ class Attention:
         causal: a token sees no key past its position.
         window: if positive, a token sees no key at or before `position - window`.
         allow_splits: a GPU may share one tile's keys among several thread blocks.
-        math: "fast" may round queries to FP8, where that is faster; `kernels` says if it does.
+        math: "fast" may multiply in FP8, where that is faster; `kernels` says if it does.
         kernels: "reference" runs plain double-precision loops on the CPU, to test against.
         max_requests, max_query_tokens, max_page_ids: the largest batch that `plan` accepts.
     """

@@ -57,7 +57,7 @@ class EngineConfig:
         # The share of a GPU's total memory, or of the host's available memory, to use at most.
         gpu_memory_utilization: float = 0.9,
         kv_scales: Sequence[tuple[float, float]] = (),  # (K, V), one a layer; all 1 if empty
-        fast_math: bool = False,  # attention may round queries to FP8
+        fast_math: bool = False,  # attention may multiply in FP8
     ) -> None: ...
 
 @final
