@@ -50,7 +50,7 @@ enum class Kernels : std::uint8_t {
 
 enum class Math : std::uint8_t {
   exact,  ///< adds no error worth the name to the cache's own
-  fast,   ///< may multiply in FP8, where that is faster; the plan says whether it does
+  fast,   ///< may multiply prompt chunks in FP8; the plan says whether it does
 };
 
 /// Query token j of q, in a request with kv keys, stands at position kv - q + j.

@@ -42,7 +42,7 @@ class EngineOptions:
         "auto", "text", "auto is the weights' type", ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
     )
     attention_math: str = _option(
-        "exact", "text", "fast may multiply in FP8, where that is faster", ("exact", "fast")
+        "exact", "text", "fast may multiply prompt chunks in FP8", ("exact", "fast")
     )
     load_format: str = _option(
         "auto", "text", "dummy makes random weights", ("auto", "safetensors", "dummy")

@@ -94,7 +94,7 @@ class Attention:
         causal: a token sees no key past its position.
         window: if positive, a token sees no key at or before `position - window`.
         allow_splits: a GPU may share one tile's keys among several thread blocks.
-        math: "fast" may multiply in FP8, where that is faster; `kernels` says if it does.
+        math: "fast" may multiply prompt chunks in FP8; `kernels` says if it does.
         kernels: "reference" runs plain double-precision loops on the CPU, to test against.
         max_requests, max_query_tokens, max_page_ids: the largest batch that `plan` accepts.
     """
@@ -182,8 +182,8 @@ class Attention:
 
         Args:
             q: [tokens, heads, head_dim] in BF16, FP16 or e4m3; on the CPU, FP32 too.
-            out: like `q`, but never FP8. If absent, `q`'s library allocates it, in BF16 for an FP8
-                `q`. A row that sees no key gives 0.
+            out: like `q`, but never FP8. If absent, `q`'s library allocates it; PyTorch's e4m3
+                gives BF16. A row that sees no key gives 0.
             lse: float32 [tokens, heads], to receive the natural log-sum-exp of each row's scores.
             softmax_scale: 1 / sqrt(head_dim) if absent.
             allow_padding: accepts rows past the plan's tokens, and neither reads nor writes them.

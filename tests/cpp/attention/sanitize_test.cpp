@@ -1,5 +1,5 @@
-// Small cases that reach every GPU kernel. With `SanitizeAppend`, they are the subset to run under
-// compute-sanitizer: --gtest_filter='Sanitize*cuda'.
+// Small cases that reach every attention kernel. With `SanitizeAppend`, they are the subset to run
+// under compute-sanitizer: --gtest_filter='Sanitize*cuda'.
 
 #include <algorithm>
 
@@ -29,6 +29,10 @@ TEST_P(Sanitize, FastMath) {
     c.requests = {{1, 17}, {70, 200}, {129, 129}};
     expect_counts(c);
   }
+}
+
+TEST_P(Sanitize, Fp8Queries) {
+  expect_reference({.requests = {{1, 17}, {40, 200}}, .head_dim = 80, .query = DType::e4m3});
 }
 
 TEST_P(Sanitize, MixedBatchInSeveralOrders) {
