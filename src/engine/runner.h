@@ -36,6 +36,8 @@ class Runner {
   ~Runner();
 
   Info info() const;
+  const model::Decoder& decoder() const { return *decoder_; }
+  const model::Cache& cache() const { return *cache_; }
 
   /// Takes all that it needs from the step's requests, which may change afterwards.
   void prepare(const Step& step);
