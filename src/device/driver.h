@@ -24,6 +24,8 @@ class Event {
   virtual void record(Stream stream) = 0;
   /// Returns once the work before the last `record` is done, or at once if there was none.
   virtual void wait() = 0;
+  /// Whether `wait` would return at once.
+  virtual bool has_passed() const = 0;
   /// The device time between two events that have both passed.
   virtual double seconds_since(const Event& start) const = 0;
 };

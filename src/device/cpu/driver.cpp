@@ -45,6 +45,7 @@ class CpuEvent final : public Event {
  public:
   void record(Stream /*stream*/) override { time_ = std::chrono::steady_clock::now(); }
   void wait() override {}
+  bool has_passed() const override { return true; }
   double seconds_since(const Event& start) const override {
     return std::chrono::duration<double>(time_ - dynamic_cast<const CpuEvent&>(start).time_)
         .count();

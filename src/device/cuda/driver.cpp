@@ -29,6 +29,12 @@ class CudaEvent final : public Event {
 
   void wait() override { check(cudaEventSynchronize(event_), "device.wait"); }
 
+  bool has_passed() const override {
+    const cudaError_t status = cudaEventQuery(event_);
+    if (status != cudaErrorNotReady) check(status, "device.has_passed");
+    return status == cudaSuccess;
+  }
+
   double seconds_since(const Event& start) const override {
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, dynamic_cast<const CudaEvent&>(start).event_, event_),
