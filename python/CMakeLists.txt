@@ -7,6 +7,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/attention.cpp
   bindings/bench.cpp
   bindings/engine.cpp
+  bindings/grammar.cpp
   bindings/module.cpp
   bindings/tensor.cpp
 )

@@ -33,4 +33,5 @@ NB_MODULE(_core, module) {
   octavo::python::bind_attention(module.def_submodule("attention"));
   octavo::python::bind_bench(module.def_submodule("bench"));
   octavo::python::bind_engine(module.def_submodule("engine"));
+  octavo::python::bind_grammar(module.def_submodule("grammar"));
 }

@@ -1,16 +1,38 @@
 #include "engine/loop.h"
 
+#include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "engine/memory_budget.h"
 
 namespace octavo::engine {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// The time that a mask is sure of, however soon the layers are done.
+constexpr std::chrono::milliseconds mask_patience(2);
+constexpr std::chrono::microseconds mask_poll_interval(50);
+
+/// Where there are many cores, two are left for the engine's thread and its caller's.
+int mask_threads() {
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) - 2, 2, 16);
+}
+
+bool lacks_mask(const Chunk& chunk) {
+  return chunk.is_constrained() && !chunk.request->constraint->is_ready();
+}
+
+}  // namespace
 
 Loop::Loop(const EngineConfig& config, Runner& runner, Mailbox& mailbox)
     : launch_blocks_(!config.device.is_cuda()),
       runner_(runner),
       mailbox_(mailbox),
-      scheduler_(config, pool_size(config, runner.info().num_pages, runner.info().cache_bytes)) {
+      scheduler_(config, pool_size(config, runner.info().num_pages, runner.info().cache_bytes)),
+      quick_workers_(mask_threads()),
+      slow_workers_(mask_threads() / 2) {
   publish();
 }
 
@@ -25,23 +47,55 @@ void Loop::run() {
 void Loop::advance() {
   Step next = scheduler_.schedule();
   if (next.empty()) {
+    const bool all_lack_masks = in_flight_.empty() && !scheduler_.idle();
+    if (all_lack_masks) std::this_thread::sleep_for(mask_poll_interval);
     commit();
     return;
   }
   runner_.prepare(next);
   // The CPU has finished the step in flight, whose tokens should not wait for the next to run.
   if (launch_blocks_) commit();
-  const bool launched = runner_.launch([&] {
+  const auto keep_going = [&] {
     read_mail();
     return !mailbox_.is_closed() && next.is_wanted();
-  });
+  };
+  const bool launched = next.is_constrained()
+                            ? runner_.launch(keep_going, [&] { supply_masks(next); })
+                            : runner_.launch(keep_going);
   commit();
   if (launched) in_flight_ = std::move(next);
 }
 
 void Loop::commit() {
-  if (!in_flight_.empty()) scheduler_.commit(std::exchange(in_flight_, {}), runner_.collect());
+  if (const Step step = std::exchange(in_flight_, {}); !step.empty()) {
+    scheduler_.commit(step, runner_.collect());
+    post_masks(step);
+  }
   publish();
+}
+
+void Loop::post_masks(const Step& step) {
+  MaskWorkers::Constraints quick;
+  MaskWorkers::Constraints slow;
+  for (const Chunk& chunk : step.chunks) {
+    if (!chunk.is_constrained()) continue;
+    const auto& constraint = chunk.request->constraint;
+    constraint->take(chunk.request->tokens[chunk.end]);
+    (constraint->is_slow() ? slow : quick).push_back(constraint);
+  }
+  quick_workers_.post(quick);
+  slow_workers_.post(slow);
+  masks_posted_ = Clock::now();
+}
+
+void Loop::supply_masks(Step& next) {
+  commit();  // the masks depend on the tokens of the step in flight
+  while (std::ranges::any_of(next.chunks, lacks_mask) &&
+         (Clock::now() < masks_posted_ + mask_patience || runner_.is_running_layers())) {
+    std::this_thread::sleep_for(mask_poll_interval);
+  }
+  scheduler_.settle_masks(next);
+  runner_.upload_masks(next);
 }
 
 void Loop::read_mail() {

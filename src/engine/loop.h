@@ -1,7 +1,10 @@
 #pragma once
 
+#include <chrono>
+
 #include "engine/config.h"
 #include "engine/mailbox.h"
+#include "engine/mask_workers.h"
 #include "engine/runner.h"
 #include "engine/scheduler.h"
 
@@ -18,6 +21,10 @@ class Loop {
  private:
   void advance();
   void commit();
+  /// Has the workers compute the masks that follow the step's tokens.
+  void post_masks(const Step& step);
+  /// Gives `next`, whose layers are queued, the masks that are ready in time.
+  void supply_masks(Step& next);
   void read_mail();
   void publish();
 
@@ -26,6 +33,9 @@ class Loop {
   Mailbox& mailbox_;
   Scheduler scheduler_;
   Step in_flight_;  ///< launched and not yet committed; may be empty
+  MaskWorkers quick_workers_;
+  MaskWorkers slow_workers_;  ///< so that no quick grammar queues behind slow ones
+  std::chrono::steady_clock::time_point masks_posted_;
 };
 
 }  // namespace octavo::engine

@@ -20,11 +20,16 @@ int longest(int prompt_length, const SamplingParams& params, const RequestLimits
       {prompt_length + max_tokens, limits.max_model_len, limits.token_capacity + 1}));
 }
 
-std::vector<std::uint32_t> make_mask(const SamplingParams& params, int vocab_size) {
+Mask make_mask(const SamplingParams& params, int vocab_size) {
   if (!params.allowed_token_ids) return {};
-  std::vector<std::uint32_t> mask(ceil_div(vocab_size, 32));
+  Mask mask(ceil_div(vocab_size, 32));
   for (const std::int32_t token : *params.allowed_token_ids) mask[token / 32] |= 1U << (token % 32);
   return mask;
+}
+
+std::shared_ptr<Constraint> make_constraint(const Submission& submission, int vocab_size) {
+  if (!submission.grammar) return nullptr;
+  return std::make_shared<Constraint>(submission.grammar, vocab_size);
 }
 
 Logprobs to_logprobs(const ops::Sample& sample, int alternatives) {
@@ -46,8 +51,15 @@ Request::Request(Submission submission, const RequestLimits& limits)
       max_length(longest(prompt_length, params, limits)),
       edits(params, submission.prompt),
       allowed(make_mask(params, limits.vocab_size)),
+      constraint(make_constraint(submission, limits.vocab_size)),
       tokens(std::move(submission.prompt)),
       to_score(params.prompt_logprobs ? prompt_length - 1 : 0) {}
+
+bool Request::expects_mask() const {
+  if (!constraint) return true;
+  const bool is_token_in_flight = tokens.back() < 0;
+  return is_token_in_flight ? !constraint->is_slow() : constraint->is_ready();
+}
 
 void Request::score_prompt(std::span<const ops::Sample> samples) {
   for (const ops::Sample& sample : samples) {

@@ -2,11 +2,13 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "engine/constraint.h"
 #include "engine/event.h"
 #include "engine/page_pool.h"
 #include "engine/submission.h"
@@ -26,6 +28,8 @@ struct Request {
   int remaining() const { return length() - scheduled; }
   /// The tokens before this position need not run if the cache has them. The others need logits.
   int first_needed() const { return scored < to_score ? scored : length() - 1; }
+  /// Whether a decode that is scheduled now is likely to have its mask in time.
+  bool expects_mask() const;
 
   /// Takes the log-probabilities of the next prompt tokens.
   void score_prompt(std::span<const ops::Sample> samples);
@@ -40,7 +44,8 @@ struct Request {
   int prompt_length;
   int max_length;  ///< of `tokens`: what max_tokens, the model and the cache all allow
   TokenEdits edits;
-  std::vector<std::uint32_t> allowed;  ///< as `ops::SampleRule::allowed`; empty allows all
+  Mask allowed;                            ///< empty allows all
+  std::shared_ptr<Constraint> constraint;  ///< null without a grammar
 
   /// The prompt, the output, and an `ops::placeholder` for each draw that is still in flight.
   std::vector<std::int32_t> tokens;

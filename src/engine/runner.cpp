@@ -111,18 +111,28 @@ void Runner::prepare(const Step& step) {
   cache_->plan(inputs_->batch(), *stream_);
 }
 
-bool Runner::launch(const model::KeepGoing& keep_going) {
+bool Runner::launch(const model::KeepGoing& keep_going,
+                    const std::function<void()>& before_sampling) {
   bool launched = false;
-  ops_->run_step([&] { launched = queue_step(keep_going); });
+  ops_->run_step([&] {
+    if (!queue_layers(keep_going)) return;
+    if (before_sampling) {
+      layers_done_->record(*stream_);
+      before_sampling();
+    }
+    launched = queue_sampler(keep_going);
+  });
   return launched;
 }
 
-bool Runner::queue_step(const model::KeepGoing& keep_going) {
-  auto* samples = static_cast<ops::Sample*>(samples_.get());
+bool Runner::queue_layers(const model::KeepGoing& keep_going) {
   const model::Inputs inputs = inputs_->model_inputs();
-  ops_->fill_placeholders(inputs.tokens, samples);
-  if (!decoder_->forward(inputs, *cache_, keep_going)) return false;
+  ops_->fill_placeholders(inputs.tokens, static_cast<const ops::Sample*>(samples_.get()));
+  return decoder_->forward(inputs, *cache_, keep_going);
+}
 
+bool Runner::queue_sampler(const model::KeepGoing& keep_going) {
+  auto* samples = static_cast<ops::Sample*>(samples_.get());
   const TensorView rows = inputs_->rows();
   for (std::int64_t first = 0; first < rows.shape[0]; first += logits_.shape[0]) {
     if (!keep_going()) return false;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -43,7 +44,14 @@ class Runner {
   void prepare(const Step& step);
   /// Queues the prepared step; the CPU runs it. Returns false if `keep_going` cut it short, and
   /// there is then nothing to collect.
-  bool launch(const model::KeepGoing& keep_going);
+  ///
+  /// A constrained step needs `before_sampling`. It is called once the layers are queued, and may
+  /// call the next three.
+  bool launch(const model::KeepGoing& keep_going,
+              const std::function<void()>& before_sampling = {});
+  /// Whether the device is still at work on those layers.
+  bool is_running_layers() const { return !layers_done_->has_passed(); }
+  void upload_masks(const Step& step) { inputs_->upload_masks(step, *stream_); }
   /// Waits for the samples of the oldest step. They last until the next `launch`.
   std::span<const ops::Sample> collect();
 
@@ -55,7 +63,9 @@ class Runner {
     std::size_t rows = 0;
   };
 
-  bool queue_step(const model::KeepGoing& keep_going);
+  bool queue_layers(const model::KeepGoing& keep_going);
+  /// The output head, the sampler, and the download of its samples.
+  bool queue_sampler(const model::KeepGoing& keep_going);
   void allocate_sampler(int vocab_size);
   std::size_t activation_bytes() const;
 
@@ -72,6 +82,7 @@ class Runner {
   /// One `ops::Sample` a row. A step reads the last one's before it writes its own.
   device::Allocation samples_;
   std::array<Download, 2> downloads_;
+  std::unique_ptr<device::Event> layers_done_ = driver_->make_event();
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
 };

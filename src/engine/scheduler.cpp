@@ -42,6 +42,7 @@ bool Scheduler::schedule_decodes(Step& step) {
   for (std::size_t i = 0; i < running_.size(); ++i) {
     Request& request = *running_[i];
     if (request.state != State::decoding || request.length() == request.max_length) continue;
+    if (!request.expects_mask()) continue;
     while (request.state == State::decoding && !pager_.grow(request)) preempt_youngest();
     if (request.state == State::decoding) add_chunk(step, running_[i], 1);
   }
@@ -121,6 +122,24 @@ void Scheduler::preempt_youngest() {
   waiting_.front()->state = State::waiting;
   pager_.release(*waiting_.front());
   ++totals_.preemptions;
+}
+
+void Scheduler::settle_masks(Step& step) {
+  for (Chunk& chunk : step.chunks) {
+    if (!chunk.is_constrained()) continue;
+    Request& request = *chunk.request;
+    if (!request.constraint->is_ready()) {
+      retract_draw(chunk);
+    } else if (const auto& failure = request.constraint->failure()) {
+      report(request, request.ending(FinishReason::error, *failure));
+    }
+  }
+}
+
+void Scheduler::retract_draw(Chunk& chunk) {
+  chunk.draws = false;
+  chunk.request->scheduled = --chunk.end;
+  chunk.request->tokens.pop_back();
 }
 
 void Scheduler::commit(const Step& step, std::span<const ops::Sample> samples) {

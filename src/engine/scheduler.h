@@ -24,8 +24,11 @@ class Scheduler {
   /// Ends the request wherever it is, unless it has ended already.
   void abort(Request& request);
 
-  /// The next step. It is empty if nothing can run before the step in flight is committed.
+  /// The next step. It is empty if all that could run waits for the step in flight, or for masks.
   Step schedule();
+  /// Takes back the draws whose masks are late, and ends the requests whose grammars have failed.
+  /// `step` must be the only one that is uncommitted. Its constrained chunks then have their masks.
+  void settle_masks(Step& step);
   /// Takes one sample for each row of the step.
   void commit(const Step& step, std::span<const ops::Sample> samples);
 
@@ -39,6 +42,8 @@ class Scheduler {
   void schedule_chunks(Step& step);
   void schedule_whole_prompts(Step& step);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
+  /// The chunk's last token will run again, and this step's sample for it is ignored.
+  static void retract_draw(Chunk& chunk);
   /// Starts the first waiting request, if it fits and has at most `max_tokens` to run.
   bool admit(int max_tokens);
   void preempt_youngest();

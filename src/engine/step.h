@@ -22,6 +22,10 @@ struct Chunk {
   bool draws = false;
 
   int rows() const { return scores + (draws ? 1 : 0); }
+  /// Whether it draws under a grammar, for a request that has not ended.
+  bool is_constrained() const {
+    return draws && request->constraint && request->state != Request::State::finished;
+  }
 };
 
 struct Step {
@@ -30,6 +34,7 @@ struct Step {
   int rows = 0;  ///< of logits
 
   bool empty() const { return chunks.empty(); }
+  bool is_constrained() const { return std::ranges::any_of(chunks, &Chunk::is_constrained); }
   /// False once all its requests have ended.
   bool is_wanted() const {
     return std::ranges::any_of(chunks, [](const Chunk& chunk) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <utility>
 
 #include "core/integer.h"
@@ -9,7 +10,7 @@
 namespace octavo::engine {
 namespace {
 
-constexpr std::size_t initial_edit_bytes = std::size_t{1} << 18;
+constexpr std::size_t initial_bytes = std::size_t{1} << 18;
 /// Dividing by a smaller temperature could overflow, and would give the greedy answer if not.
 constexpr float min_temperature = 1e-5F;
 
@@ -19,6 +20,16 @@ std::size_t edit_bytes(const Request& request) {
 
 std::size_t mask_bytes(const Request& request) {
   return round_up(request.allowed.size() * sizeof(std::uint32_t), sizeof(ops::TokenEdit));
+}
+
+/// The tokens that both its grammar and its options allow.
+void write_mask(const Request& request, std::uint32_t* target) {
+  const Mask& mask = request.constraint->mask();
+  if (request.allowed.empty()) {
+    std::ranges::copy(mask, target);
+  } else {
+    std::ranges::transform(mask, request.allowed, target, std::bit_and{});
+  }
 }
 
 ops::SampleRule draw_rule(const SamplingParams& params, int position) {
@@ -49,7 +60,8 @@ StepInputs::StepInputs(std::shared_ptr<const device::Driver> driver, int max_tok
       page_size_(page_size),
       fixed_(driver_, capacity_ * Arrays::bytes_per_token),
       on_device_(fixed_.device_data(), capacity_),
-      edits_(std::make_unique<device::StagedBuffer>(driver_, initial_edit_bytes)) {}
+      edits_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)),
+      masks_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)) {}
 
 void StepInputs::upload(const Step& step, Stream stream) {
   const Arrays staged(fixed_.stage(), capacity_);
@@ -60,6 +72,7 @@ void StepInputs::upload(const Step& step, Stream stream) {
     first += chunk.end - chunk.begin;
   }
   upload_edits(step, staged.rules, stream);
+  place_masks(step, staged.rules, stream);
   fixed_.upload(fixed_.size() - (capacity_ - step.rows) * sizeof(ops::SampleRule), stream);
   describe_batch(step);
   num_tokens_ = step.tokens;
@@ -100,10 +113,7 @@ void StepInputs::upload_edits(const Step& step, ops::SampleRule* rules, Stream s
     if (chunk.draws) bytes += edit_bytes(*chunk.request) + mask_bytes(*chunk.request);
   }
   if (bytes == 0) return;
-  if (bytes > edits_->size()) {
-    driver_->synchronize(stream);  // the step in flight may be reading the old buffer
-    edits_ = std::make_unique<device::StagedBuffer>(driver_, std::bit_ceil(bytes));
-  }
+  reserve(edits_, bytes, stream);
 
   std::byte* staged = edits_->stage();
   std::size_t offset = 0;
@@ -122,6 +132,38 @@ void StepInputs::upload_edits(const Step& step, ops::SampleRule* rules, Stream s
     offset += mask_bytes(request);
   }
   edits_->upload(bytes, stream);
+}
+
+void StepInputs::place_masks(const Step& step, ops::SampleRule* rules, Stream stream) {
+  masked_chunks_.clear();
+  for (std::size_t i = 0; i < step.chunks.size(); ++i) {
+    if (step.chunks[i].is_constrained()) masked_chunks_.push_back(i);
+  }
+  if (masked_chunks_.empty()) return;
+  mask_words_ = step.chunks[masked_chunks_.front()].request->constraint->mask().size();
+  reserve(masks_, masked_chunks_.size() * mask_words_ * sizeof(std::uint32_t), stream);
+  const auto* place = reinterpret_cast<const std::uint32_t*>(masks_->device_data());
+  for (const std::size_t i : masked_chunks_) {
+    rules[step.chunks[i].first_row + step.chunks[i].scores].allowed = place;
+    place += mask_words_;
+  }
+}
+
+void StepInputs::upload_masks(const Step& step, Stream stream) {
+  auto* place = reinterpret_cast<std::uint32_t*>(masks_->stage());
+  for (const std::size_t i : masked_chunks_) {
+    // A chunk that has lost its draw since keeps a stale mask, and its sample is ignored.
+    if (step.chunks[i].is_constrained()) write_mask(*step.chunks[i].request, place);
+    place += mask_words_;
+  }
+  masks_->upload(masked_chunks_.size() * mask_words_ * sizeof(std::uint32_t), stream);
+}
+
+void StepInputs::reserve(std::unique_ptr<device::StagedBuffer>& buffer, std::size_t bytes,
+                         Stream stream) {
+  if (bytes <= buffer->size()) return;
+  driver_->synchronize(stream);  // the step in flight may be reading the old buffer
+  buffer = std::make_unique<device::StagedBuffer>(driver_, std::bit_ceil(bytes));
 }
 
 void StepInputs::describe_batch(const Step& step) {

@@ -15,14 +15,16 @@ namespace octavo::engine {
 /// A step as the device reads it. Every array has a fixed address, as a captured graph needs, and
 /// one upload fills them all.
 ///
-/// Token edits and masks have no useful bound. Only the rules point to them, so they live in a
-/// second buffer that can grow, and that is uploaded only in steps that have any.
+/// Token edits and masks have no useful bound. Only the rules point to them, so they live in
+/// buffers that can grow, and that are uploaded only in steps that have any.
 class StepInputs {
  public:
   StepInputs(std::shared_ptr<const device::Driver> driver, int max_tokens, int page_size);
 
   /// Queues the upload of `step`, which must be the one scheduled last.
   void upload(const Step& step, Stream stream);
+  /// Queues the upload of its grammars' masks, which only the sampler reads.
+  void upload_masks(const Step& step, Stream stream);
 
   // Of the step uploaded last.
   model::Inputs model_inputs() const;
@@ -32,7 +34,7 @@ class StepInputs {
   attention::Batch batch() const { return {query_offsets_, kv_lengths_, page_offsets_, page_ids_}; }
 
   /// Of device memory.
-  std::size_t bytes() const { return fixed_.size() + edits_->size(); }
+  std::size_t bytes() const { return fixed_.size() + edits_->size() + masks_->size(); }
 
  private:
   /// Arrays of `max_tokens` each, in one buffer. The rules go last, so only those in use are sent.
@@ -52,8 +54,11 @@ class StepInputs {
   // `first` is the index, in the step, of the chunk's first token.
   void write_tokens(const Chunk& chunk, int first, const Arrays& staged) const;
   void write_rules(const Chunk& chunk, int first, const Arrays& staged) const;
-  /// Uploads the edits and masks, and points the staged rules to them.
+  /// Uploads the edits and the allowed tokens, and points the staged rules to them.
   void upload_edits(const Step& step, ops::SampleRule* rules, Stream stream);
+  /// Points the staged rules to where `upload_masks` will put the masks.
+  void place_masks(const Step& step, ops::SampleRule* rules, Stream stream);
+  void reserve(std::unique_ptr<device::StagedBuffer>& buffer, std::size_t bytes, Stream stream);
   void describe_batch(const Step& step);
 
   std::shared_ptr<const device::Driver> driver_;
@@ -62,6 +67,9 @@ class StepInputs {
   device::StagedBuffer fixed_;
   Arrays on_device_;
   std::unique_ptr<device::StagedBuffer> edits_;
+  std::unique_ptr<device::StagedBuffer> masks_;
+  std::vector<std::size_t> masked_chunks_;  ///< indices into the step, in the order of `masks_`
+  std::size_t mask_words_ = 0;
   int num_tokens_ = 0;
   int num_rows_ = 0;
   // The host's description of the batch, for the attention planner.

@@ -2,9 +2,12 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "engine/grammar.h"
 
 namespace octavo::engine {
 
@@ -39,6 +42,7 @@ struct Submission {
   std::vector<std::int32_t> prompt = {};
   SamplingParams params = {};
   std::string cache_salt = {};  ///< only requests with equal salts share cached prefixes
+  std::shared_ptr<const Grammar> grammar = {};  ///< optional; its end tokens must be stop tokens
 };
 
 /// What an engine can take.

@@ -99,7 +99,8 @@ std::vector<ops::Sample> Simulator::run(const Step& step) {
 }
 
 Answer Simulator::expected(RequestId id) const {
-  const auto& [_, prompt, params, salt] = submissions_.at(id);
+  const Tokens& prompt = submissions_.at(id).prompt;
+  const SamplingParams& params = submissions_.at(id).params;
   Answer answer;
   Tokens tokens = prompt;
   std::uint64_t slot = 0;

@@ -1,0 +1,61 @@
+// octavo._core.grammar: python/octavo/_core/grammar.pyi is its contract.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <utility>
+
+#include "engine/llguidance.h"
+#include "engine/submission.h"
+#include "module.h"
+
+namespace octavo::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+namespace llguidance = engine::llguidance;
+
+// Python holds references of its own, so that the engine can drop its share without the GIL.
+struct Vocabulary {
+  std::shared_ptr<const llguidance::Vocabulary> shared;
+};
+
+struct Grammar {
+  std::shared_ptr<const engine::Grammar> shared;
+};
+
+void make_vocabulary(Vocabulary* self, const std::string& library_path,
+                     const std::vector<nb::bytes>& pieces, std::vector<std::int32_t> end_tokens) {
+  std::vector<std::string> copies;
+  copies.reserve(pieces.size());
+  for (const nb::bytes& piece : pieces) copies.emplace_back(piece.c_str(), piece.size());
+  const nb::gil_scoped_release released;
+  new (self) Vocabulary{llguidance::make_vocabulary(library_path, copies, std::move(end_tokens))};
+}
+
+void make_grammar(Grammar* self, const Vocabulary& vocabulary, std::string lark) {
+  new (self) Grammar{llguidance::make_grammar(vocabulary.shared, std::move(lark))};
+}
+
+}  // namespace
+
+void bind_grammar(nb::module_ module) {
+  nb::class_<Vocabulary>(module, "Vocabulary")
+      .def("__init__", make_vocabulary, "library_path"_a, "pieces"_a, "end_tokens"_a);
+
+  nb::class_<Grammar>(module, "Grammar")
+      .def("__init__", make_grammar, "vocabulary"_a, "lark"_a)
+      .def(
+          "compile", [](const Grammar& grammar) { grammar.shared->first_mask(); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "constrain",
+          [](const Grammar& grammar, engine::Submission& request) {
+            request.grammar = grammar.shared;
+          },
+          "request"_a);
+}
+
+}  // namespace octavo::python
