@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from octavo._llm import LLM
     from octavo._outputs import CompletionOutput, Logprob, RequestOutput
     from octavo._sampling import SamplingParams
+    from octavo._structured import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -17,6 +18,7 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "__version__",
     "attention",
 ]
@@ -28,6 +30,7 @@ _MODULE_OF = {
     "Logprob": "_outputs",
     "RequestOutput": "_outputs",
     "SamplingParams": "_sampling",
+    "StructuredOutputsParams": "_structured",
 }
 
 if not TYPE_CHECKING:  # Or type checkers would accept any misspelt name.

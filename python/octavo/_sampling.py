@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from octavo import _checks
 from octavo._checkpoint.fields import Fields
 from octavo._core import engine as native
+from octavo._structured import StructuredOutputsParams
 
 
 @dataclass(kw_only=True)
@@ -39,6 +40,7 @@ class SamplingParams:
     """Unlike the other two, this counts the prompt's tokens as well."""
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     logprobs: int | None = None
     """Alternatives to report beside each generated token."""
@@ -49,6 +51,7 @@ class SamplingParams:
         self._check_draws()
         self._check_stops()
         self._check_edits()
+        self._check_structure()
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, _checks.integer(name, count, 0, native.MAX_LOGPROBS))
@@ -97,6 +100,14 @@ class SamplingParams:
             self.allowed_token_ids = _checks.token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 _checks.reject("allowed_token_ids", "None or at least one id", [])
+
+    def _check_structure(self) -> None:
+        given = self.structured_outputs
+        if given is None:
+            return
+        if not isinstance(given, StructuredOutputsParams):
+            _checks.reject("structured_outputs", "a StructuredOutputsParams", given)
+        self.structured_outputs = replace(given)  # Checks it again, in case it has been changed.
 
 
 def _checked_biases(biases: object) -> dict[int, float]:

@@ -53,7 +53,7 @@ BAD_FIELDS = [
 ]
 BAD_CHAT_FIELDS = [
     ({"tools": [{"type": "function"}]}, "tools"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"response_format": {"type": "yaml"}}, "response_format"),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ({"messages": []}, "messages"),

@@ -13,6 +13,7 @@ from octavo._cli.flags import add_engine_flags, count, engine_options, positive
 from octavo._model import Model, load_model
 from octavo._server.lifecycle import Server, bind
 from octavo._server.options import ServerOptions
+from octavo._server.protocol.reply.layout import CALL_FORMATS, REASONING_PARSERS
 from octavo._sockets import allow_many_sockets
 from octavo._text.chat import ChatTemplate
 
@@ -38,6 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the model's"
     )
     group.add_argument(
+        "--tool-call-parser", choices=CALL_FORMATS, help="how the model writes tool calls"
+    )
+    group.add_argument(
+        "--enable-auto-tool-choice", action="store_true", help="implied by --tool-call-parser"
+    )
+    group.add_argument(
+        "--reasoning-parser", choices=REASONING_PARSERS, help="how the model marks its reasoning"
+    )
+    group.add_argument(
         "--api-key",
         nargs="+",
         action="extend",
@@ -58,11 +68,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     engine = engine_options(args)
+    if args.enable_auto_tool_choice and args.tool_call_parser is None:
+        raise ValueError("--enable-auto-tool-choice needs --tool-call-parser")
     options = ServerOptions(
         model_names=args.served_model_name or [args.model],
         model_root=args.model,
         seed=engine.seed,
         chat_template=None if args.chat_template is None else _template(args.chat_template),
+        tool_call_parser=args.tool_call_parser,
+        reasoning_parser=args.reasoning_parser,
         api_keys=_keys(args.api_key),
         **{name: getattr(args, name) for name in _LIMITS},
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from octavo._core import engine as native
+from octavo._core.grammar import Grammar
 from octavo._requests.prompts import Prompt
 from octavo._requests.request import Request, RequestMaker
 from octavo._sampling import SamplingParams
@@ -26,12 +27,13 @@ def make_batch(
     params: Sequence[SamplingParams],
     *,
     streamed: bool = False,
+    grammar: Grammar | None = None,
 ) -> list[Request]:
     """Among several prompts, an error says which one is at fault."""
     requests = []
     for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
         try:
-            requests.append(maker.make(prompt, its_params, streamed=streamed))
+            requests.append(maker.make(prompt, its_params, streamed=streamed, grammar=grammar))
         except ValueError as error:
             raise ValueError(
                 f"prompt {index}: {error}" if len(prompts) > 1 else error.args[0]

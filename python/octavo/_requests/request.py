@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from octavo import _checks
 from octavo._core import engine as native
+from octavo._core.grammar import Grammar
 from octavo._model import Model
 from octavo._outputs import RequestOutput
 from octavo._requests.completion import Completion
+from octavo._requests.grammars import Grammars, compile_grammar
 from octavo._requests.prompts import Prompt, check_prompt
 from octavo._sampling import SamplingParams
 
@@ -40,19 +42,38 @@ class RequestMaker:
 
     def __init__(self, model: Model, seed: int) -> None:
         self._model = model
+        self.grammars = Grammars(model)
         self._seeds = random.Random(seed)
         self._request_ids = itertools.count()
         self._engine_ids = itertools.count()
 
-    def make(self, prompt: Prompt, params: SamplingParams, *, streamed: bool = False) -> Request:
+    def make(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        streamed: bool = False,
+        grammar: Grammar | None = None,
+    ) -> Request:
+        """A `grammar` takes the place of `params.structured_outputs`. The caller compiles it."""
         params = dataclasses.replace(params)  # Checks it again, in case it has been changed.
         check_prompt(self._model, prompt)
         self._check_params(params)
+        if grammar is None and params.structured_outputs is not None:
+            grammar = self.grammars.for_answer(params.structured_outputs)
+            compile_grammar(grammar)
+        if grammar is not None and (params.ignore_eos or params.min_tokens):
+            raise ValueError(
+                "a grammar decides where its answer ends; leave out ignore_eos and min_tokens"
+            )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(str(next(self._request_ids)), prompt, [], {})
         for index in range(params.n):
             id_ = next(self._engine_ids)
-            request.engine_requests.append(self._engine_request(id_, index, prompt, params, seed))
+            engine_request = self._engine_request(id_, index, prompt, params, seed)
+            if grammar is not None:
+                grammar.constrain(engine_request)
+            request.engine_requests.append(engine_request)
             request.completions[id_] = Completion(
                 index, params, self._model.tokenizer, streamed=streamed
             )

@@ -12,6 +12,8 @@ class ServerOptions:
     seed: int = 0
     chat_template: str | None = None
     """Jinja source to use in place of the model's."""
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     api_keys: Sequence[str] = ()
 
     max_body_bytes: int = 8 * 2**20

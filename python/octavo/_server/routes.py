@@ -14,6 +14,7 @@ from msgspec.json import encode
 
 import octavo
 from octavo._model import Model
+from octavo._requests.grammars import compile_grammar
 from octavo._server.admission import Admission, Keys
 from octavo._server.bridge import Bridge, Job
 from octavo._server.exchange import Exchange
@@ -52,6 +53,7 @@ class Routes:
         # Slow work stays off the event loop, and short requests do not queue behind long ones.
         self._short_work = ThreadPoolExecutor(1, "octavo-short")
         self._long_work = ThreadPoolExecutor(2, "octavo-long")
+        self._compiling = ThreadPoolExecutor(4, "octavo-compile")
         self._writing = ThreadPoolExecutor(2, "octavo-write")
         self._table: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/health": ("GET", self._health),
@@ -149,6 +151,8 @@ class Routes:
         with contextlib.ExitStack() as held:
             held.enter_context(self._admission.hold(1))
             order = await self._read(exchange, read)
+            if order.grammar is not None:
+                await _on(self._compiling, partial(compile_grammar, order.grammar))
             body, completions = order.body, len(order.requests) * order.params.n
             held.enter_context(self._admission.hold(completions - 1, body.request_id))
             exchange.id = body.request_id or exchange.id

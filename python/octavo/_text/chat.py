@@ -133,7 +133,31 @@ def _plain_message(message: Message, index: int) -> dict[str, Any]:
         content = "\n".join(_part_text(part, index) for part in content)
     if not isinstance(content, str):
         raise ValueError(f"message {index} needs content: a string or a list of text parts")
-    return {**message, "content": content}
+    # Clients send unset fields as null, and templates ask only whether a field is there.
+    plain = {key: value for key, value in message.items() if value is not None}
+    if calls := plain.pop("tool_calls", None):
+        listed = calls if isinstance(calls, list | tuple) else [None]
+        plain["tool_calls"] = [_plain_call(call, index) for call in listed]
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])  # As templates name it.
+    return plain | {"content": content}
+
+
+def _plain_call(call: Any, index: int) -> dict[str, Any]:
+    """The protocol carries arguments as JSON text, and templates expect them parsed."""
+    match call:
+        case {"function": {"name": str(), "arguments": str(text)} as function}:
+            try:
+                arguments = json.loads(text or "{}")
+            except (ValueError, RecursionError):
+                raise ValueError(
+                    f"message {index} has a tool call whose arguments are not valid JSON"
+                ) from None
+            return {**call, "function": {**function, "arguments": arguments}}
+        case {"function": {"name": str()}} | {"name": str()}:
+            return dict(call)
+    form = '{"function": {"name": "...", "arguments": "{...}"}}'
+    raise ValueError(f"message {index}: tool_calls must be a list, each like {form}")
 
 
 def _part_text(part: object, index: int) -> str:

@@ -40,7 +40,11 @@ class Tokenizer:
 
         added = self._backend.get_added_tokens_decoder().items()
         special = {id_ for id_, token in added if token.special or token.content in named.values()}
-        spell = _speller(self._backend)
+        self.markers = {t.content: id_ for id_, t in added if id_ in special or _is_tag(t.content)}
+        """The ids of the tokens that are markup and not text, such as `<think>`, by name."""
+        self.special_ids = frozenset(special)
+        self.spell = spell = _speller(self._backend)
+        """A token's bytes, worked out afresh."""
         self._all_pieces = Pieces(spell)
         self._plain_pieces = Pieces(lambda token: b"" if token in special else spell(token))
 
@@ -57,6 +61,10 @@ class Tokenizer:
 
     def pieces(self, *, skip_special_tokens: bool) -> Pieces:
         return self._plain_pieces if skip_special_tokens else self._all_pieces
+
+
+def _is_tag(name: str) -> bool:
+    return name.startswith("<") and name.endswith(">")
 
 
 def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:

@@ -1,6 +1,7 @@
 """From deltas to the bodies of answers, whole or as server-sent events."""
 
 import abc
+import secrets
 import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from octavo._server.protocol.bodies import StreamOptions
 from octavo._server.protocol.choices import Delta
 from octavo._server.protocol.errors import ApiError
 from octavo._server.protocol.reader import Order
+from octavo._server.protocol.reply.parser import Call, Parts, ReplyParser
 from octavo._text.tokenizer import Pieces, Tokenizer
 
 _Json = dict[str, Any]
@@ -75,9 +77,9 @@ class Answer(abc.ABC):
     def _choice(self, delta: Delta) -> _Json:
         choice = {
             "index": delta.choice.index,
-            **self._content(delta),
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            **self._content(delta),
         }
         body = self._order.body
         if body.return_token_ids:
@@ -128,12 +130,48 @@ class ChatAnswer(Answer):
     _OBJECT = "chat.completion"
     _STREAMED_OBJECT = "chat.completion.chunk"
 
+    def __init__(
+        self, order: Order, request_id: str, model_name: str, tokenizer: Tokenizer | None
+    ) -> None:
+        super().__init__(order, request_id, model_name, tokenizer)
+        count = 0 if order.layout.is_plain() else order.params.n
+        self._parsers = [ReplyParser(order.layout) for _ in range(count)]
+
     def _content(self, delta: Delta) -> _Json:
         # The role travels with the first token. Sent sooner, it would pass for that token.
-        message = {"role": "assistant"} if delta.is_first else {}
-        message["content"] = delta.text
-        scores = None
+        message: _Json = {"role": "assistant"} if delta.is_first else {}
+        choice: _Json = {
+            "delta" if self._order.body.stream else "message": message,
+            "logprobs": None,
+        }
         if delta.logprobs is not None:
             count = self._order.params.logprobs or 0
             scores = logprobs.chat_logprobs(self._names, delta.token_ids, delta.logprobs, count)
-        return {"delta" if self._order.body.stream else "message": message, "logprobs": scores}
+            choice["logprobs"] = scores
+        if not self._parsers:
+            message["content"] = delta.text
+            return choice
+
+        parser = self._parsers[delta.choice.index]
+        message |= self._parts(parser.feed(delta.text, is_last=delta.finish_reason is not None))
+        if parser.num_calls and delta.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        return choice
+
+    def _parts(self, parts: Parts) -> _Json:
+        message: _Json = {"content": parts.content}
+        if parts.reasoning:
+            message["reasoning"] = parts.reasoning
+        if parts.calls:
+            message["tool_calls"] = [self._call(call) for call in parts.calls]
+        if not parts.content and (parts.calls or self._order.body.stream):
+            message["content"] = None
+        return message
+
+    def _call(self, call: Call) -> _Json:
+        return {
+            **({"index": call.position} if self._order.body.stream else {}),
+            "id": f"call_{secrets.token_hex(12)}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }

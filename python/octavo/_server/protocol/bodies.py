@@ -1,7 +1,7 @@
 """The fields of each request, and reading them from JSON."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -29,7 +29,6 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "suffix": ("",),
     "echo": (False,),
@@ -59,6 +58,15 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
+class JsonSchema(Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
 class Sampling(Body, kw_only=True):
     """Fields that go to `SamplingParams` as they are. None leaves the model's default."""
 
@@ -84,6 +92,8 @@ class Sampling(Body, kw_only=True):
 
 class Generation(Sampling, kw_only=True):
     max_tokens: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -100,6 +110,9 @@ class CompletionBody(Generation, kw_only=True):
 
 class ChatBody(Generation, kw_only=True):
     messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
@@ -112,6 +125,7 @@ class ChatBody(Generation, kw_only=True):
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}

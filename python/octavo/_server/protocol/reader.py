@@ -1,10 +1,11 @@
 """From a request's body to work for the engine. Any thread may call it; tokenising is slow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from octavo import _checks
+from octavo._core.grammar import Grammar
 from octavo._model import Model
 from octavo._requests.batch import make_batch
 from octavo._requests.prompts import Prompt
@@ -13,6 +14,10 @@ from octavo._sampling import SamplingParams
 from octavo._server.options import ServerOptions
 from octavo._server.protocol import bodies
 from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.reply.grammar import reply_grammar
+from octavo._server.protocol.reply.layout import THINK_CLOSER, THINK_OPENER, Layout
+from octavo._server.protocol.reply.request import read_layout
+from octavo._structured import StructuredOutputsParams
 from octavo._text.chat import ChatOptions
 
 _B = TypeVar("_B", bound=bodies.Body)
@@ -26,9 +31,12 @@ class Order:
     params: SamplingParams
     requests: list[Request]
     """One for each prompt."""
+    grammar: Grammar | None
+    """It must pass `compile_grammar`, which can be slow, before the requests are submitted."""
     echo: bool = False
     prompt_only: bool = False
     """max_tokens was 0. The engine draws one token all the same, and the answer leaves it out."""
+    layout: Layout = field(default_factory=Layout)
 
 
 class Reader:
@@ -38,6 +46,15 @@ class Reader:
         self._model = model
         self._options = options
         self._maker = RequestMaker(model, options.seed)
+        if options.reasoning_parser is not None:
+            markers = model.require_tokenizer("--reasoning-parser").markers
+            if not {THINK_OPENER, THINK_CLOSER} <= markers.keys():
+                raise ValueError(
+                    f"--reasoning-parser needs {THINK_OPENER} and {THINK_CLOSER} to be tokens, and "
+                    "this tokenizer lacks them; leave it out"
+                )
+        if model.tokenizer is not None and model.end_token_ids:
+            self._maker.grammars.vocabulary()  # Now, while there is no stream for it to pause.
 
     def completion(self, data: bytes) -> Order:
         body = self._read(data, bodies.CompletionBody)
@@ -59,7 +76,11 @@ class Reader:
             else Prompt(None, each, body.cache_salt)
             for each in inputs
         ]
-        return Order(body, params, self._requests(prompts, params), body.echo, prompt_only)
+        grammar = None
+        if params.structured_outputs is not None:
+            grammar = self._maker.grammars.for_answer(params.structured_outputs, body.cache_salt)
+        requests = self._requests(prompts, params, grammar)
+        return Order(body, params, requests, grammar, body.echo, prompt_only)
 
     def chat(self, data: bytes) -> Order:
         body = self._read(data, bodies.ChatBody)
@@ -72,9 +93,17 @@ class Reader:
         params = self._params(body, own, default_max_tokens=None)
         self._check_count(1, params.n)
         text = self._render(body)
+        layout = read_layout(body, text, self._options)
+        tokenizer = self._model.require_tokenizer("chat")
+        if any(tokenizer.markers.get(name) in tokenizer.special_ids for name in layout.markers()):
+            params.skip_special_tokens = False
+        source = reply_grammar(layout, params.structured_outputs, tokenizer.markers)
+        grammars = self._maker.grammars
+        grammar = None if source is None else grammars.from_lark(source, body.cache_salt)
+
         (token_ids,) = self._encode([text], body.add_special_tokens)
-        prompt = Prompt(text, token_ids, body.cache_salt)
-        return Order(body, params, self._requests([prompt], params))
+        requests = self._requests([Prompt(text, token_ids, body.cache_salt)], params, grammar)
+        return Order(body, params, requests, grammar, layout=layout)
 
     def tokenize(self, data: bytes) -> dict[str, Any]:
         body = self._read(data, bodies.TokenizeBody)
@@ -114,6 +143,7 @@ class Reader:
             raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
         names = [name for name in bodies.Sampling.__struct_fields__ if name != "model"]
         values = {name: getattr(body, name) for name in names} | own
+        values["structured_outputs"] = _structure(body)
         given = {name: value for name, value in values.items() if value is not None}
         defaults: dict[str, Any] = {"max_tokens": default_max_tokens}
         return SamplingParams(**defaults | self._model.recommended_sampling | given)
@@ -133,6 +163,7 @@ class Reader:
             template=self._options.chat_template,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
+            tools=body.tools or None,
             variables=body.chat_template_kwargs,
         )
         template = self._model.require_tokenizer("chat").chat_template
@@ -142,8 +173,28 @@ class Reader:
         tokenizer = self._model.require_tokenizer("a text prompt")
         return tokenizer.encode(texts, add_special_tokens=add_special_tokens)
 
-    def _requests(self, prompts: list[Prompt], params: SamplingParams) -> list[Request]:
-        return make_batch(self._maker, prompts, [params] * len(prompts), streamed=True)
+    def _requests(
+        self, prompts: list[Prompt], params: SamplingParams, grammar: Grammar | None
+    ) -> list[Request]:
+        each = [params] * len(prompts)
+        return make_batch(self._maker, prompts, each, streamed=True, grammar=grammar)
+
+
+def _structure(body: bodies.Generation) -> StructuredOutputsParams | None:
+    given = {k: v for k, v in (body.structured_outputs or {}).items() if v is not None}
+    if unknown := given.keys() - {each.name for each in fields(StructuredOutputsParams)}:
+        message = f"structured_outputs.{min(unknown)[:100]} is not supported; leave it out"
+        raise ApiError(400, message, "structured_outputs")
+    form = body.response_format
+    if form is None or form.type == "text":
+        return StructuredOutputsParams(**given) if given else None
+    if given:
+        raise ApiError(400, "give either response_format or structured_outputs", "response_format")
+    if form.type == "json_object":
+        return StructuredOutputsParams(json_object=True)
+    if form.json_schema is None:
+        raise ApiError(400, "response_format lacks its json_schema", "response_format")
+    return StructuredOutputsParams(json=form.json_schema.schema)
 
 
 def _listed_prompts(prompt: str | list[Any]) -> list[str | list[int]]:

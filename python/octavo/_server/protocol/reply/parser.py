@@ -1,0 +1,130 @@
+"""Splitting a model's text into reasoning, content and tool calls."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from octavo._server.protocol.reply.layout import THINK_CLOSER, THINK_OPENER, Layout, Thinking
+from octavo._server.protocol.reply.tape import Reading, Tape
+
+_SPACE = " \t\r\n"
+
+
+class Call(NamedTuple):
+    position: int
+    """Among the reply's calls."""
+    name: str
+    arguments: str
+    """JSON, as the model wrote it."""
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+class _WrittenCall(msgspec.Struct, forbid_unknown_fields=True):
+    """With any other field it is no call, for that field would be lost."""
+
+    name: str
+    type: Literal["function"] = "function"
+    arguments: msgspec.Raw = msgspec.Raw()
+    parameters: msgspec.Raw = msgspec.Raw()
+
+
+class ReplyParser:
+    """A call comes out whole, once it is known to be one. Whatever is not comes out as content."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.num_calls = 0
+        self._layout = layout
+        self._tape = Tape()
+        self._parts = Parts()
+        self._reading = self._read_reply()
+
+    def feed(self, text: str, *, is_last: bool) -> Parts:
+        """The parts that `text` makes certain."""
+        self._tape.extend(text, is_last=is_last)
+        next(self._reading, None)
+        parts, self._parts = self._parts, Parts()
+        return parts
+
+    def _read_reply(self) -> Reading[None]:
+        layout, tape = self._layout, self._tape
+        if (yield from self._begins_thinking()):
+            yield from self._read_thought()
+        if layout.functions and layout.call_format.closer:
+            while (yield from tape.pour(self._add_content, until=layout.call_format.opener)):
+                yield from self._read_calls()
+            return
+        if layout.functions:
+            yield from self._read_calls()
+        yield from tape.pour(self._add_content)
+
+    def _begins_thinking(self) -> Reading[bool]:
+        if self._layout.thinking is not Thinking.MAY_BEGIN:
+            return self._layout.thinking is Thinking.HAS_BEGUN
+        yield from self._tape.skip_any(_SPACE)
+        if not (yield from self._tape.skip_word(THINK_OPENER)):
+            self._tape.rewind()
+            return False
+        yield from self._drop("\n")
+        return True
+
+    def _read_thought(self) -> Reading[None]:
+        if (yield from self._tape.pour(self._add_reasoning, until=THINK_CLOSER)):
+            yield from self._drop("\n", THINK_CLOSER, "\n", "\n")
+
+    def _read_calls(self) -> Reading[None]:
+        """Reads calls until something else comes."""
+        tape, gap = self._tape, _SPACE + self._layout.call_format.separator
+        while True:
+            yield from tape.skip_any(gap)
+            if self.num_calls and not (yield from tape.peek()):
+                tape.take()
+                return
+            call = yield from self._read_call()
+            text = tape.take()
+            if call is None:
+                self._add_content(text)
+                return
+            self._parts.calls.append(call)
+            self.num_calls += 1
+
+    def _read_call(self) -> Reading[Call | None]:
+        tape, (opener, closer, _, _) = self._tape, self._layout.call_format
+        if not (yield from tape.skip_word(opener)) and closer:
+            return None
+        yield from tape.skip_any(_SPACE)
+        text = yield from tape.skip_object()
+        call = None if text is None else self._decode(text)
+        if call is None or not closer:
+            return call
+        yield from tape.skip_any(_SPACE)
+        is_closed = (yield from tape.skip_word(closer)) or not (yield from tape.peek())
+        return call if is_closed else None
+
+    def _decode(self, text: str) -> Call | None:
+        try:
+            written = msgspec.json.decode(text, type=_WrittenCall)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        arguments = bytes(written.arguments or written.parameters).decode() or "{}"
+        if written.name not in self._layout.functions or not arguments.startswith("{"):
+            return None
+        return Call(self.num_calls, written.name, arguments)
+
+    def _drop(self, *words: str) -> Reading[None]:
+        """Drops what has been read, and then each word in turn, if it comes next."""
+        for word in words:
+            yield from self._tape.skip_word(word)
+        self._tape.take()
+
+    def _add_reasoning(self, text: str) -> None:
+        self._parts.reasoning += text
+
+    def _add_content(self, text: str) -> None:
+        self._parts.content += text

@@ -1,0 +1,63 @@
+"""Expressions in llguidance's dialect of Lark, the language that every grammar is written in."""
+
+import importlib
+import json
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from octavo._structured import StructuredOutputsParams
+from octavo._text import grammar_limits
+
+ANY_TEXT = r"/(.|\n)*/"
+
+# Without a bound, a model that may not write what it wants tends to write spaces for ever.
+_JSON_STYLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+
+
+def library_path() -> str:
+    """llguidance's extension module, which also exports its C interface."""
+    return str(_llguidance()._lib.__file__)
+
+
+def grammar(rules: Mapping[str, str]) -> str:
+    """It begins at the rule named `start`."""
+    source = "".join(f"{name}: {expression}\n" for name, expression in rules.items())
+    grammar_limits.check_source(source)
+    return source
+
+
+def answer(params: StructuredOutputsParams) -> str:
+    if params.regex is not None:
+        grammar_limits.check_regex(params.regex)
+        return f"/{_llguidance().regex_to_lark(params.regex, use_ascii='d')}/"
+    if params.choice is not None:
+        return f"/{'|'.join(map(_escaped, params.choice))}/"
+    return json_value(params.json if isinstance(params.json, Mapping) else {"type": "object"})
+
+
+def json_value(schema: Mapping[str, Any]) -> str:
+    own_style = schema.get("x-guidance", _JSON_STYLE)
+    try:
+        text = json.dumps({**schema, "x-guidance": own_style}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"the schema is not valid JSON: {error}") from None
+    grammar_limits.check_schema(schema)
+    return f"%json {text}"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def token(id_: int) -> str:
+    return f"<[{id_}]>"
+
+
+def _llguidance() -> ModuleType:
+    """Imported on first use, which most programs never reach."""
+    return importlib.import_module("llguidance")
+
+
+def _escaped(text: str) -> str:
+    return "".join(letter if letter.isalnum() else f"\\x{{{ord(letter):x}}}" for letter in text)
