@@ -41,7 +41,7 @@ void make_grammar(Grammar* self, const Vocabulary& vocabulary, std::string lark)
 
 }  // namespace
 
-void bind_grammar(nb::module_ module) {
+void bind_grammar(const nb::module_& module) {
   nb::class_<Vocabulary>(module, "Vocabulary")
       .def("__init__", make_vocabulary, "library_path"_a, "pieces"_a, "end_tokens"_a);
 

@@ -8,6 +8,6 @@ namespace octavo::python {
 void bind_attention(nanobind::module_ module);
 void bind_bench(nanobind::module_ module);
 void bind_engine(nanobind::module_ module);
-void bind_grammar(nanobind::module_ module);
+void bind_grammar(const nanobind::module_& module);
 
 }  // namespace octavo::python

@@ -2,8 +2,9 @@
 
 `fail` closes the engine under the server.
 `hold` keeps the engine's events back while it exists.
-`tokenising-*` appears when a long text reaches the tokenizer, and `scoring-*` when many
-log-probabilities are to be written out. That work then waits for `go-on`.
+`tokenising-*` appears when a long text reaches the tokenizer, `compiling-*` when a grammar is to
+be compiled, and `scoring-*` when many log-probabilities are to be written out. That work then
+waits for `go-on`.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from octavo._cli import main, serve
 from octavo._model import load_model
+from octavo._server import routes
 from octavo._server.protocol import logprobs
 
 SWITCHES = Path(sys.argv[1])
@@ -59,6 +61,12 @@ def score_slowly(names, token_ids, *rest, score=logprobs.chat_logprobs):
     return score(names, token_ids, *rest)
 
 
+def compile_slowly(grammar, compile_grammar=routes.compile_grammar):
+    stall("compiling")
+    compile_grammar(grammar)
+
+
 logprobs.chat_logprobs = score_slowly
+routes.compile_grammar = compile_slowly
 serve.load_model = load_faulty_model
 sys.exit(main(sys.argv[2:]))

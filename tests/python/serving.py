@@ -12,7 +12,7 @@ from running import start_python
 
 # A machine that only runs the GPU tests from a checkout may lack these. Any other run then fails
 # in test_cli.py, so that it cannot pass without the server's tests.
-for library in ("aiohttp", "msgspec", "uvloop"):
+for library in ("aiohttp", "llguidance", "msgspec", "uvloop"):
     pytest.importorskip(library)
 prometheus = pytest.importorskip("prometheus_client.parser")
 

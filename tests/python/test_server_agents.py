@@ -12,7 +12,6 @@ from schemas import FLAG, SCHEMAS, record
 from serving import CHAT, COMPLETIONS, ENDLESS, HELLO, ROOMY, serve
 from tokenizers import AddedToken
 
-pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")
 openai = pytest.importorskip("openai")
 pydantic = pytest.importorskip("pydantic")

@@ -92,6 +92,15 @@ def test_tokenising_a_long_prompt_pauses_nobody(tiny_model, tmp_path):
             assert "max_model_len" in json.load(long.getresponse())["error"]["message"]
 
 
+def test_compiling_a_grammar_pauses_nobody(tiny_model, tmp_path):
+    with serve(tiny_model, program=(FAULTY, tmp_path)) as server:
+        slow = server.start(COMPLETIONS, {"prompt": "the", "structured_outputs": {"choice": ["a"]}})
+        wait_for(lambda: any(tmp_path.glob("compiling-*")))
+        assert server.ask(COMPLETIONS, {"prompt": "the", "stream": True})
+        (tmp_path / "go-on").touch()
+        assert json.load(slow.getresponse())["choices"][0]["text"] == "a"
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_writing_out_a_backlog_of_logprobs_pauses_nobody(tiny_model, tmp_path, stream):
     body = {"messages": HELLO, "logprobs": True, "max_tokens": 1000, "ignore_eos": True}

@@ -94,6 +94,17 @@ def test_a_sentencepiece_vocabulary_spells_spaces_and_bytes(model_copy):
     assert answer.text == " the 🙂"
 
 
+def test_padding_markers_and_very_long_tokens_are_never_drawn(model_copy):
+    tokenizer = checkpoints.byte_level_tokenizer()
+    first_added = tokenizer.get_vocab_size()
+    tokenizer.add_tokens(["a" * 2000, "<think>"])
+    checkpoints.save_tokenizer(model_copy, tokenizer)
+    biases = dict.fromkeys(range(first_added, checkpoints.VOCAB_SIZE), 99)
+    structure = Structure(regex=".{3000}")
+    answer = complete(load(model_copy), "the", structured_outputs=structure, logit_bias=biases)
+    assert answer.finish_reason == "length" and max(answer.token_ids) < first_added
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
     links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(12_000)}
     schema = {"$ref": "#/$defs/0", "$defs": links | {"12000": {"type": "null"}}}

@@ -9,6 +9,7 @@ from octavo._structured import StructuredOutputsParams
 from octavo._text import lark
 
 _GRAMMARS_KEPT = 64
+_LONGEST_PIECE = 250  # In bytes. llguidance cannot index a token of any length.
 _NOT_TEXT = b"\xff"
 # llguidance's errors point into the Lark, which users never see.
 _PLACE_IN_LARK = re.compile(r"^ *\d* \| .*|^ *\^+$|\b(at )?\d+\(\d+\): ", re.MULTILINE)
@@ -51,7 +52,9 @@ def compile_grammar(grammar: Grammar) -> None:
 
 def _index_tokens(model: Model) -> Vocabulary:
     tokenizer = model.require_tokenizer("structured output")
-    pieces = list(map(tokenizer.spell, range(model.vocab_size)))
+    # An empty piece is never allowed. What a long one spells can be written in shorter ones.
+    spelt = map(tokenizer.spell, range(model.vocab_size))
+    pieces = [piece if len(piece) <= _LONGEST_PIECE else b"" for piece in spelt]
     for token in {*tokenizer.markers.values(), *model.end_token_ids}:
         if token < len(pieces):
             pieces[token] = _NOT_TEXT + pieces[token]

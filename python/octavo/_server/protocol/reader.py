@@ -46,15 +46,11 @@ class Reader:
         self._model = model
         self._options = options
         self._maker = RequestMaker(model, options.seed)
+        self._grammars = self._maker.grammars
         if options.reasoning_parser is not None:
-            markers = model.require_tokenizer("--reasoning-parser").markers
-            if not {THINK_OPENER, THINK_CLOSER} <= markers.keys():
-                raise ValueError(
-                    f"--reasoning-parser needs {THINK_OPENER} and {THINK_CLOSER} to be tokens, and "
-                    "this tokenizer lacks them; leave it out"
-                )
+            _check_think_tokens(model)
         if model.tokenizer is not None and model.end_token_ids:
-            self._maker.grammars.vocabulary()  # Now, while there is no stream for it to pause.
+            self._grammars.vocabulary()  # Now, while there is no stream for it to pause.
 
     def completion(self, data: bytes) -> Order:
         body = self._read(data, bodies.CompletionBody)
@@ -78,7 +74,7 @@ class Reader:
         ]
         grammar = None
         if params.structured_outputs is not None:
-            grammar = self._maker.grammars.for_answer(params.structured_outputs, body.cache_salt)
+            grammar = self._grammars.for_answer(params.structured_outputs, body.cache_salt)
         requests = self._requests(prompts, params, grammar)
         return Order(body, params, requests, grammar, body.echo, prompt_only)
 
@@ -97,9 +93,8 @@ class Reader:
         tokenizer = self._model.require_tokenizer("chat")
         if any(tokenizer.markers.get(name) in tokenizer.special_ids for name in layout.markers()):
             params.skip_special_tokens = False
-        source = reply_grammar(layout, params.structured_outputs, tokenizer.markers)
-        grammars = self._maker.grammars
-        grammar = None if source is None else grammars.from_lark(source, body.cache_salt)
+        lark = reply_grammar(layout, params.structured_outputs, tokenizer.markers)
+        grammar = None if lark is None else self._grammars.from_lark(lark, body.cache_salt)
 
         (token_ids,) = self._encode([text], body.add_special_tokens)
         requests = self._requests([Prompt(text, token_ids, body.cache_salt)], params, grammar)
@@ -178,6 +173,15 @@ class Reader:
     ) -> list[Request]:
         each = [params] * len(prompts)
         return make_batch(self._maker, prompts, each, streamed=True, grammar=grammar)
+
+
+def _check_think_tokens(model: Model) -> None:
+    markers = model.require_tokenizer("--reasoning-parser").markers
+    if THINK_OPENER not in markers or THINK_CLOSER not in markers:
+        raise ValueError(
+            f"--reasoning-parser needs {THINK_OPENER} and {THINK_CLOSER} to be tokens, and this "
+            "tokenizer lacks them; leave it out"
+        )
 
 
 def _structure(body: bodies.Generation) -> StructuredOutputsParams | None:
