@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <utility>
 
 #include "engine/llguidance.h"
@@ -24,6 +25,7 @@ struct Vocabulary {
 
 struct Grammar {
   std::shared_ptr<const engine::Grammar> shared;
+  std::atomic<bool> is_compiled = false;
 };
 
 void make_vocabulary(Vocabulary* self, const std::string& library_path,
@@ -39,6 +41,11 @@ void make_grammar(Grammar* self, const Vocabulary& vocabulary, std::string lark)
   new (self) Grammar{llguidance::make_grammar(vocabulary.shared, std::move(lark))};
 }
 
+void compile(Grammar& grammar) {
+  grammar.shared->first_mask();
+  grammar.is_compiled = true;
+}
+
 }  // namespace
 
 void bind_grammar(const nb::module_& module) {
@@ -47,9 +54,8 @@ void bind_grammar(const nb::module_& module) {
 
   nb::class_<Grammar>(module, "Grammar")
       .def("__init__", make_grammar, "vocabulary"_a, "lark"_a)
-      .def(
-          "compile", [](const Grammar& grammar) { grammar.shared->first_mask(); },
-          nb::call_guard<nb::gil_scoped_release>())
+      .def("compile", compile, nb::call_guard<nb::gil_scoped_release>())
+      .def("is_compiled", [](const Grammar& grammar) { return grammar.is_compiled.load(); })
       .def(
           "constrain",
           [](const Grammar& grammar, engine::Submission& request) {

@@ -94,9 +94,16 @@ def test_tokenising_a_long_prompt_pauses_nobody(tiny_model, tmp_path):
 
 def test_compiling_a_grammar_pauses_nobody(tiny_model, tmp_path):
     with serve(tiny_model, program=(FAULTY, tmp_path)) as server:
+        known = {"prompt": "the", "structured_outputs": {"choice": ["b"]}}
+        (tmp_path / "go-on").touch()
+        server.ask(COMPLETIONS, known)
+        for switch in list(tmp_path.iterdir()):
+            switch.unlink()
+
         slow = server.start(COMPLETIONS, {"prompt": "the", "structured_outputs": {"choice": ["a"]}})
         wait_for(lambda: any(tmp_path.glob("compiling-*")))
         assert server.ask(COMPLETIONS, {"prompt": "the", "stream": True})
+        assert server.ask(COMPLETIONS, known)["choices"][0]["text"] == "b"
         (tmp_path / "go-on").touch()
         assert json.load(slow.getresponse())["choices"][0]["text"] == "a"
 

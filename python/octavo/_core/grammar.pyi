@@ -20,5 +20,6 @@ class Grammar:
     def compile(self) -> None:
         """Raises ValueError if the grammar is bad. It releases the GIL, and does its work once."""
 
+    def is_compiled(self) -> bool: ...
     def constrain(self, request: Request) -> None:
         """The request must have the end tokens among its stop tokens."""

@@ -151,7 +151,7 @@ class Routes:
         with contextlib.ExitStack() as held:
             held.enter_context(self._admission.hold(1))
             order = await self._read(exchange, read)
-            if order.grammar is not None:
+            if order.grammar is not None and not order.grammar.is_compiled():
                 await _on(self._compiling, partial(compile_grammar, order.grammar))
             body, completions = order.body, len(order.requests) * order.params.n
             held.enter_context(self._admission.hold(completions - 1, body.request_id))
