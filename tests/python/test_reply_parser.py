@@ -88,6 +88,7 @@ def test_the_prompt_decides_whether_there_is_a_thought():
         '{"name": "f", "arguments": [1]}',
         '{"name": "f", "arguments": {"a": NaN}}',
         '{"name": "f", "age": 3}',
+        '{"name": "f", "arguments": {}, "parameters": {"a": 1}}',
         '{"name": "f", "arguments": {"a": "\\',
         f"Call {F}",
         " <thin",

@@ -1,6 +1,7 @@
 """Structured output, tool calls and reasoning, through OpenAI's own client."""
 
 import contextlib
+import itertools
 import json
 import shutil
 from typing import Literal
@@ -25,6 +26,13 @@ TEMPLATE = (
 THINK, TAGS = ["<think>", "</think>"], ["<tool_call>", "</tool_call>"]
 # Each is one token, so that biases can make the random model say them in any order.
 LINES = ['\n{"name": "lamp", "argu', 'ments": {"on": true}}\n', "Wait.", "\nhm\n", "\n\n"]
+BAD_ARGUMENTS = 'ments": {"on": 7}}\n'
+# Ordinary text that reads like a marker.
+SPELT = {
+    "</think>": ["a</th", "ink>b"],
+    "hermes": ["<tool_c", "all>"],
+    "llama3_json": ["<|py", "thon_tag|>"],
+}
 PARAMETERS = {"lamp": record(on=FLAG), "chain": SCHEMAS["linked list"], "ping": None}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": schema}}
@@ -81,7 +89,8 @@ def start_agent(tiny_model, folder, setup):
     shutil.copytree(tiny_model, folder, dirs_exist_ok=True)
     tokenizer = checkpoints.byte_level_tokenizer()
     markers = [*THINK, *([] if tags == "text" else [*TAGS, "<|python_tag|>"])]
-    tokenizer.add_tokens([AddedToken(name, special=tags == "special") for name in markers] + LINES)
+    tokenizer.add_tokens([AddedToken(name, special=tags == "special") for name in markers])
+    tokenizer.add_tokens([*LINES, BAD_ARGUMENTS, *itertools.chain(*SPELT.values())])
     checkpoints.save_tokenizer(folder, tokenizer)
     flags = ("--tool-call-parser", parser, "--reasoning-parser", "qwen3", *ROOMY)
     with serve(folder, "--chat-template", TEMPLATE, "--enable-auto-tool-choice", *flags) as server:
@@ -158,6 +167,31 @@ def test_the_model_may_think_talk_and_then_call(agent, tools):
     said = ["<think>", LINES[3], "</think>", "\n\n", "Wait.", TAGS[0], *LINES[:2], TAGS[1]]
     expected = ("hm", "Wait.", [("lamp", '{"on": true}')], "tool_calls")
     assert agent.reply(tools=tools, **agent.script(*said)) == expected
+
+
+def test_a_spelt_out_marker_does_not_end_the_thought_before_the_grammar_starts(agent):
+    said = agent.script("<think>", *SPELT["</think>"], "</think>")
+    assert agent.reply(structured_outputs={"choice": ["yes"]}, **said)[1] == "yes"
+
+
+def test_a_spelt_out_marker_does_not_free_a_strict_tool_from_its_schema(any_agent):
+    for parser in ("hermes", "llama3_json"):
+        fields = any_agent.script(*SPELT[parser], LINES[0], BAD_ARGUMENTS) | NO_THOUGHT
+        (choice,) = any_agent.choices(tools=STRICT_TOOLS, max_tokens=40, **fields)
+        valid_calls(choice)
+
+
+@pytest.mark.parametrize("draft", ["04", "07"])
+def test_a_tools_schema_may_be_of_an_older_draft(agent, draft):
+    pair = {"type": "array", "items": [{"enum": [1]}, {"enum": [2]}], "minItems": 2, "maxItems": 2}
+    schema = {
+        "$schema": f"http://json-schema.org/draft-{draft}/schema#",
+        "$ref": "#/definitions/a",
+        "definitions": {"a": record(pair=pair)},
+    }
+    fields = {"parallel_tool_calls": False, "max_tokens": 400, **NO_THOUGHT}
+    ((_, arguments),) = agent.reply(**tool_with(schema), **fields)[2]
+    assert json.loads(arguments) == {"pair": [1, 2]}
 
 
 def test_what_is_cut_short_or_may_not_be_called_is_content(agent):

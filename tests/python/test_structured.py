@@ -63,7 +63,7 @@ def test_a_random_models_answers_are_valid_or_cut_short(tiny_model, device):
     ("structure", "pattern"),
     [
         (Structure(regex=r"^\d{2}/[a-c]+\n(é|你好)$"), r"[0-9]{2}/[a-c]+\n(é|你好)"),
-        (Structure(regex="x/ | /y"), "x/ | /y"),
+        (Structure(regex=r"x/ | /y\\"), r"x/ | /y\\"),
         (Structure(choice=["a.b", 'say "🙂"\n', "a", "</s>"]), 'a\\.b|say "🙂"\n|a|</s>'),
         (Structure(json='{"type": "boolean"}'), "true|false"),
     ],
@@ -139,6 +139,9 @@ def test_a_grammar_that_is_too_complex_to_follow_ends_alone(llm):
         ({"json": {"pattern": "a?" * 1025}}, "limit is 2048"),
         ({"json": {"anyOf": [{"pattern": c * 2000} for c in "abcdefghi"]}}, "limit is 16384"),
         ({"regex": "a?" * 1025}, "limit is 2048"),
+        ({"json": {"x-guidance": {"whitespace_pattern": " ?" * 1025}}}, "limit is 2048"),
+        ({"choice": ["a" * 2**19, "b"]}, "limit is 524288"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)a"}, "look-around"),
         ({"regex": "\ud800"}, "Unicode"),

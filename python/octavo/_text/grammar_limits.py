@@ -20,6 +20,8 @@ def check_regex(regex: str) -> None:
 
 def check_schema(schema: Mapping[str, Any]) -> None:
     regexes: set[str] = set()
+    if isinstance(style := schema.get("x-guidance"), Mapping):  # Its strings are all regexes.
+        regexes.update(value for value in style.values() if isinstance(value, str))
     all_properties = 0
     for node in _objects(schema):
         if isinstance(target := node.get("$ref"), str) and not target.startswith("#"):

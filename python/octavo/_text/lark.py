@@ -30,8 +30,11 @@ def grammar(rules: Mapping[str, str]) -> str:
 def answer(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         grammar_limits.check_regex(params.regex)
+        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it.
+            raise ValueError("the regex ends in a lone backslash; double it, or leave it out")
         return f"/{_llguidance().regex_to_lark(params.regex, use_ascii='d')}/"
     if params.choice is not None:
+        grammar_limits.check_source("|".join(params.choice))  # Before the slow part.
         return f"/{'|'.join(map(_escaped, params.choice))}/"
     return json_value(params.json if isinstance(params.json, Mapping) else {"type": "object"})
 
@@ -42,8 +45,14 @@ def json_value(schema: Mapping[str, Any]) -> str:
         text = json.dumps({**schema, "x-guidance": own_style}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from None
+    grammar_limits.check_source(text)  # Before the slow part.
     grammar_limits.check_schema(schema)
     return f"%json {text}"
+
+
+def text_without(word: str) -> str:
+    """Only a terminal, whose name is in capitals, may hold this."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(word)} {ANY_TEXT})"
 
 
 def literal(text: str) -> str:

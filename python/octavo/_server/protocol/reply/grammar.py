@@ -20,13 +20,17 @@ def reply_grammar(
     def mark(name: str) -> str:
         return lark.token(markers[name]) if name in markers else lark.literal(name)
 
-    thought = f'{lark.ANY_TEXT} {mark(THINK_CLOSER)} "\\n\\n"'
+    thought = f'THOUGHT {mark(THINK_CLOSER)} "\\n\\n"'
     before = {
         Thinking.OFF: "",
         Thinking.MAY_BEGIN: f"({mark(THINK_OPENER)} {thought})?",
         Thinking.HAS_BEGUN: thought,
     }
-    rules = {"start": f"{before[layout.thinking]} reply"}
+    # The parser reads text, so free text must not spell out a marker in ordinary tokens.
+    rules = {
+        "start": f"{before[layout.thinking]} reply",
+        "THOUGHT": lark.text_without(THINK_CLOSER),
+    }
     if content is not None and not layout.must_call:
         rules["content"] = lark.answer(content)
     if not layout.functions:
@@ -47,9 +51,11 @@ def reply_grammar(
     elif content is not None:
         rules["reply"] = "opener calls | content"
     elif not closer:
-        rules["reply"] = f"opener calls | {_TEXT_THAT_IS_NO_CALL}"
+        rules["reply"] = "opener calls | TALK"
+        rules["TALK"] = f"{_TEXT_THAT_IS_NO_CALL} & {lark.text_without(opener)}"
     elif opener in markers:
-        rules["reply"] = f"{lark.ANY_TEXT} (opener calls)?"
+        rules["reply"] = "TALK (opener calls)?"
+        rules["TALK"] = lark.text_without(opener)
     else:
         rules["reply"] = f"preamble calls | {lark.ANY_TEXT}"
         rules["preamble[lazy]"] = f"{lark.ANY_TEXT} {mark(opener)}"
@@ -60,8 +66,10 @@ def _call_schema(layout: Layout) -> dict[str, Any]:
     key = layout.call_format.arguments_key
 
     def call_of(index: int, name: str) -> dict[str, Any]:
-        # With an id of its own, a schema's references still start from its own root.
+        # With an id of its own, a schema's references still start from its own root. Older
+        # drafts would overlook that id.
         arguments = {**(layout.functions[name] or {"type": "object"}), "$id": f"/tools/{index}"}
+        arguments.pop("$schema", None)
         return {
             "type": "object",
             "properties": {"name": {"const": name}, key: arguments},

@@ -112,6 +112,8 @@ class ReplyParser:
             written = msgspec.json.decode(text, type=_WrittenCall)
         except (msgspec.DecodeError, RecursionError):
             return None
+        if written.arguments and written.parameters:
+            return None
         arguments = bytes(written.arguments or written.parameters).decode() or "{}"
         if written.name not in self._layout.functions or not arguments.startswith("{"):
             return None
