@@ -77,7 +77,7 @@ def main():
     add_engine_flags(parser)
     parser.add_argument("--streams", type=count, default=64)
     parser.add_argument("--input-len", type=count, default=32)
-    parser.add_argument("--output-len", type=count, default=256)
+    parser.add_argument("--output-len", type=count, default=128)
     parser.add_argument("--rounds", type=count, default=3, help="the median is reported")
     args = parser.parse_args()
 
