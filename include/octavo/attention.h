@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "octavo/error.h"
 #include "octavo/kv_cache.h"
@@ -18,13 +19,26 @@ namespace octavo::attention {
 /// saturates.
 ///
 /// `k` and `v` are [tokens, kv_heads, head_dim] in BF16, FP16 or FP32. `slots` is int64 [tokens],
-/// each `page × page_size + slot`; a negative one is skipped. All are on the cache's device. A slot
-/// past the cache's end is an error on the CPU; a GPU cannot report it without a wait, and skips
-/// it.
+/// each `page × page_size + slot`, or a row of ragged K and V; a negative one is skipped. All are
+/// on the cache's device. A slot past the cache's end is an error on the CPU; a GPU cannot report
+/// it without a wait, and skips it.
 void append(const KvCache& cache, const TensorView& k, const TensorView& v, const TensorView& slots,
             Stream stream = {});
 
-/// A ragged batch, in host memory. A decode is a request with one query token.
+/// Attention over one share of the keys, as `Attention::run` writes it.
+struct State {
+  TensorView out = {};  ///< [tokens, heads, head_dim] in BF16 or FP16 (or FP32, on the CPU)
+  TensorView lse = {};  ///< float32 [tokens, heads]: the natural log-sum-exp
+};
+
+constexpr int max_merged_states = 32;
+
+/// Combines the states of disjoint shares of the keys into the state of them all. `merged` may be
+/// one of the parts, and its `lse` may be absent. Where a part's LSE is -inf, its `out` is not
+/// read.
+void merge(std::span<const State> parts, const State& merged, Stream stream = {});
+
+/// A batch over a paged cache, in host memory. A decode is a request with one query token.
 struct Batch {
   /// [requests + 1], from 0: request i owns the query rows [query_offsets[i], query_offsets[i+1]).
   std::span<const std::int32_t> query_offsets;
@@ -34,6 +48,22 @@ struct Batch {
   /// page_ids[page_offsets[i+1]].
   std::span<const std::int32_t> page_offsets;
   std::span<const std::int32_t> page_ids;
+  /// Cascade: every request starts with the same this many pages, full and before its query
+  /// tokens, and they are read once for the whole batch. Needs `Limits::max_cascade_tokens`.
+  int shared_pages = 0;
+};
+
+/// A batch over ragged K and V, in host memory.
+struct RaggedBatch {
+  std::span<const std::int32_t> query_offsets;  ///< as in `Batch`
+  /// [requests + 1]: request i owns the rows [kv_offsets[i], kv_offsets[i+1]) of K and V.
+  std::span<const std::int32_t> kv_offsets;
+  /// Optional, [requests]: only this many of a request's rows, from its first, are its keys.
+  std::span<const std::int32_t> kv_lengths = {};
+
+  std::int32_t keys_of(std::size_t request) const {
+    return kv_lengths.empty() ? kv_offsets[request + 1] - kv_offsets[request] : kv_lengths[request];
+  }
 };
 
 /// The largest batch that `plan` accepts. These fix the workspace's size.
@@ -41,6 +71,7 @@ struct Limits {
   int max_requests = 4096;
   int max_query_tokens = 1 << 17;
   int max_page_ids = 1 << 20;  ///< summed over a batch's requests
+  int max_cascade_tokens = 0;  ///< the query tokens of a batch that has `shared_pages`
 };
 
 enum class Kernels : std::uint8_t {
@@ -53,11 +84,23 @@ enum class Math : std::uint8_t {
   fast,   ///< may multiply prompt chunks in FP8; the plan says whether it does
 };
 
-/// Query token j of q, in a request with kv keys, stands at position kv - q + j.
+/// What the columns of `RunOptions::mask` stand for.
+enum class CustomMask : std::uint8_t {
+  none,
+  tree,  ///< column j is the request's query token j; the keys before those are not masked
+  full,  ///< column j is the request's key j
+};
+
+/// Query token j of q, in a request with kv keys, stands at position kv - q + j. A key's score is
+/// `softmax_scale × q·k`, then capped, then biased.
 struct Options {
-  int num_heads = 0;         ///< query heads: a multiple of the cache's KV heads
-  bool causal = true;        ///< a token sees no key past its position
-  int window = 0;            ///< if positive, a token sees no key at or before `position - window`
+  int num_heads = 0;   ///< query heads: a multiple of the cache's KV heads
+  bool causal = true;  ///< a token sees no key past its position
+  int window = 0;      ///< if positive, a token sees no key at or before `position - window`
+  float soft_cap = 0;  ///< if positive, a score s becomes `soft_cap × tanh(s / soft_cap)`
+  /// ALiBi: none, or one for each query head. A score falls by `slope × |position - key|`.
+  std::vector<float> alibi_slopes = {};
+  CustomMask custom_mask = CustomMask::none;  ///< hides keys beside `causal` and `window`
   bool allow_splits = true;  ///< a GPU may share one tile's keys among several thread blocks
   Math math = Math::exact;
   Kernels kernels = Kernels::automatic;
@@ -83,6 +126,12 @@ struct RunOptions {
   /// Accepts more rows than the plan has tokens, as the buffers of a CUDA graph do. Rows past the
   /// plan's are neither read nor written.
   bool allow_padding = false;
+  /// Optional: float32 [heads]. Each row's softmax and LSE count in its head's sink, as the final
+  /// score of one more key whose value is 0.
+  TensorView sinks = {};
+  /// With `Options::custom_mask`: bool [tokens, columns] on the cache's device, true where the
+  /// token may see the column's key. Keys that it hides must still hold finite numbers.
+  TensorView mask = {};
 };
 
 class Backend;
@@ -101,6 +150,8 @@ class Attention {
   /// earlier keep their plan, and later ones follow this one, replays of a captured `run` included.
   /// If the batch is refused, the previous plan stays.
   Plan plan(const Batch& batch, Stream stream = {});
+  /// The same for ragged K and V.
+  Plan plan_ragged(const RaggedBatch& batch, Stream stream = {});
 
   /// out = softmax(scale × q Kᵀ) V. `q` and `out` are [tokens, heads, head_dim], both BF16 or both
   /// FP16 (or FP32, on the CPU); `q` may also be e4m3. A row that sees no key gives 0 and an LSE of
@@ -114,9 +165,20 @@ class Attention {
   std::size_t workspace_bytes() const;
 
  private:
+  /// What the plan needs of the tensors that it runs on.
+  struct Needs {
+    int tokens = 0;
+    std::int64_t pages = 0;  ///< or rows of ragged K and V
+    int mask_columns = 0;
+  };
+
+  Plan adopt(const Batch& batch, std::int64_t pages, Stream stream);
+
   CacheSpec spec_;
   Options options_;
-  std::optional<int> planned_tokens_;
+  std::optional<Needs> needs_;
+  /// If the spec leaves the pages open: the fewest that a captured `run` has.
+  std::optional<std::int64_t> captured_pages_;
   std::unique_ptr<Backend> backend_;
 };
 

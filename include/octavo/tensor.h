@@ -8,12 +8,14 @@
 
 namespace octavo {
 
-/// Element formats. `e4m3` is the finite OCP variant (PyTorch's `float8_e4m3fn`).
-enum class DType : std::uint8_t { f32, f16, bf16, e4m3, e5m2, i32, i64 };
+/// Element formats. `e4m3` is the finite OCP variant (PyTorch's `float8_e4m3fn`). A `boolean` is a
+/// byte that is true unless it is 0.
+enum class DType : std::uint8_t { f32, f16, bf16, e4m3, e5m2, i32, i64, boolean };
 
 /// Bytes per element.
 constexpr int size_of(DType dtype) {
   switch (dtype) {
+    case DType::boolean:
     case DType::e4m3:
     case DType::e5m2: return 1;
     case DType::f16:
@@ -25,7 +27,7 @@ constexpr int size_of(DType dtype) {
   return 0;
 }
 
-/// "float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int32" or "int64".
+/// "float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int32", "int64" or "bool".
 std::string_view name_of(DType dtype);
 
 /// The inverse of `name_of`.

@@ -3,7 +3,9 @@
 #include "octavo/attention.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <bit>
 #include <mutex>
@@ -17,9 +19,18 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
+using attention::Options;
 using attention::Plan;
 
 Stream stream_at(std::uintptr_t address) { return {std::bit_cast<void*>(address)}; }
+
+std::optional<int> cuda_index_of(Device device) {
+  return device.is_cuda() ? std::optional(device.index) : std::nullopt;
+}
+
+BorrowedTensor borrow_optional(nb::handle array, const char* name, Access access) {
+  return array.is_none() ? BorrowedTensor() : BorrowedTensor(array, name, access);
+}
 
 /// A `KvCache` that keeps its arrays alive.
 class BorrowedCache {
@@ -30,10 +41,12 @@ class BorrowedCache {
     view_.k = borrow(k, "kv_cache: k", Access::write, holds);
     view_.v = borrow(v, "kv_cache: v", Access::write, holds);
     if (head_major) {
-      require(view_.k.rank == 4 && view_.v.rank == 4, "kv_cache: HND means [pages, kv_heads, ",
-              "slots, head_dim], but k is ", view_.k, " and v is ", view_.v);
-      view_.k = view_.k.transpose(1, 2);
-      view_.v = view_.v.transpose(1, 2);
+      const int rank = view_.k.rank;
+      require((rank == 3 || rank == 4) && view_.v.rank == rank, "kv_cache: HND means [pages, ",
+              "kv_heads, slots, head_dim] or [kv_heads, tokens, head_dim], but k is ", view_.k,
+              " and v is ", view_.v);
+      view_.k = view_.k.transpose(rank - 3, rank - 2);
+      view_.v = view_.v.transpose(rank - 3, rank - 2);
     }
     view_.k_scale = borrow_scale(k_scale, "kv_cache: k_scale");
     view_.v_scale = borrow_scale(v_scale, "kv_cache: v_scale");
@@ -52,7 +65,7 @@ class BorrowedCache {
     if (nb::isinstance<nb::float_>(scale)) return {.value = nb::cast<float>(scale)};
     TensorView heads = borrow(scale, name, Access::read, {});
     if (heads.rank == 1 && heads.shape[0] == 1) {  // one scale for all heads, read on the device
-      heads.shape[0] = view_.k.shape[2];
+      heads.shape[0] = view_.k.shape[std::max(view_.k.rank - 2, 0)];
       heads.strides[0] = 0;
     }
     return {.per_head = heads};
@@ -72,42 +85,65 @@ void append(const BorrowedCache& cache, nb::handle k, nb::handle v, nb::handle s
   attention::append(cache.view(), keys, values, places, stream_at(stream));
 }
 
+void merge(const std::vector<std::pair<nb::object, nb::object>>& states, nb::handle out,
+           nb::handle lse, const nb::callable& choose_stream) {
+  std::vector<BorrowedTensor> arrays;
+  std::vector<attention::State> parts(states.size());
+  for (std::size_t i = 0; i < states.size(); ++i) {
+    parts[i].out =
+        arrays.emplace_back(states[i].first, "attention.merge: a state's out", Access::read);
+    parts[i].lse =
+        arrays.emplace_back(states[i].second, "attention.merge: a state's lse", Access::read);
+  }
+  const BorrowedTensor output(out, "attention.merge: out", Access::write);
+  const BorrowedTensor sums = borrow_optional(lse, "attention.merge: lse", Access::write);
+  const auto stream = nb::cast<std::uintptr_t>(choose_stream(cuda_index_of(output.device)));
+  const nb::gil_scoped_release unlocked;
+  attention::merge(parts, {output, sums}, stream_at(stream));
+}
+
 /// Calls run without the GIL, so a lock keeps one thread's `plan` out of another's `run`.
 class LockedAttention {
  public:
-  LockedAttention(const BorrowedCache& cache, int num_heads, bool causal, int window,
-                  bool allow_splits, bool fast, bool reference, int max_requests,
-                  int max_query_tokens, int max_page_ids)
-      : attention_(cache.spec(), {.num_heads = num_heads,
-                                  .causal = causal,
-                                  .window = window,
-                                  .allow_splits = allow_splits,
-                                  .math = fast ? attention::Math::fast : attention::Math::exact,
-                                  .kernels = reference ? attention::Kernels::reference
-                                                       : attention::Kernels::automatic,
-                                  .limits = {max_requests, max_query_tokens, max_page_ids}}) {}
+  LockedAttention(const CacheSpec& spec, const Options& options) : attention_(spec, options) {}
 
   Plan plan(nb::handle query_offsets, nb::handle kv_lengths, nb::handle page_offsets,
-            nb::handle page_ids, std::uintptr_t stream) {
+            nb::handle page_ids, int shared_pages, std::uintptr_t stream) {
     const auto queries = copy_indices(query_offsets, "attention.plan: query_offsets");
     const auto lengths = copy_indices(kv_lengths, "attention.plan: kv_lengths");
     const auto pages = copy_indices(page_offsets, "attention.plan: page_offsets");
     const auto ids = copy_indices(page_ids, "attention.plan: page_ids");
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(mutex_);
-    return attention_.plan({queries, lengths, pages, ids}, stream_at(stream));
+    return attention_.plan({queries, lengths, pages, ids, shared_pages}, stream_at(stream));
+  }
+
+  Plan plan_ragged(nb::handle query_offsets, nb::handle kv_offsets, nb::handle kv_lengths,
+                   std::uintptr_t stream) {
+    const auto queries = copy_indices(query_offsets, "attention.plan: query_offsets");
+    const auto keys = copy_indices(kv_offsets, "attention.plan: kv_offsets");
+    const auto lengths = copy_indices(kv_lengths, "attention.plan: kv_lengths");
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(mutex_);
+    return attention_.plan_ragged({queries, keys, lengths}, stream_at(stream));
   }
 
   void run(nb::handle q, const BorrowedCache& cache, nb::handle out, nb::handle lse,
-           std::optional<float> softmax_scale, bool allow_padding, std::uintptr_t stream) {
+           nb::handle sinks, nb::handle mask, std::optional<float> softmax_scale,
+           bool allow_padding, std::uintptr_t stream) {
     const BorrowedTensor queries(q, "attention.run: q", Access::read);
     const BorrowedTensor output(out, "attention.run: out", Access::write);
-    const BorrowedTensor sums =
-        lse.is_none() ? BorrowedTensor() : BorrowedTensor(lse, "attention.run: lse", Access::write);
+    const BorrowedTensor sums = borrow_optional(lse, "attention.run: lse", Access::write);
+    const BorrowedTensor sink_scores = borrow_optional(sinks, "attention.run: sinks", Access::read);
+    const BorrowedTensor table = borrow_optional(mask, "attention.run: mask", Access::read);
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(mutex_);
     attention_.run(queries, cache.view(), output,
-                   {.softmax_scale = softmax_scale, .lse = sums, .allow_padding = allow_padding},
+                   {.softmax_scale = softmax_scale,
+                    .lse = sums,
+                    .allow_padding = allow_padding,
+                    .sinks = sink_scores,
+                    .mask = table},
                    stream_at(stream));
   }
 
@@ -119,6 +155,32 @@ class LockedAttention {
   attention::Attention attention_;
 };
 
+void make_spec(CacheSpec* spec, std::optional<int> cuda_index, const std::string& dtype,
+               int page_size, int num_kv_heads, int head_dim) {
+  new (spec) CacheSpec{.device = cuda_index ? Device::cuda(*cuda_index) : Device::cpu(),
+                       .dtype = parse_dtype(dtype),
+                       .page_size = page_size,
+                       .num_kv_heads = num_kv_heads,
+                       .head_dim = head_dim};
+}
+
+void make_attention(LockedAttention* self, const CacheSpec& spec, int num_heads, bool causal,
+                    int window, float soft_cap, std::vector<float> alibi_slopes, int custom_mask,
+                    bool allow_splits, bool fast, bool reference, int max_requests,
+                    int max_query_tokens, int max_page_ids, int max_cascade_tokens) {
+  new (self) LockedAttention(
+      spec, {.num_heads = num_heads,
+             .causal = causal,
+             .window = window,
+             .soft_cap = soft_cap,
+             .alibi_slopes = std::move(alibi_slopes),
+             .custom_mask = static_cast<attention::CustomMask>(custom_mask),
+             .allow_splits = allow_splits,
+             .math = fast ? attention::Math::fast : attention::Math::exact,
+             .kernels = reference ? attention::Kernels::reference : attention::Kernels::automatic,
+             .limits = {max_requests, max_query_tokens, max_page_ids, max_cascade_tokens}});
+}
+
 }  // namespace
 
 void bind_attention(nb::module_ module) {
@@ -126,19 +188,22 @@ void bind_attention(nb::module_ module) {
   module.attr("MAX_REQUESTS") = limits.max_requests;
   module.attr("MAX_QUERY_TOKENS") = limits.max_query_tokens;
   module.attr("MAX_PAGE_IDS") = limits.max_page_ids;
+  module.attr("MAX_MERGED_STATES") = attention::max_merged_states;
+
+  nb::class_<CacheSpec>(module, "CacheSpec")
+      .def("__init__", &make_spec, "cuda_index"_a.none(), "dtype"_a, "page_size"_a,
+           "num_kv_heads"_a, "head_dim"_a)
+      .def_prop_ro("cuda_index", [](const CacheSpec& spec) { return cuda_index_of(spec.device); })
+      .def("__str__", [](const CacheSpec& spec) { return concat(spec); });
 
   nb::class_<BorrowedCache>(module, "KvCache")
       .def(nb::init<nb::handle, nb::handle, bool, nb::handle, nb::handle,
                     const std::optional<std::string>&>(),
            "k"_a.none(), "v"_a.none(), "head_major"_a, "k_scale"_a.none(), "v_scale"_a.none(),
            "dtype"_a.none())
-      .def_prop_ro("cuda_index",
-                   [](const BorrowedCache& cache) {
-                     const Device device = cache.spec().device;
-                     return device.is_cuda() ? std::optional(device.index) : std::nullopt;
-                   })
-      .def("__str__", [](const BorrowedCache& cache) { return concat(cache.spec()); });
+      .def_prop_ro("spec", &BorrowedCache::spec, nb::rv_policy::copy);
 
+  module.def("merge", &merge, "states"_a, "out"_a, "lse"_a.none(), "choose_stream"_a);
   module.def("append", &append, "cache"_a, "k"_a.none(), "v"_a.none(), "slots"_a.none(),
              "stream"_a);
 
@@ -153,13 +218,17 @@ void bind_attention(nb::module_ module) {
       .def("__repr__", [](const Plan& plan) { return concat("Plan(", plan, ")"); });
 
   nb::class_<LockedAttention>(module, "Attention")
-      .def(nb::init<const BorrowedCache&, int, bool, int, bool, bool, bool, int, int, int>(),
-           "cache"_a, "num_heads"_a, "causal"_a, "window"_a, "allow_splits"_a, "fast"_a,
-           "reference"_a, "max_requests"_a, "max_query_tokens"_a, "max_page_ids"_a)
+      .def("__init__", &make_attention, "spec"_a, "num_heads"_a, "causal"_a, "window"_a,
+           "soft_cap"_a, "alibi_slopes"_a, "custom_mask"_a, "allow_splits"_a, "fast"_a,
+           "reference"_a, "max_requests"_a, "max_query_tokens"_a, "max_page_ids"_a,
+           "max_cascade_tokens"_a)
       .def("plan", &LockedAttention::plan, "query_offsets"_a.none(), "kv_lengths"_a.none(),
-           "page_offsets"_a.none(), "page_ids"_a.none(), "stream"_a)
+           "page_offsets"_a.none(), "page_ids"_a.none(), "shared_pages"_a, "stream"_a)
+      .def("plan_ragged", &LockedAttention::plan_ragged, "query_offsets"_a.none(),
+           "kv_offsets"_a.none(), "kv_lengths"_a.none(), "stream"_a)
       .def("run", &LockedAttention::run, "q"_a.none(), "cache"_a, "out"_a, "lse"_a.none(),
-           "softmax_scale"_a.none(), "allow_padding"_a, "stream"_a)
+           "sinks"_a.none(), "mask"_a.none(), "softmax_scale"_a.none(), "allow_padding"_a,
+           "stream"_a)
       .def_prop_ro("kernels", &LockedAttention::kernels)
       .def_prop_ro("workspace_bytes", &LockedAttention::workspace_bytes);
 }

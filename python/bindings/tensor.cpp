@@ -13,13 +13,14 @@ namespace {
 namespace nb = nanobind;
 using Code = nb::dlpack::dtype_code;
 
-constexpr std::array<std::pair<DType, Code>, 7> dlpack_codes = {{{DType::f32, Code::Float},
+constexpr std::array<std::pair<DType, Code>, 8> dlpack_codes = {{{DType::f32, Code::Float},
                                                                  {DType::f16, Code::Float},
                                                                  {DType::bf16, Code::Bfloat},
                                                                  {DType::e4m3, Code::Float8_E4M3FN},
                                                                  {DType::e5m2, Code::Float8_E5M2},
                                                                  {DType::i32, Code::Int},
-                                                                 {DType::i64, Code::Int}}};
+                                                                 {DType::i64, Code::Int},
+                                                                 {DType::boolean, Code::Bool}}};
 
 DType dtype_of(nb::dlpack::dtype given, const char* name, std::optional<DType> holds) {
   const auto is = [&](Code code, DType size) {
@@ -36,7 +37,7 @@ DType dtype_of(nb::dlpack::dtype given, const char* name, std::optional<DType> h
   require(given.code != static_cast<std::uint8_t>(Code::UInt), name, " is uint", int{given.bits},
           "; only a KvCache takes raw bits, with a dtype of that size to name their format");
   fail(name, " has ", int{given.bits}, "-bit elements of a type that is none of float32, float16, ",
-       "bfloat16, float8_e4m3fn, float8_e5m2, int32 and int64");
+       "bfloat16, float8_e4m3fn, float8_e5m2, int32, int64 and bool");
 }
 
 Device device_of(const nb::ndarray<nb::ro>& array, const char* name) {

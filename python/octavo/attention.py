@@ -5,30 +5,29 @@ Tensors are any arrays that support DLPack, and are never copied. A `stream` is 
 the cache is made of PyTorch tensors, and to CUDA's default stream otherwise.
 """
 
+import itertools
 import numbers
+import re
 import sys
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol, TypeVar
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from octavo._core import attention as _native
+from octavo._tensors import Stream, Streams, Tensor, empty_like, export, is_torch, is_traced
 
-__all__ = ["Attention", "KvCache", "Plan", "append"]
+__all__ = ["Attention", "CacheSpec", "KvCache", "Plan", "append", "merge"]
 
 Plan = _native.Plan
 
+_T = TypeVar("_T", bound=Tensor)
+_Indices = Sequence[int] | Tensor
+_CUSTOM_MASKS = (None, "tree", "full")  # in the order of the C++ enum
 
-class _Tensor(Protocol):
-    def __dlpack__(self) -> Any: ...
-
-
-class _TorchStream(Protocol):
-    @property
-    def cuda_stream(self) -> int: ...
-
-
-_T = TypeVar("_T", bound=_Tensor)
-_Indices = Sequence[int] | _Tensor
-_Stream = int | _TorchStream | None
+# A compiled graph can only name an instance by a number.
+_instances: "weakref.WeakValueDictionary[int, Attention]" = weakref.WeakValueDictionary()
+_handles = itertools.count()
 
 
 class KvCache:
@@ -37,6 +36,7 @@ class KvCache:
     Args:
         k, v: [pages, slots, kv_heads, head_dim] for `layout="NHD"`, [pages, kv_heads, slots,
             head_dim] for "HND". They have the same strides, and only `head_dim` must be contiguous.
+            Ragged K and V have no pages: [tokens, kv_heads, head_dim], or heads first for "HND".
         k_scale, v_scale: real value = stored value x scale. A number, or a float32 tensor on the
             cache's device, of one element or one for each KV head. A tensor is read at each call.
         dtype: the format that uint8 or uint16 arrays hold, for libraries that lack it: "fp8_e4m3",
@@ -45,33 +45,67 @@ class KvCache:
 
     def __init__(
         self,
-        k: _Tensor,
-        v: _Tensor,
+        k: Tensor,
+        v: Tensor,
         *,
         layout: Literal["NHD", "HND"] = "NHD",
-        k_scale: float | _Tensor = 1.0,
-        v_scale: float | _Tensor = 1.0,
+        k_scale: float | Tensor = 1.0,
+        v_scale: float | Tensor = 1.0,
         dtype: str | None = None,
     ) -> None:
         if layout not in ("NHD", "HND"):
             raise ValueError(f"kv_cache: layout is {layout!r}, but it must be 'NHD' or 'HND'")
         if dtype is not None and not isinstance(dtype, str):
             raise TypeError(f"kv_cache: dtype must be a name such as 'fp8_e4m3', not {dtype!r}")
-        scales = [
-            float(s) if isinstance(s, numbers.Real) else _export(s) for s in (k_scale, v_scale)
-        ]
-        self._native = _native.KvCache(
-            _export(k), _export(v), layout == "HND", scales[0], scales[1], dtype
-        )
-        self._streams = _Streams(self._native.cuda_index, _is_torch(k))
+        self._halves = (k, v)
+        self._scales = [float(s) if isinstance(s, numbers.Real) else s for s in (k_scale, v_scale)]
+        self._head_major = layout == "HND"
+        self._dtype = dtype
+        self._native: _native.KvCache | None = None
+        if not is_traced():
+            self._borrow()
+
+    def _borrow(self) -> _native.KvCache:
+        k, v, k_scale, v_scale = map(export, (*self._halves, *self._scales))
+        self._native = _native.KvCache(k, v, self._head_major, k_scale, v_scale, self._dtype)
+        self._streams: Streams = Streams(self._native.spec.cuda_index, is_torch(self._halves[0]))
+        return self._native
 
     def __repr__(self) -> str:
-        return f"KvCache({self._native})"
+        return f"KvCache({_native_cache(self).spec})"
 
 
-def append(
-    cache: KvCache, k: _Tensor, v: _Tensor, slots: _Tensor, *, stream: _Stream = None
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    """Stands for a cache that is not at hand when an `Attention` is made. The number of pages stays
+    open: each `run` checks its cache against the plan.
+
+    Args:
+        device: "cpu", "cuda:N", or a `torch.device` that prints so.
+        dtype: "fp8_e4m3", "fp8_e5m2", "bfloat16" or "float16".
+        page_size: 0 for ragged K and V.
+    """
+
+    device: object
+    dtype: str
+    page_size: int
+    num_kv_heads: int
+    head_dim: int
+
+    def _to_native(self) -> _native.CacheSpec:
+        device = re.fullmatch(r"cpu|cuda:(\d{1,4})", str(self.device))
+        if device is None:
+            raise ValueError(f"attention: device is {self.device!r}, not 'cpu' or 'cuda:N'")
+        return _native.CacheSpec(
+            int(device[1]) if device[1] else None,
+            str(self.dtype),
+            _int32("page_size", self.page_size),
+            _int32("num_kv_heads", self.num_kv_heads),
+            _int32("head_dim", self.head_dim),
+        )
+
+
+def append(cache: KvCache, k: Tensor, v: Tensor, slots: Tensor, *, stream: Stream = None) -> None:
     """Quantises new keys and values into the cache: divides by the scale, rounds and saturates.
 
     Args:
@@ -79,57 +113,119 @@ def append(
         slots: int64 [tokens] on the cache's device, each `page * page_size + slot`. A negative one
             is skipped. One past the cache's end is an error on the CPU, and skipped on a GPU.
     """
+    if is_traced():
+        from octavo import _torch_ops
+
+        return _torch_ops.append(cache, k, v, slots, stream)
     native = _native_cache(cache)
-    _native.append(native, _export(k), _export(v), _export(slots), cache._streams.choose(stream))
+    _native.append(native, export(k), export(v), export(slots), cache._streams.choose(stream))
+
+
+def merge(
+    states: Iterable[tuple[_T, Tensor]],
+    out: _T | None = None,
+    *,
+    lse: Tensor | None = None,
+    stream: Stream = None,
+) -> _T:
+    """Combines attention over disjoint shares of the keys into attention over them all.
+
+    Args:
+        states: 1 to 32 pairs of `out` and `lse`, as `Attention.run` wrote them.
+        out, lse: receive the result, and may be those of one of the states.
+    """
+    parts = list(states)
+    if not parts:
+        raise ValueError("attention.merge: there are no states")
+    if out is None:
+        out = empty_like(parts[0][0], "attention.merge")
+    if is_traced():
+        from octavo import _torch_ops
+
+        _torch_ops.merge(parts, out, lse, stream)
+        return out
+    _native.merge(
+        [(export(values), export(sums)) for values, sums in parts],
+        export(out),
+        export(lse),
+        lambda cuda_index: Streams(cuda_index, is_torch(out)).choose(stream),
+    )
+    return out
 
 
 class Attention:
     """Plan once a step, then run once a layer. An instance serves one stream at a time.
 
-    Query token j of q, in a request with kv keys, stands at position kv - q + j.
+    Query token j of q, in a request with kv keys, stands at position kv - q + j. A key's score is
+    softmax_scale x q.k, then capped, then biased.
 
     Args:
-        cache: any of the caches to run on; they must agree in shape, format and device.
+        cache: any of the caches to run on; they must agree in shape, format and device. Or a
+            `CacheSpec`; then the default stream is PyTorch's current one, if PyTorch is imported.
         num_heads: query heads, a multiple of the cache's KV heads.
         causal: a token sees no key past its position.
         window: if positive, a token sees no key at or before `position - window`.
+        soft_cap: if positive, a score s becomes soft_cap x tanh(s / soft_cap).
+        alibi_slopes: one for each query head. A score falls by slope x |position - key|.
+        custom_mask: what the columns of `run`'s `mask` stand for. "full": the request's keys.
+            "tree": its query tokens, and the keys before those are not masked.
         allow_splits: a GPU may share one tile's keys among several thread blocks.
         math: "fast" may multiply prompt chunks in FP8; `kernels` says if it does.
         kernels: "reference" runs plain double-precision loops on the CPU, to test against.
         max_requests, max_query_tokens, max_page_ids: the largest batch that `plan` accepts.
+        max_cascade_tokens: the most query tokens in a batch that has `shared_pages`.
     """
 
     def __init__(
         self,
-        cache: KvCache,
+        cache: KvCache | CacheSpec,
         *,
         num_heads: int,
         causal: bool = True,
         window: int = 0,
+        soft_cap: float = 0.0,
+        alibi_slopes: Iterable[float] | None = None,
+        custom_mask: Literal["tree", "full"] | None = None,
         allow_splits: bool = True,
         math: Literal["exact", "fast"] = "exact",
         kernels: Literal["automatic", "reference"] = "automatic",
         max_requests: int = _native.MAX_REQUESTS,
         max_query_tokens: int = _native.MAX_QUERY_TOKENS,
         max_page_ids: int = _native.MAX_PAGE_IDS,
+        max_cascade_tokens: int = 0,
     ) -> None:
         if math not in ("exact", "fast"):
             raise ValueError(f"attention: math is {math!r}, not 'exact' or 'fast'")
         if kernels not in ("automatic", "reference"):
             raise ValueError(f"attention: kernels is {kernels!r}, not 'automatic' or 'reference'")
-        self._native = _native.Attention(
-            _native_cache(cache),
+        if custom_mask not in _CUSTOM_MASKS:
+            raise ValueError(f"attention: custom_mask is {custom_mask!r}, not 'tree' or 'full'")
+        if not isinstance(soft_cap, numbers.Real):
+            raise TypeError(f"attention: soft_cap must be a number, but it is {soft_cap!r}")
+        if isinstance(cache, CacheSpec):
+            spec = cache._to_native()
+            self._streams: Streams = Streams(spec.cuda_index, "torch" in sys.modules)
+        else:
+            spec = _native_cache(cache).spec
+            self._streams = cache._streams
+        self._native: _native.Attention = _native.Attention(
+            spec,
             _int32("num_heads", num_heads),
             bool(causal),
             _int32("window", window),
+            float(soft_cap),
+            [] if alibi_slopes is None else [float(slope) for slope in alibi_slopes],
+            _CUSTOM_MASKS.index(custom_mask),
             bool(allow_splits),
             math == "fast",
             kernels == "reference",
             _int32("max_requests", max_requests),
             _int32("max_query_tokens", max_query_tokens),
             _int32("max_page_ids", max_page_ids),
+            _int32("max_cascade_tokens", max_cascade_tokens),
         )
-        self._streams = cache._streams
+        self._handle: int = next(_handles)
+        _instances[self._handle] = self
 
     @property
     def kernels(self) -> str:
@@ -148,7 +244,8 @@ class Attention:
         page_offsets: _Indices,
         page_ids: _Indices,
         *,
-        stream: _Stream = None,
+        shared_pages: int = 0,
+        stream: Stream = None,
     ) -> Plan:
         """Validates a batch and balances its work. Later runs follow it, graph replays included.
 
@@ -158,12 +255,36 @@ class Attention:
             query_offsets: [requests + 1], from 0; request i owns the rows from offset i to i + 1.
             kv_lengths: [requests]; the tokens in the cache, the query tokens included.
             page_offsets: [requests + 1]; where each request's pages start and end in `page_ids`.
+            shared_pages: every request starts with the same this many pages, full and before its
+                query tokens, and they are read once for the whole batch.
         """
         return self._native.plan(
-            _export(query_offsets),
-            _export(kv_lengths),
-            _export(page_offsets),
-            _export(page_ids),
+            export(query_offsets),
+            export(kv_lengths),
+            export(page_offsets),
+            export(page_ids),
+            _int32("shared_pages", shared_pages),
+            self._streams.choose(stream),
+        )
+
+    def plan_ragged(
+        self,
+        query_offsets: _Indices,
+        kv_offsets: _Indices,
+        kv_lengths: _Indices = (),
+        *,
+        stream: Stream = None,
+    ) -> Plan:
+        """`plan` for ragged K and V.
+
+        Args:
+            kv_offsets: [requests + 1]; request i owns the rows of K and V from offset i to i + 1.
+            kv_lengths: [requests], if only so many of each request's first rows are its keys.
+        """
+        return self._native.plan_ragged(
+            export(query_offsets),
+            export(kv_offsets),
+            export(kv_lengths),
             self._streams.choose(stream),
         )
 
@@ -173,10 +294,12 @@ class Attention:
         cache: KvCache,
         out: _T | None = None,
         *,
-        lse: _Tensor | None = None,
+        lse: Tensor | None = None,
         softmax_scale: float | None = None,
         allow_padding: bool = False,
-        stream: _Stream = None,
+        sinks: Tensor | None = None,
+        mask: Tensor | None = None,
+        stream: Stream = None,
     ) -> _T:
         """Returns `out` = softmax(scale x q K^T) V. Never waits for a GPU, and can be captured.
 
@@ -187,14 +310,25 @@ class Attention:
             lse: float32 [tokens, heads], to receive the natural log-sum-exp of each row's scores.
             softmax_scale: 1 / sqrt(head_dim) if absent.
             allow_padding: accepts rows past the plan's tokens, and neither reads nor writes them.
+            sinks: float32 [heads]. Each row's softmax and LSE count in its head's sink, as the
+                final score of one more key whose value is 0.
+            mask: with `custom_mask`, bool [tokens, columns]: true where the token may see the key.
         """
         if out is None:
-            out = _empty_like(q)
+            out = empty_like(q, "attention.run")
+        if is_traced():
+            from octavo import _torch_ops
+
+            tensors = (q, out, lse, sinks, mask)
+            _torch_ops.run(self._handle, cache, tensors, softmax_scale, allow_padding, stream)
+            return out
         self._native.run(
-            _export(q),
+            export(q),
             _native_cache(cache),
-            _export(out),
-            _export(lse),
+            export(out),
+            None if lse is None else export(lse),
+            None if sinks is None else export(sinks),
+            None if mask is None else export(mask),
             softmax_scale,
             allow_padding,
             self._streams.choose(stream),
@@ -202,50 +336,10 @@ class Attention:
         return out
 
 
-class _Streams:
-    """Finds the stream for calls on one cache's device."""
-
-    def __init__(self, cuda_index: int | None, from_torch: bool) -> None:
-        self._cuda_index = cuda_index
-        self._follows_torch = from_torch and cuda_index is not None
-
-    def choose(self, stream: _Stream) -> int:
-        if stream is None:
-            if not self._follows_torch:
-                return 0
-            stream = sys.modules["torch"].cuda.current_stream(self._cuda_index)
-        elif self._cuda_index is None:
-            raise ValueError("attention: a stream was given, but the cache is on the CPU")
-        address = getattr(stream, "cuda_stream", stream)
-        if not isinstance(address, int) or address < 0:
-            raise TypeError(f"attention: stream is {stream!r}, not a CUDA stream or its address")
-        return address
-
-
-def _is_torch(tensor: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(tensor, torch.Tensor)
-
-
-def _export(tensor: object) -> object:
-    """PyTorch's own exporter is several times quicker than its `__dlpack__` method."""
-    return sys.modules["torch"].to_dlpack(tensor) if _is_torch(tensor) else tensor
-
-
-def _empty_like(q: Any) -> Any:
-    if _is_torch(q):
-        torch = sys.modules["torch"]
-        fp8 = q.dtype == torch.float8_e4m3fn
-        return q.new_empty(q.shape, dtype=torch.bfloat16 if fp8 else q.dtype)
-    if hasattr(q, "__array_namespace__"):
-        return q.__array_namespace__().empty(q.shape, dtype=q.dtype, device=q.device)
-    raise TypeError(f"attention.run: cannot make an output like a {type(q).__name__}; pass out")
-
-
 def _native_cache(cache: KvCache) -> _native.KvCache:
     if not isinstance(cache, KvCache):
         raise TypeError(f"attention: cache is a {type(cache).__name__}; wrap it as KvCache(k, v)")
-    return cache._native
+    return cache._native or cache._borrow()
 
 
 def _int32(name: str, value: Any) -> int:

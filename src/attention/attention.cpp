@@ -1,6 +1,8 @@
 #include "octavo/attention.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <ostream>
 
 #include "attention/backend.h"
@@ -10,58 +12,147 @@
 namespace octavo::attention {
 namespace {
 
-std::unique_ptr<Backend> choose_backend(const CacheSpec& spec, const Options& options) {
-  validate_options(spec, options);
+/// Ragged K and V as pages of `page_size` slots that overlap: page p starts at row p.
+KvCache paged_view(KvCache ragged, std::int64_t page_size) {
+  for (TensorView* half : {&ragged.k, &ragged.v}) {
+    const TensorView rows = *half;
+    half->rank = 4;
+    half->shape = {rows.shape[0], page_size, rows.shape[1], rows.shape[2]};
+    half->strides = {rows.strides[0], rows.strides[0], rows.strides[1], rows.strides[2]};
+  }
+  return ragged;
+}
+
+int mask_columns(const Batch& batch, CustomMask mask) {
+  int columns = 0;
+  for (std::size_t i = 0; i < batch.kv_lengths.size(); ++i) {
+    const int tokens = batch.query_offsets[i + 1] - batch.query_offsets[i];
+    if (tokens == 0) continue;
+    columns = std::max(columns, mask == CustomMask::tree ? tokens : batch.kv_lengths[i]);
+  }
+  return columns;
+}
+
+MaskTable table_of(const TensorView& mask, CustomMask kind) {
+  if (!mask) return {};
+  return {.data = mask.as<std::uint8_t>(),
+          .token_stride = mask.strides[0],
+          .column_stride = mask.strides[1],
+          .columns = static_cast<int>(std::min<std::int64_t>(mask.shape[1], INT32_MAX)),
+          .is_tree = kind == CustomMask::tree};
+}
+
+const char* unit_of(const CacheSpec& spec) { return spec.is_ragged() ? " rows" : " pages"; }
+
+}  // namespace
+
+std::unique_ptr<Backend> make_plain_backend(const CacheSpec& spec, const Options& options) {
   if (options.kernels == Kernels::reference) return reference::make_backend(spec, options);
   return spec.device.is_cuda() ? cuda::make_backend(spec, options)
                                : cpu::make_backend(spec, options);
 }
 
-}  // namespace
+void merge_on_device(const Merge& merge, Stream stream) {
+  if (merge.merged.out.elements() == 0) return;
+  if (merge.merged.out.device.is_cuda()) {
+    cuda::merge(merge, stream);
+  } else {
+    cpu::merge(merge);
+  }
+}
 
 void append(const KvCache& cache, const TensorView& k, const TensorView& v, const TensorView& slots,
             Stream stream) {
   validate_append(cache, k, v, slots);
   if (slots.shape[0] == 0) return;
+  const KvCache pages = cache.k.rank == 3 ? paged_view(cache, 1) : cache;
   if (cache.k.device.is_cuda()) {
-    cuda::append(cache, k, v, slots, stream);
+    cuda::append(pages, k, v, slots, stream);
   } else {
-    cpu::append(cache, k, v, slots);
+    cpu::append(pages, k, v, slots);
   }
 }
 
+void merge(std::span<const State> parts, const State& merged, Stream stream) {
+  validate_merge(parts, merged);
+  merge_on_device({parts, merged}, stream);
+}
+
 Attention::Attention(const CacheSpec& spec, const Options& options)
-    : spec_(spec), options_(options), backend_(choose_backend(spec, options)) {}
+    : spec_(spec), options_(options) {
+  validate_options(spec, options);
+  if (spec.is_ragged()) options_.limits.max_page_ids = options.limits.max_requests;
+  backend_ = options.limits.max_cascade_tokens > 0 ? make_cascade_backend(spec, options_)
+                                                   : make_plain_backend(spec, options_);
+}
 
 Attention::Attention(Attention&&) noexcept = default;
 Attention& Attention::operator=(Attention&&) noexcept = default;
 Attention::~Attention() = default;
 
 Plan Attention::plan(const Batch& batch, Stream stream) {
-  validate_batch(batch, spec_, options_.limits);
+  return adopt(batch, validate_batch(batch, spec_, options_.limits), stream);
+}
+
+// Each request gets one page of `paged_view`: the one that starts at its first row.
+Plan Attention::plan_ragged(const RaggedBatch& batch, Stream stream) {
+  validate_ragged_batch(batch, spec_, options_.limits);
+  const auto starts = batch.kv_offsets.first(batch.kv_offsets.size() - 1);
+  std::vector<std::int32_t> lengths(starts.size());
+  std::vector<std::int32_t> page_offsets(starts.size() + 1);
+  std::iota(page_offsets.begin(), page_offsets.end(), 0);
+  std::int64_t rows = 0;
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    lengths[i] = batch.keys_of(i);
+    if (lengths[i] > 0) rows = starts[i] + lengths[i];
+  }
+  return adopt({batch.query_offsets, lengths, page_offsets, starts}, rows, stream);
+}
+
+Plan Attention::adopt(const Batch& batch, std::int64_t pages, Stream stream) {
+  require(pages <= captured_pages_.value_or(pages), "attention.plan: the batch needs ", pages,
+          unit_of(spec_), " of K and V, but a run was captured in a CUDA graph with ",
+          captured_pages_.value_or(0));
   Plan plan = backend_->plan(batch, stream);
   plan.kernels = backend_->name();
   plan.requests = static_cast<int>(batch.kv_lengths.size());
   plan.query_tokens = batch.query_offsets.back();
-  planned_tokens_ = plan.query_tokens;
+  const CustomMask mask = options_.custom_mask;
+  needs_ = Needs{.tokens = plan.query_tokens,
+                 .pages = pages,
+                 .mask_columns = mask == CustomMask::none ? 0 : mask_columns(batch, mask)};
   return plan;
 }
 
 void Attention::run(const TensorView& q, const KvCache& cache, const TensorView& out,
                     const RunOptions& options, Stream stream) {
-  require(planned_tokens_.has_value(), "attention.run: there is no plan yet; call plan first");
-  const float default_scale = 1.0F / std::sqrt(static_cast<float>(spec_.head_dim));
-  const Call call{.q = q,
-                  .cache = cache,
-                  .out = out,
-                  .lse = options.lse,
-                  .softmax_scale = options.softmax_scale.value_or(default_scale)};
-  validate_call(call, spec_, options_.num_heads);
-  const std::int64_t spare_rows = q.shape[0] - *planned_tokens_;
+  if (!needs_) fail("attention.run: there is no plan yet; call plan first");
+  validate_run(q, cache, out, options, spec_, options_);
+  const std::int64_t spare_rows = q.shape[0] - needs_->tokens;
   require(spare_rows == 0 || (spare_rows > 0 && options.allow_padding), "attention.run: q has ",
-          q.shape[0], " tokens, but the plan's query_offsets end at ", *planned_tokens_,
+          q.shape[0], " tokens, but the plan's query_offsets end at ", needs_->tokens,
           spare_rows > 0 ? "; set allow_padding if the rest is padding" : "");
-  if (q.shape[0] > 0) backend_->run(call, stream);
+  const std::int64_t pages = cache.k.shape[0];
+  require(pages >= needs_->pages, "attention.run: the plan needs ", needs_->pages, unit_of(spec_),
+          " of K and V, but k is ", cache.k);
+  require(!options.mask || options.mask.shape[1] >= needs_->mask_columns,
+          "attention.run: the plan needs ", needs_->mask_columns,
+          " columns of the mask, but it is ", options.mask);
+  if (q.shape[0] == 0) return;
+
+  const float default_scale = 1.0F / std::sqrt(static_cast<float>(spec_.head_dim));
+  backend_->run(
+      {.q = q,
+       .cache = spec_.is_ragged() ? paged_view(cache, std::max<std::int64_t>(pages, 1)) : cache,
+       .out = out,
+       .lse = options.lse,
+       .softmax_scale = options.softmax_scale.value_or(default_scale),
+       .sinks = options.sinks,
+       .mask = table_of(options.mask, options_.custom_mask)},
+      stream);
+  if (spec_.num_pages == 0 && backend_->is_capturing(stream)) {
+    captured_pages_ = std::min(pages, captured_pages_.value_or(pages));
+  }
 }
 
 std::string Attention::kernels() const { return backend_->name(); }

@@ -4,17 +4,20 @@
 #include <memory>
 #include <string>
 
+#include "attention/mask.h"
 #include "octavo/attention.h"
 
 namespace octavo::attention {
 
 /// The arguments of one `run`, already checked against each other and against the plan.
 struct Call {
-  const TensorView& q;  ///< [rows, heads, head_dim]; the last axis is contiguous
-  const KvCache& cache;
+  const TensorView& q;    ///< [rows, heads, head_dim]; the last axis is contiguous
+  const KvCache& cache;   ///< always paged; its pages and their size may differ from the spec's
   const TensorView& out;  ///< as `q`, with strides of its own
   const TensorView& lse;  ///< float32 [rows, heads] with any strides, or absent
   float softmax_scale;
+  const TensorView& sinks;  ///< float32 [heads] with any stride, or absent
+  MaskTable mask;
 };
 
 /// One implementation of attention. It is made for one `CacheSpec` and one `Options`, and refuses
@@ -24,10 +27,27 @@ class Backend {
   virtual ~Backend() = default;
   virtual std::string name() const = 0;
   virtual std::size_t workspace_bytes() const { return 0; }
+  virtual bool is_capturing(Stream /*stream*/) const { return false; }
   /// Copies what it needs of the batch, and fills in the plan's tiles, splits and workers.
   virtual Plan plan(const Batch& batch, Stream stream) = 0;
   virtual void run(const Call& call, Stream stream) = 0;
 };
+
+/// The back end for the spec's device and the options' kernels. It knows nothing of shared pages.
+std::unique_ptr<Backend> make_plain_backend(const CacheSpec& spec, const Options& options);
+
+/// Two plain back ends, one for the shared pages and one for the rest, and a merge.
+std::unique_ptr<Backend> make_cascade_backend(const CacheSpec& spec, const Options& options);
+
+/// The checked arguments of `attention::merge`.
+struct Merge {
+  std::span<const State> parts;
+  const State& merged;
+  /// Optional, on the states' device: the tokens from this one on are left alone.
+  const std::int32_t* token_limit = nullptr;
+};
+
+void merge_on_device(const Merge& merge, Stream stream);
 
 namespace reference {
 std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options);
@@ -39,12 +59,14 @@ namespace cpu {
 std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options);
 void append(const KvCache& cache, const TensorView& k, const TensorView& v,
             const TensorView& slots);
+void merge(const Merge& merge);
 }  // namespace cpu
 
 namespace cuda {
 std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options);
 void append(const KvCache& cache, const TensorView& k, const TensorView& v, const TensorView& slots,
             Stream stream);
+void merge(const Merge& merge, Stream stream);
 }  // namespace cuda
 
 }  // namespace octavo::attention

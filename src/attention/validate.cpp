@@ -14,7 +14,7 @@ namespace {
 constexpr int max_length = 1 << 30;
 
 void check_offsets(const char* name, std::span<const std::int32_t> offsets, std::size_t requests) {
-  require(offsets.size() == requests + 1, "attention.plan: ", requests, " kv_lengths need ",
+  require(offsets.size() == requests + 1, "attention.plan: ", requests, " requests need ",
           requests + 1, " ", name, ", but there are ", offsets.size());
   require(offsets[0] >= 0, "attention.plan: ", name, " start at ", offsets[0]);
   for (std::size_t i = 0; i < requests; ++i) {
@@ -23,10 +23,28 @@ void check_offsets(const char* name, std::span<const std::int32_t> offsets, std:
   }
 }
 
-void check_pages(std::size_t request, std::span<const std::int32_t> pages, std::int32_t kv_length,
-                 const CacheSpec& spec) {
+void check_limit(const char* name, std::int64_t count, int limit) {
+  require(count <= limit, "attention.plan: the batch has ", count, " ", name, ", but max_", name,
+          " is ", limit, "; raise that limit");
+}
+
+void check_queries(std::span<const std::int32_t> offsets, std::size_t requests,
+                   const Limits& limits) {
+  check_offsets("query_offsets", offsets, requests);
+  require(offsets[0] == 0, "attention.plan: query_offsets start at ", offsets[0], ", not at 0");
+  check_limit("requests", static_cast<std::int64_t>(requests), limits.max_requests);
+  check_limit("query_tokens", offsets.back(), limits.max_query_tokens);
+}
+
+void check_kv_length(std::size_t request, std::int32_t kv_length) {
   require(kv_length >= 0 && kv_length <= max_length, "attention.plan: request ", request,
           " has a kv length of ", kv_length, ", outside 0 to 2^30");
+}
+
+/// Returns the pages that a cache needs for the request.
+std::int64_t check_pages(std::size_t request, std::span<const std::int32_t> pages,
+                         std::int32_t kv_length, const CacheSpec& spec) {
+  check_kv_length(request, kv_length);
   require(kv_length <= std::ssize(pages) * spec.page_size, "attention.plan: request ", request,
           " has ", kv_length, " keys, but its ", pages.size(), " pages hold only ",
           std::ssize(pages) * spec.page_size);
@@ -35,8 +53,87 @@ void check_pages(std::size_t request, std::span<const std::int32_t> pages, std::
   std::uint32_t largest = 0;
   for (const std::int32_t page : used)
     largest = std::max(largest, static_cast<std::uint32_t>(page));
-  require(largest < spec.num_pages, "attention.plan: request ", request, " names page ",
-          static_cast<std::int32_t>(largest), ", but the cache has ", spec.num_pages, " pages");
+  const auto id = static_cast<std::int32_t>(largest);
+  require(spec.num_pages == 0 || largest < spec.num_pages, "attention.plan: request ", request,
+          " names page ", id, ", but the cache has ", spec.num_pages, " pages");
+  require(id >= 0, "attention.plan: request ", request, " names page ", id);
+  return used.empty() ? 0 : std::int64_t{id} + 1;
+}
+
+/// Requests without query tokens read nothing, so they need not share.
+void check_shared_pages(const Batch& batch, const CacheSpec& spec, const Limits& limits) {
+  const int count = batch.shared_pages;
+  require(count >= 0, "attention.plan: shared_pages is ", count);
+  if (count == 0) return;
+  check_limit("cascade_tokens", batch.query_offsets.back(), limits.max_cascade_tokens);
+  const std::int64_t keys = std::int64_t{count} * spec.page_size;
+  std::span<const std::int32_t> shared;
+  for (std::size_t i = 0; i < batch.kv_lengths.size(); ++i) {
+    const int tokens = batch.query_offsets[i + 1] - batch.query_offsets[i];
+    if (tokens == 0) continue;
+    require(batch.kv_lengths[i] - tokens >= keys, "attention.plan: ", count, " shared_pages hold ",
+            keys, " keys, but the query of request ", i, " starts at position ",
+            batch.kv_lengths[i] - tokens);
+    const auto own = batch.page_ids.subspan(batch.page_offsets[i], count);
+    if (shared.empty()) shared = own;
+    require(std::ranges::equal(own, shared), "attention.plan: the first ", count,
+            " pages of request ", i, " are not the shared_pages of the requests before it");
+  }
+}
+
+void check_scoring(const Options& options) {
+  require(std::isfinite(options.soft_cap) && options.soft_cap >= 0, "attention: soft_cap is ",
+          options.soft_cap, ", but it must be positive and finite, or 0 for no cap");
+  const std::vector<float>& slopes = options.alibi_slopes;
+  require(slopes.empty() || std::ssize(slopes) == options.num_heads, "attention: there are ",
+          slopes.size(), " alibi_slopes for ", options.num_heads, " heads");
+  for (const float slope : slopes) {
+    require(std::isfinite(slope), "attention: alibi_slopes hold ", slope);
+  }
+}
+
+/// The pass over the shared pages knows no token's position.
+void check_cascade(const CacheSpec& spec, const Options& options) {
+  const int tokens = options.limits.max_cascade_tokens;
+  require(tokens >= 0 && tokens <= options.limits.max_query_tokens,
+          "attention: max_cascade_tokens is ", tokens, ", outside 0 to max_query_tokens");
+  const auto refuse = [&](bool asked, const char* what) {
+    require(tokens == 0 || !asked, "attention: a cascade (max_cascade_tokens) cannot have ", what);
+  };
+  refuse(spec.is_ragged(), "ragged K and V");
+  refuse(options.window > 0, "a window");
+  refuse(!options.alibi_slopes.empty(), "alibi_slopes");
+  refuse(options.custom_mask == CustomMask::full, "a full custom_mask");
+}
+
+void check_lse(const char* operation, const TensorView& lse, const TensorView& rows) {
+  require(lse.rank == 2 && lse.shape[0] == rows.shape[0] && lse.shape[1] == rows.shape[1] &&
+              lse.dtype == DType::f32 && lse.device == rows.device,
+          operation, ": lse must be float32[", rows.shape[0], ", ", rows.shape[1], "] on ",
+          rows.device, ", but it is ", lse);
+  require(lse.elements() == 0 || lse.data != nullptr, operation, ": lse has no data");
+}
+
+void check_sinks(const TensorView& sinks, const TensorView& q) {
+  require(sinks.rank == 1 && sinks.shape[0] == q.shape[1] && sinks.dtype == DType::f32 &&
+              sinks.device == q.device,
+          "attention.run: sinks must be float32[", q.shape[1], "] on ", q.device, ", but they are ",
+          sinks);
+  require(sinks.data != nullptr, "attention.run: sinks have no data");
+}
+
+void check_mask(const TensorView& mask, CustomMask kind, const TensorView& q) {
+  if (kind == CustomMask::none) {
+    require(!mask, "attention.run: there is a mask, but the options have no custom_mask");
+    return;
+  }
+  require(static_cast<bool>(mask),
+          "attention.run: the options have a custom_mask, but there is no mask");
+  require(mask.rank == 2 && mask.shape[0] == q.shape[0] && mask.dtype == DType::boolean &&
+              mask.device == q.device,
+          "attention.run: mask must be bool[", q.shape[0], ", columns] on ", q.device,
+          ", but it is ", mask);
+  require(mask.elements() == 0 || mask.data != nullptr, "attention.run: mask has no data");
 }
 
 /// Checks a [tokens, heads, head_dim] argument.
@@ -59,8 +156,9 @@ void check_rows(const char* operation, const char* name, const TensorView& rows,
 }  // namespace
 
 void validate_options(const CacheSpec& spec, const Options& options) {
-  require(size_of(spec.dtype) <= 2 && spec.num_pages > 0 && spec.page_size > 0 &&
-              spec.num_kv_heads > 0 && spec.head_dim > 0,
+  const bool has_slots =
+      spec.is_ragged() ? spec.num_pages == 0 : spec.num_pages >= 0 && spec.page_size > 0;
+  require(is_cache_format(spec.dtype) && has_slots && spec.num_kv_heads > 0 && spec.head_dim > 0,
           "attention: a cache has an 8-bit or 16-bit format and no empty axis, unlike ", spec);
   require(options.num_heads > 0 && options.num_heads % spec.num_kv_heads == 0,
           "attention: num_heads is ", options.num_heads,
@@ -76,50 +174,78 @@ void validate_options(const CacheSpec& spec, const Options& options) {
           max_length / options.num_heads);
   require(options.kernels != Kernels::reference || !spec.device.is_cuda(),
           "attention: the reference kernels run on the CPU, but the cache is on ", spec.device);
+  check_scoring(options);
+  check_cascade(spec, options);
 }
 
-void validate_batch(const Batch& batch, const CacheSpec& spec, const Limits& limits) {
+std::int64_t validate_batch(const Batch& batch, const CacheSpec& spec, const Limits& limits) {
+  require(!spec.is_ragged(), "attention.plan: K and V are ragged, ", spec, "; call plan_ragged");
   const std::size_t requests = batch.kv_lengths.size();
-  check_offsets("query_offsets", batch.query_offsets, requests);
+  check_queries(batch.query_offsets, requests, limits);
   check_offsets("page_offsets", batch.page_offsets, requests);
-  require(batch.query_offsets[0] == 0, "attention.plan: query_offsets start at ",
-          batch.query_offsets[0], ", not at 0");
   require(batch.page_offsets.back() <= std::ssize(batch.page_ids), "attention.plan: page_offsets ",
           "end at ", batch.page_offsets.back(), ", but there are ", batch.page_ids.size(),
           " page_ids");
-
-  const auto check_limit = [](const char* name, std::int64_t count, int limit) {
-    require(count <= limit, "attention.plan: the batch has ", count, " ", name, ", but max_", name,
-            " is ", limit, "; raise that limit");
-  };
-  check_limit("requests", std::ssize(batch.kv_lengths), limits.max_requests);
-  check_limit("query_tokens", batch.query_offsets.back(), limits.max_query_tokens);
   check_limit("page_ids", batch.page_offsets.back() - batch.page_offsets[0], limits.max_page_ids);
 
+  std::int64_t needed = 0;
   for (std::size_t i = 0; i < requests; ++i) {
     const std::int32_t first = batch.page_offsets[i];
-    check_pages(i, batch.page_ids.subspan(first, batch.page_offsets[i + 1] - first),
-                batch.kv_lengths[i], spec);
+    const auto pages = batch.page_ids.subspan(first, batch.page_offsets[i + 1] - first);
+    needed = std::max(needed, check_pages(i, pages, batch.kv_lengths[i], spec));
+  }
+  check_shared_pages(batch, spec, limits);
+  return needed;
+}
+
+void validate_ragged_batch(const RaggedBatch& batch, const CacheSpec& spec, const Limits& limits) {
+  require(spec.is_ragged(), "attention.plan_ragged: the cache is paged, ", spec, "; call plan");
+  const std::size_t requests = std::max<std::size_t>(batch.query_offsets.size(), 1) - 1;
+  check_queries(batch.query_offsets, requests, limits);
+  check_offsets("kv_offsets", batch.kv_offsets, requests);
+  require(batch.kv_lengths.empty() || batch.kv_lengths.size() == requests, "attention.plan: there ",
+          "are ", batch.kv_lengths.size(), " kv_lengths for ", requests, " requests");
+  for (std::size_t i = 0; i < requests; ++i) {
+    const std::int32_t rows = batch.kv_offsets[i + 1] - batch.kv_offsets[i];
+    check_kv_length(i, batch.keys_of(i));
+    require(batch.keys_of(i) <= rows, "attention.plan: request ", i, " has ", batch.keys_of(i),
+            " keys, but kv_offsets give it ", rows, " rows");
   }
 }
 
-void validate_call(const Call& call, const CacheSpec& spec, int num_heads) {
-  const CacheSpec given = call.cache.spec();
+void validate_run(const TensorView& q, const KvCache& cache, const TensorView& out,
+                  const RunOptions& run, const CacheSpec& spec, const Options& options) {
+  CacheSpec given = cache.spec();
+  if (spec.num_pages == 0) given.num_pages = 0;
   require(given == spec, "attention.run: the cache is ", given, ", but the plan is for ", spec);
-  check_rows("attention.run", "q", call.q, num_heads, spec, /*may_be_fp8=*/true);
-  check_rows("attention.run", "out", call.out, num_heads, spec);
-  require(call.out.shape[0] == call.q.shape[0] &&
-              (call.out.dtype == call.q.dtype || call.q.dtype == DType::e4m3),
-          "attention.run: q is ", call.q, ", but out is ", call.out);
-  require(std::isfinite(call.softmax_scale) && call.softmax_scale > 0,
-          "attention.run: softmax_scale is ", call.softmax_scale,
+  check_rows("attention.run", "q", q, options.num_heads, spec, /*may_be_fp8=*/true);
+  check_rows("attention.run", "out", out, options.num_heads, spec);
+  require(out.shape[0] == q.shape[0] && (out.dtype == q.dtype || q.dtype == DType::e4m3),
+          "attention.run: q is ", q, ", but out is ", out);
+  const float scale = run.softmax_scale.value_or(1);
+  require(std::isfinite(scale) && scale > 0, "attention.run: softmax_scale is ", scale,
           ", but it must be positive and finite");
-  const TensorView& lse = call.lse;
-  require(!lse || (lse.rank == 2 && lse.shape[0] == call.q.shape[0] && lse.shape[1] == num_heads &&
-                   lse.dtype == DType::f32 && lse.device == spec.device),
-          "attention.run: lse must be float32[", call.q.shape[0], ", ", num_heads, "] on ",
-          spec.device, ", but it is ", lse);
-  require(lse.elements() == 0 || lse.data != nullptr, "attention.run: lse has no data");
+  if (run.lse) check_lse("attention.run", run.lse, q);
+  if (run.sinks) check_sinks(run.sinks, q);
+  check_mask(run.mask, options.custom_mask, q);
+}
+
+void validate_merge(std::span<const State> parts, const State& merged) {
+  require(!parts.empty() && parts.size() <= max_merged_states, "attention.merge: there are ",
+          parts.size(), " states, outside 1 to ", max_merged_states);
+  const TensorView& out = merged.out;
+  require(out.rank == 3 && out.shape[1] <= max_length && out.shape[2] <= max_length,
+          "attention.merge: out must be [tokens, heads, head_dim], but it is ", out);
+  const auto heads = static_cast<int>(out.shape[1]);
+  const CacheSpec like{.device = out.device, .head_dim = static_cast<int>(out.shape[2])};
+  check_rows("attention.merge", "out", out, heads, like);
+  if (merged.lse) check_lse("attention.merge", merged.lse, out);
+  for (const State& part : parts) {
+    check_rows("attention.merge", "each state's out", part.out, heads, like);
+    require(part.out.shape[0] == out.shape[0] && part.out.dtype == out.dtype,
+            "attention.merge: out is ", out, ", but a state's is ", part.out);
+    check_lse("attention.merge", part.lse, out);
+  }
 }
 
 void validate_append(const KvCache& cache, const TensorView& k, const TensorView& v,
@@ -136,7 +262,7 @@ void validate_append(const KvCache& cache, const TensorView& k, const TensorView
           slots);
   require(tokens == 0 || slots.data != nullptr, "attention.append: slots has no data");
   if (spec.device.is_cuda()) return;  // reading the slots would wait for the device
-  const std::int64_t capacity = spec.num_pages * spec.page_size;
+  const std::int64_t capacity = cache.k.shape[0] * std::max(spec.page_size, 1);
   for (std::int64_t token = 0; token < tokens; ++token) {
     const std::int64_t slot = slots.as<std::int64_t>()[token * slots.strides[0]];
     require(slot < capacity, "attention.append: token ", token, " names slot ", slot,

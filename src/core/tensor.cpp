@@ -11,8 +11,8 @@ namespace octavo {
 namespace {
 
 /// In the order of `DType`.
-constexpr std::array<std::string_view, 7> dtype_names = {
-    "float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int32", "int64"};
+constexpr std::array<std::string_view, 8> dtype_names = {
+    "float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int32", "int64", "bool"};
 
 void require_axis(const TensorView& view, int axis) {
   require(axis >= 0 && axis < view.rank, "tensor: ", view, " has no axis ", axis);
@@ -25,7 +25,7 @@ std::string_view name_of(DType dtype) { return dtype_names.at(static_cast<std::s
 DType parse_dtype(std::string_view name) {
   const auto* found = std::ranges::find(dtype_names, name);
   require(found != dtype_names.end(), "dtype: '", name,
-          "' is none of float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, int32 and int64");
+          "' is none of float32, float16, bfloat16, fp8_e4m3, fp8_e5m2, int32, int64 and bool");
   return static_cast<DType>(found - dtype_names.begin());
 }
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from octavo.attention import Attention, KvCache, append
+from octavo.attention import Attention, CacheSpec, KvCache, append, merge
 
 HEADS, KV_HEADS, HEAD_DIM, PAGES, PAGE_SIZE = 8, 2, 64, 160, 16
 MIXED = [(1, 17), (33, 33), (1, 1500), (40, 200), (3, 70)]
@@ -139,6 +139,89 @@ def test_fast_math_is_named_where_it_changes_the_answer(device):
     out, expected = fast.run(scene.q, scene.cache), scene.oracle()[0]
     assert (out.cpu().float() - expected).norm() <= 0.04 * expected.norm()
     assert torch.equal(out, scene.planned().run(scene.q, scene.cache)) or "fast" in fast.kernels
+
+
+def test_score_options_reach_the_kernels(score_device):
+    scene = Scene(score_device, [(9, 50)])
+    slopes, sinks = torch.linspace(0, 0.2, HEADS), torch.linspace(-1, 4, HEADS)
+    tree = torch.rand(9, 9, generator=scene.generator) < 0.5
+    k, v = (half[scene.slots[0]].repeat_interleave(4, dim=1) for half in scene.stored())
+    scores = 2 * torch.tanh(torch.einsum("qhd,khd->hqk", scene.q.cpu().float(), k) / 8 / 2)
+    scores -= slopes[:, None, None] * (torch.arange(41, 50)[:, None] - torch.arange(50)).abs()
+    scores[:, :, 41:].masked_fill_(~tree, -math.inf)
+    weights = torch.cat([scores, sinks[:, None, None].expand(-1, 9, 1)], -1).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights[..., :-1], v)
+
+    full = torch.cat([torch.ones(9, 41, dtype=torch.bool), tree], 1)
+    for kind, mask in ("tree", tree), ("full", full):
+        attention = scene.planned(causal=False, soft_cap=2, alibi_slopes=slopes, custom_mask=kind)
+        extras = {"sinks": sinks.to(score_device), "mask": mask.to(score_device)}
+        assert_near(attention.run(scene.q, scene.cache, **extras), expected)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_ragged_keys_and_values_under_a_spec(device, layout):
+    scene = Scene(device, dtype=torch.bfloat16)
+    shape = {"page_size": 0, "num_kv_heads": KV_HEADS, "head_dim": HEAD_DIM}
+    attention = Attention(
+        CacheSpec(device=scene.q.device, dtype="bfloat16", **shape), num_heads=HEADS
+    )
+    attention.plan_ragged(scene.batch[0], [0, *itertools.accumulate(scene.batch[1])])
+    halves = [x if layout == "NHD" else x.transpose(0, 1).contiguous() for x in (scene.k, scene.v)]
+    assert_near(attention.run(scene.q, KvCache(*halves, layout=layout)), scene.oracle()[0])
+
+
+def test_append_quantises_ragged_rows(device):
+    k = torch.randn(5, 2, 64, device=device)
+    stored = torch.zeros(2, 5, 2, 64, device=device).to(torch.float8_e5m2)
+    append(KvCache(*stored), k, -k, torch.arange(5, device=device).flip(0))
+    assert torch.equal(stored.float(), torch.stack([k, -k]).flip(1).to(stored.dtype).float())
+
+
+def test_merge_joins_two_shares_of_the_keys(device):
+    scene = Scene(device, [(5, 100)])
+    attention = Attention(scene.cache, num_heads=HEADS, causal=False)
+    states = []
+    for keys, pages in (48, [0, 3]), (52, [3, 7]):
+        attention.plan([0, 5], [keys], pages, scene.batch[3])
+        lse = torch.empty(5, HEADS, device=device)
+        states.append((attention.run(scene.q, scene.cache, lse=lse), lse))
+    expected, expected_lse = scene.oracle(causal=False)
+    assert_near(merge(states, lse=lse), expected)
+    torch.testing.assert_close(lse.cpu(), expected_lse, atol=0.01, rtol=0)
+
+
+def test_cascade(device):
+    scene = Scene(device, [(1, 70), (3, 100)])
+    pages = scene.batch[3]
+    pages[5:9], scene.slots[1][:64] = pages[:4], scene.slots[0][:64]
+    attention = Attention(scene.cache, num_heads=HEADS, max_cascade_tokens=4)
+    attention.plan(*scene.batch, shared_pages=4)
+    assert_near(attention.run(scene.q, scene.cache), scene.oracle()[0])
+    with pytest.raises(ValueError, match="max_cascade_tokens is 0"):
+        scene.planned().plan(*scene.batch, shared_pages=4)
+
+
+@pytest.mark.parametrize("cache_is_made_inside", [False, True])
+def test_torch_compile_keeps_one_graph_in_order(device, cache_is_made_inside):
+    scene = Scene(device, scales=(torch.tensor([0.3, 0.05]), 0.5))
+    attention = scene.planned()
+    slots, k_scale = torch.cat(scene.slots).to(device), scene.scales[0][:, 0].to(device)
+
+    @torch.compile(fullgraph=True)
+    def layer(q, k, v):
+        cache = scene.cache
+        if cache_is_made_inside:
+            cache = KvCache(scene.pool[:, 0], scene.pool[:, 1], k_scale=k_scale, v_scale=0.5)
+        append(cache, k, v, slots)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        state = (attention.run(q, cache, lse=lse), lse)
+        return merge([state, state])
+
+    expected = scene.oracle()[0]
+    for sign in -1, 1, -1:
+        assert_near(layer(scene.q, scene.k, sign * scene.v), sign * expected)
+    assert_near(scene.oracle()[0], -expected)
 
 
 def test_reference_kernels():
@@ -271,7 +354,7 @@ HALVES = np.zeros((4, 16, 2, 64), np.float16)
         (HALVES, {"dtype": "bfloat16"}, ValueError, "k is float16, but dtype says bfloat16"),
         (HALVES.astype(float), {}, ValueError, "k has 64-bit elements"),
         (HALVES, {"layout": "nhd"}, ValueError, "'NHD' or 'HND'"),
-        (HALVES[0], {"layout": "HND"}, ValueError, "HND means"),
+        (HALVES[0, 0], {"layout": "HND"}, ValueError, "HND means"),
         (HALVES[None, None], {}, ValueError, "k has 6 axes"),
         (HALVES, {"k_scale": 0}, ValueError, "k_scale is 0"),
         (HALVES, {"v_scale": torch.ones(3)}, ValueError, r"v_scale must be float32\[2\]"),
@@ -291,6 +374,10 @@ def test_bad_cache(pool, options, error, message):
         (lambda s, a: Attention(s.pool, num_heads=8), TypeError, "wrap it as KvCache"),
         (lambda s, a: s.planned(kernels="fast"), ValueError, "kernels is 'fast'"),
         (lambda s, a: s.planned(math="fp8"), ValueError, "math is 'fp8'"),
+        (lambda s, a: s.planned(custom_mask=True), ValueError, "custom_mask is True"),
+        (lambda s, a: s.planned(soft_cap=None), TypeError, "soft_cap must be a number"),
+        (lambda s, a: a.plan_ragged([0, 1], [0, 1]), ValueError, "the cache is paged"),
+        (lambda s, a: merge([]), ValueError, "there are no states"),
         (lambda s, a: s.planned(window=None), TypeError, "window must be an int"),
         (lambda s, a: s.planned(window=2**40), ValueError, "window is .* past int32"),
         (lambda s, a: s.planned(max_requests=1), ValueError, "max_requests is 1"),

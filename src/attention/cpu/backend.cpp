@@ -86,6 +86,7 @@ class CpuBackend final : public Backend {
     const int height =
         std::clamp(round_up(share, max_tile_rows / 4), max_tile_rows / 4, max_tile_rows);
 
+    const std::vector<float>& slopes = options_.alibi_slopes;
     tiles_.clear();
     for (std::size_t i = 0; i < batch.kv_lengths.size(); ++i) {
       const int tokens = batch.query_offsets[i + 1] - batch.query_offsets[i];
@@ -101,6 +102,8 @@ class CpuBackend final : public Backend {
                             .first_position = batch.kv_lengths[i] - tokens,
                             .kv_length = batch.kv_lengths[i],
                             .mask = {.causal = options_.causal, .window = options_.window},
+                            .soft_cap = options_.soft_cap,
+                            .alibi_slopes = slopes.empty() ? nullptr : slopes.data(),
                             .pages = pages});
         }
       }

@@ -32,13 +32,15 @@ struct Tile {
   int first_position = 0;  ///< of that token among the keys
   int kv_length = 0;
   Mask mask = {};
+  float soft_cap = 0;
+  const float* alibi_slopes = nullptr;  ///< of every query head, or null
   const std::int32_t* pages = nullptr;  ///< the request's
 
   int token(int row) const { return first_token + (first_row + row) / group; }
   int head(int row) const { return kv_head * group + (first_row + row) % group; }
-  KeyRange visible(int row) const {
-    return mask.visible(first_position + (first_row + row) / group, kv_length);
-  }
+  int position(int row) const { return first_position + (first_row + row) / group; }
+  /// Before any custom mask.
+  KeyRange visible(int row) const { return mask.visible(position(row), kv_length); }
   /// Each of these is seen by some row, and no other key is.
   KeyRange keys() const { return {visible(0).begin, visible(rows - 1).end}; }
   int first_segment() const { return keys().begin / segment_keys; }

@@ -5,6 +5,7 @@
 
 #include "attention/cpu/kernels.h"
 #include "attention/cpu/product.h"
+#include "attention/cpu/scores.h"
 #include "attention/cpu/softmax.h"
 #include "attention/cpu/span.h"
 
@@ -35,21 +36,32 @@ void load_queries(const Call& call, const Tile& tile, Rows queries) {
   }
 }
 
+/// Counts a sink into a row's LSE, and returns the share of the weight that is left to its keys.
+float add_sink(double& lse, double sink) {
+  if (sink == -simd::infinity) return 1;
+  const double keys = lse;
+  lse = std::max(keys, sink) + std::log1p(std::exp(-std::abs(keys - sink)));
+  return static_cast<float>(std::exp(keys - lse));
+}
+
 template <class T>
 void store_results(const Call& call, const Tile& tile, const States& states) {
   const int head_dim = head_dim_of(call);
-  const float scale = scale_of(call.cache.v_scale, tile.kv_head);
   for (int row = 0; row < tile.rows; ++row) {
     const float sum = states.sum(row);
+    float scale = scale_of(call.cache.v_scale, tile.kv_head);
+    double lse = 0;
+    if (call.lse || call.sinks)
+      lse = states.largest(row) * std::numbers::ln2 + std::log(double{sum});
+    if (call.sinks) {
+      scale *= add_sink(lse, call.sinks.as<float>()[tile.head(row) * call.sinks.strides[0]]);
+    }
     const float divisor = sum == 0 ? 1 : sum;  // a row that saw no key gives 0
     T* out = row_in<T>(call.out, tile, row);
     for (int d = 0; d < head_dim; d += lanes) {
       simd::store(simd::load(states.values()[row] + d) / divisor * scale, out + d, head_dim - d);
     }
-    if (call.lse) {
-      const double lse = states.largest(row) * std::numbers::ln2 + std::log(double{sum});
-      *row_in<float>(call.lse, tile, row) = static_cast<float>(lse);
-    }
+    if (call.lse) *row_in<float>(call.lse, tile, row) = static_cast<float>(lse);
   }
 }
 
@@ -58,6 +70,7 @@ class Walk {
  public:
   Walk(const Call& call, const Tile& tile, const Scratch& scratch)
       : cache_(call.cache),
+        mask_(call.mask),
         tile_(tile),
         head_dim_(head_dim_of(call)),
         queries_{scratch.queries, padded_dim(head_dim_)},
@@ -118,6 +131,7 @@ class Walk {
 
     float decay[max_tile_rows];
     for (int row = first; row < end; ++row) {
+      adjust_scores(tile_, row, mask_, span.first, seen_by(row, span), weights_[row]);
       decay[row] = states.weigh(row, weights_[row], seen_by(row, span));
     }
 
@@ -151,6 +165,7 @@ class Walk {
   }
 
   const KvCache& cache_;
+  const MaskTable& mask_;
   const Tile& tile_;
   int head_dim_;
   Rows queries_;

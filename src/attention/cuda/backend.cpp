@@ -105,6 +105,8 @@ class CudaBackend final : public Backend {
     return work_list_.size() + narrow_.bytes() + wide_.bytes();
   }
 
+  bool is_capturing(Stream stream) const override { return driver_->is_capturing(stream); }
+
   Plan plan(const Batch& batch, Stream stream) override {
     require(!driver_->is_capturing(stream), "attention.plan: a plan cannot be captured in a CUDA ",
             "graph; capture run alone, and plan before each replay");
@@ -131,6 +133,7 @@ class CudaBackend final : public Backend {
     require(call.out.dtype != DType::f32,
             "attention.run: ", call.q.dtype == DType::f32 ? "q" : "out",
             " is float32, but a GPU takes bfloat16 or float16");
+    require(!call.sinks, "attention.run: the GPU kernels do not support sinks");
     require_aligned("attention.run", "q", call.q);
     require_aligned("attention.run", "out", call.out);
     Params params{.pieces = reinterpret_cast<const Piece*>(work_list_.device_data()),
@@ -182,6 +185,10 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options) {
+  require(options.soft_cap == 0, "attention: the GPU kernels do not support soft_cap");
+  require(options.alibi_slopes.empty(), "attention: the GPU kernels do not support alibi_slopes");
+  require(options.custom_mask == CustomMask::none,
+          "attention: the GPU kernels do not support custom_mask");
   return std::make_unique<CudaBackend>(spec, options);
 }
 

@@ -14,4 +14,6 @@ void append(const KvCache& /*cache*/, const TensorView& /*k*/, const TensorView&
   device::fail_without_cuda();
 }
 
+void merge(const Merge& /*merge*/, Stream /*stream*/) { device::fail_without_cuda(); }
+
 }  // namespace octavo::attention::cuda

@@ -39,7 +39,7 @@ class ReferenceBackend final : public Backend {
       const int kv_length = batch.kv_lengths[i];
       const int query_length = batch.query_offsets[i + 1] - batch.query_offsets[i];
       for (int position = kv_length - query_length; position < kv_length; ++position) {
-        tokens_.push_back({position, kv_length, batch.page_offsets[i]});
+        tokens_.push_back({position, kv_length - query_length, kv_length, batch.page_offsets[i]});
       }
     }
     Plan plan;
@@ -52,52 +52,71 @@ class ReferenceBackend final : public Backend {
     const std::int64_t rows = std::ssize(tokens_) * options_.num_heads;
 #pragma omp parallel for schedule(dynamic)
     for (std::int64_t row = 0; row < rows; ++row) {
-      attend(call, row / options_.num_heads, static_cast<int>(row % options_.num_heads));
+      attend(call, static_cast<int>(row / options_.num_heads),
+             static_cast<int>(row % options_.num_heads));
     }
   }
 
  private:
   struct Token {
     int position;
+    int first_position;  ///< of the request's first query token
     int kv_length;
     int first_page;
   };
 
-  /// Where each key that `token` may see starts in K, and its value in V.
-  std::vector<std::int64_t> visible_keys(const Token& token, const TensorView& k, int head) const {
-    std::vector<std::int64_t> offsets;
+  struct Key {
+    std::int64_t offset;  ///< where it starts in K, and its value in V
+    int distance;         ///< from the token's position
+  };
+
+  std::vector<Key> visible_keys(const Call& call, int index, int kv_head) const {
+    const Token& token = tokens_[index];
+    const TensorView& k = call.cache.k;
+    std::vector<Key> keys;
     for (int key = 0; key < token.kv_length; ++key) {
       if (options_.causal && key > token.position) continue;
       if (options_.window > 0 && token.position - key >= options_.window) continue;
-      const std::int64_t page = page_ids_[token.first_page + key / spec_.page_size];
-      offsets.push_back(page * k.strides[0] + key % spec_.page_size * k.strides[1] +
-                        head * k.strides[2]);
+      if (call.mask.data != nullptr && !call.mask.shows(index, token.first_position, key)) continue;
+      const std::int64_t page = page_ids_[token.first_page + key / k.shape[1]];
+      keys.push_back(
+          {page * k.strides[0] + key % k.shape[1] * k.strides[1] + kv_head * k.strides[2],
+           std::abs(token.position - key)});
     }
-    return offsets;
+    return keys;
   }
 
-  void attend(const Call& call, std::int64_t token, int head) const {
+  double adjust(double score, int head, int distance) const {
+    const double cap = options_.soft_cap;
+    if (cap > 0) score = cap * std::tanh(score / cap);
+    if (!options_.alibi_slopes.empty()) score -= double{options_.alibi_slopes[head]} * distance;
+    return score;
+  }
+
+  void attend(const Call& call, int token, int head) const {
     const KvCache& cache = call.cache;
     const int kv_head = head / (options_.num_heads / spec_.num_kv_heads);
-    const auto keys = visible_keys(tokens_[token], cache.k, kv_head);
+    const auto keys = visible_keys(call, token, kv_head);
     const auto query = read_row(call.q, token * call.q.strides[0] + head * call.q.strides[1]);
 
     std::vector<double> scores;
-    double largest = -std::numeric_limits<double>::infinity();
-    for (const std::int64_t offset : keys) {
+    for (const auto& [offset, distance] : keys) {
       const auto key = read_row(cache.k, offset);
       double product = 0;
       for (int d = 0; d < spec_.head_dim; ++d) product += double{query[d]} * key[d];
-      scores.push_back(product * scale_of(cache.k_scale, kv_head) * call.softmax_scale);
-      largest = std::max(largest, scores.back());
+      const double score = product * scale_of(cache.k_scale, kv_head) * call.softmax_scale;
+      scores.push_back(adjust(score, head, distance));
     }
+    if (call.sinks) scores.push_back(call.sinks.as<float>()[head * call.sinks.strides[0]]);
 
+    double largest = std::numeric_limits<double>::lowest();
+    for (const double score : scores) largest = std::max(largest, score);
     double total = 0;
     for (const double score : scores) total += std::exp(score - largest);
 
     std::vector<double> mean(spec_.head_dim);
     for (std::size_t i = 0; i < keys.size(); ++i) {
-      const auto value = read_row(cache.v, keys[i]);
+      const auto value = read_row(cache.v, keys[i].offset);
       const double weight =
           std::exp(scores[i] - largest) / total * scale_of(cache.v_scale, kv_head);
       for (int d = 0; d < spec_.head_dim; ++d) mean[d] += weight * value[d];

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/codec.h"
 #include "core/integer.h"
@@ -15,6 +16,24 @@ using testing::AssertionSuccess;
 
 std::string name_row(const Case& c, std::size_t row) {
   return concat("token ", row / c.heads, ", head ", row % c.heads);
+}
+
+/// The keys that a query token sees, by `key % head_dim`.
+std::vector<int> count_keys(const Case& c, int request, int token) {
+  const auto [queries, keys] = c.requests[request];
+  const int position = keys - queries + token;
+  const int begin = c.window > 0 ? std::max(0, position + 1 - c.window) : 0;
+  const int end = c.causal ? std::max(0, position + 1) : keys;
+  std::vector<int> counts(c.head_dim);
+  for (int channel = 0; channel < c.head_dim; ++channel) {
+    counts[channel] = ceil_div(end - channel, c.head_dim) - ceil_div(begin - channel, c.head_dim);
+  }
+  if (c.custom_mask == CustomMask::none) return counts;
+  const int first = c.custom_mask == CustomMask::tree ? keys - queries : 0;
+  for (int key = std::max(begin, first); key < end; ++key) {
+    if (!c.shows(request, token, key - first)) --counts[key % c.head_dim];
+  }
+  return counts;
 }
 
 /// Compares the LSE of the planned rows, and checks that the padding rows are still NaN.
@@ -48,7 +67,8 @@ Result reference_result(Case c) {
     return visit_float(dtype, [&]<class T>(T) { return float(narrow_to<T>(q(element))); });
   };
   c.query = DType::f32;
-  c.page_size = 32;
+  c.cascade = false;
+  if (c.shared_pages == 0) c.page_size = 32;
   c.layout = Layout::nhd;
   c.strided = false;
   c.min_pages = c.padding_rows = 0;
@@ -71,18 +91,15 @@ Case counting(Case c) {
 
 Result counted_result(const Case& c) {
   Result result;
-  for (const Request& request : c.requests) {
-    for (int position = request.keys - request.queries; position < request.keys; ++position) {
-      const int begin = c.window > 0 ? std::max(0, position + 1 - c.window) : 0;
-      const int end = c.causal ? std::max(0, position + 1) : request.keys;
-      const auto seen = static_cast<float>(end - begin);
+  for (int request = 0; request < std::ssize(c.requests); ++request) {
+    for (int token = 0; token < c.requests[request].queries; ++token) {
+      const std::vector<int> counts = count_keys(c, request, token);
+      const auto seen = static_cast<float>(std::accumulate(counts.begin(), counts.end(), 0));
       for (int head = 0; head < c.heads; ++head) {
-        for (int channel = 0; channel < c.head_dim; ++channel) {
-          const int count =
-              ceil_div(end - channel, c.head_dim) - ceil_div(begin - channel, c.head_dim);
-          result.out.push_back(count > 0 ? static_cast<float>(count) / seen : 0);
-        }
-        result.lse.push_back(std::log(seen));
+        const float total = seen + (c.sinks.empty() ? 0 : std::exp(c.sinks[head % c.sinks.size()]));
+        for (const int count : counts)
+          result.out.push_back(count > 0 ? static_cast<float>(count) / total : 0);
+        result.lse.push_back(std::log(total));
       }
     }
   }
@@ -137,7 +154,7 @@ Attention Conformance::make_attention(const CacheSpec& spec, Options options) co
 Result Conformance::solve(const Case& c, const Route* route) const {
   const Problem problem(driver(), c);
   Attention attention = make_attention(problem.cache().spec(), c.options());
-  const Plan plan = attention.plan(problem.table().batch());
+  const Plan plan = problem.plan(attention);
   if (route != nullptr && on_gpu()) {
     EXPECT_EQ(plan.narrow_tiles > 0, route->rows <= 16) << plan;
     EXPECT_EQ(plan.wide_tiles > 0, route->rows > 16) << plan;

@@ -52,6 +52,11 @@ TEST_P(Errors, Options) {
        {"num_heads is 0", [](auto& a) { a.options.num_heads = 0; }},
        {"num_heads is 3", [](auto& a) { a.options.num_heads = 3; }},
        {"window is -1", [](auto& a) { a.options.window = -1; }},
+       {"soft_cap is -1", [](auto& a) { a.options.soft_cap = -1; }},
+       {"soft_cap is inf", [](auto& a) { a.options.soft_cap = INFINITY; }},
+       {"2 alibi_slopes for 4 heads", [](auto& a) { a.options.alibi_slopes.resize(2); }},
+       {"alibi_slopes hold nan", [](auto& a) { a.options.alibi_slopes.resize(4, NAN); }},
+       {"max_cascade_tokens is -1", [](auto& a) { a.options.limits.max_cascade_tokens = -1; }},
        {"must be positive", [](auto& a) { a.options.limits.max_page_ids = 0; }},
        {"4 heads allow at most", [](auto& a) { a.options.limits.max_query_tokens = 1 << 29; }}});
 }
@@ -103,10 +108,11 @@ TEST_P(Errors, Cache) {
   const Problem problem(driver(), small_case());
   expect_refusals<KvCache>(
       problem.cache(), [](const KvCache& c) { c.spec(); },
-      {{"k must be [pages, slots", [](auto& c) { c.k = c.k.select(0, 0); }},
+      {{"k must be [pages, slots", [](auto& c) { c.k = c.k.select(0, 0).select(0, 0); }},
        {"but v is fp8_e5m2", [](auto& c) { c.v.dtype = DType::e5m2; }},
        {"but v is fp8_e4m3[10, ", [](auto& c) { c.v.shape[0] = 10; }},
        {"but it is float32", [](auto& c) { c.k.dtype = c.v.dtype = DType::f32; }},
+       {"but it is bool", [](auto& c) { c.k.dtype = c.v.dtype = DType::boolean; }},
        {"every axis needs", [](auto& c) { c.k.shape[1] = c.v.shape[1] = 0; }},
        {"the same strides", [](auto& c) { c.v.strides[1] *= 2; }},
        {"head_dim must be contiguous", [](auto& c) { c.k.strides[3] = c.v.strides[3] = 2; }},
@@ -157,6 +163,8 @@ TEST_P(Errors, Run) {
        {"but out is bfloat16[20, ", [](auto& a) { a.out.shape[0] = 20; }},
        {"softmax_scale is -1", [](auto& a) { a.options.softmax_scale = -1.0F; }},
        {"lse must be float32[21, 4]", [](auto& a) { a.options.lse.dtype = DType::bf16; }},
+       {"sinks must be float32[4]", [](auto& a) { a.options.sinks = a.options.lse; }},
+       {"the options have no custom_mask", [](auto& a) { a.options.mask = a.options.lse; }},
        {"lse has no data", [](auto& a) { a.options.lse.data = nullptr; }}});
   if (on_gpu()) {
     expect_refusals<RunArguments>(
@@ -169,6 +177,88 @@ TEST_P(Errors, Run) {
          {"multiples of more than 16 bytes",
           [](auto& a) { a.cache.k.strides[0] = a.cache.v.strides[0] = (1LL << 36) + 16; }}});
   }
+  driver().synchronize({});
+}
+
+TEST_P(Errors, CustomMask) {
+  if (lacks_score_options()) GTEST_SKIP() << "this back end takes no custom mask";
+  Case c = small_case();
+  c.custom_mask = CustomMask::full;
+  const Problem problem(driver(), c);
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  problem.plan(attention);
+  expect_refusals<RunOptions>(
+      problem.run_options(),
+      [&](const RunOptions& o) { attention.run(problem.q(), problem.cache(), problem.out(), o); },
+      {{"there is no mask", [](auto& o) { o.mask = {}; }},
+       {"mask must be bool[21, columns]", [](auto& o) { o.mask.dtype = DType::i32; }},
+       {"mask must be bool[21, columns]", [](auto& o) { o.mask.shape[0] = 20; }},
+       {"needs 70 columns of the mask", [](auto& o) { o.mask.shape[1] = 69; }},
+       {"mask has no data", [](auto& o) { o.mask.data = nullptr; }}});
+  driver().synchronize({});
+}
+
+TEST_P(Errors, Cascade) {
+  const Case c{.requests = {{1, 70}, {3, 35}}, .shared_pages = 2, .cascade = true};
+  const Problem problem(driver(), c);
+  expect_refusals<Construction>(
+      {problem.cache().spec(), c.options()},
+      [&](const Construction& a) { make_attention(a.spec, a.options); },
+      {{"cannot have a window", [](auto& a) { a.options.window = 9; }},
+       {"cannot have alibi_slopes", [](auto& a) { a.options.alibi_slopes.resize(4); }},
+       {"cannot have a full custom_mask",
+        [](auto& a) { a.options.custom_mask = CustomMask::full; }},
+       {"cannot have ragged", [](auto& a) { a.spec.num_pages = a.spec.page_size = 0; }}});
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  expect_refusals<PageTable>(
+      problem.table(), [&](const PageTable& t) { attention.plan(t.batch()); },
+      {{"shared_pages is -1", [](auto& t) { t.shared_pages = -1; }},
+       {"the query of request 1 starts at position 31", [](auto& t) { t.kv_lengths[1] = 34; }},
+       {"first 2 pages of request 1 are not", [](auto& t) { t.page_ids[6] = t.page_ids[2]; }},
+       {"max_cascade_tokens is 4", [](auto& t) {
+          t.query_offsets = {0, 2, 5};
+        }}});
+}
+
+struct RaggedTable {
+  std::vector<std::int32_t> query_offsets, kv_offsets, kv_lengths;
+};
+
+TEST_P(Errors, RaggedMetadata) {
+  const Problem problem(driver(), {.requests = {{1, 70}, {20, 33}}, .layout = Layout::ragged});
+  Attention attention = make_attention(problem.cache().spec(), {.num_heads = 4});
+  expect_refusals<RaggedTable>(
+      {{0, 1, 21}, {0, 80, 128}, {70, 33}},
+      [&](const RaggedTable& t) {
+        attention.plan_ragged({t.query_offsets, t.kv_offsets, t.kv_lengths});
+        problem.run(attention);
+      },
+      {{"need 1 query_offsets", [](auto& t) { t.query_offsets.clear(); }},
+       {"need 3 kv_offsets", [](auto& t) { t.kv_offsets.pop_back(); }},
+       {"kv_offsets start at -1", [](auto& t) { t.kv_offsets[0] = -1; }},
+       {"kv_offsets fall from 129 to 128", [](auto& t) { t.kv_offsets[1] = 129; }},
+       {"1 kv_lengths for 2 requests", [](auto& t) { t.kv_lengths.pop_back(); }},
+       {"kv length of -1", [](auto& t) { t.kv_lengths[0] = -1; }},
+       {"81 keys, but kv_offsets give it 80 rows", [](auto& t) { t.kv_lengths[0] = 81; }},
+       {"needs 177 rows of K and V", [](auto& t) {
+          t.kv_offsets = {0, 144, 177};
+        }}});
+  EXPECT_THAT([&] { attention.plan(problem.table().batch()); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("call plan_ragged")));
+  driver().synchronize({});
+}
+
+TEST_P(Errors, Merge) {
+  const Mirror out(driver(), DType::bf16, {3, 2, 64});
+  const Mirror lse(driver(), DType::f32, {3, 2});
+  const State state{out.resident, lse.resident};
+  expect_refusals<std::vector<State>>(
+      {state, state}, [&](const std::vector<State>& parts) { merge(parts, state); },
+      {{"there are 0 states", [](auto& s) { s.clear(); }},
+       {"there are 33 states", [](auto& s) { s.resize(33); }},
+       {"out must be [tokens, 2, 64]", [](auto& s) { s[1].out.shape[1] = 1; }},
+       {"a state's is float16", [](auto& s) { s[1].out.dtype = DType::f16; }},
+       {"lse must be float32[3, 2]", [](auto& s) { s[0].lse = {}; }}});
   driver().synchronize({});
 }
 

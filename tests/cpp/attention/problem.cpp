@@ -1,6 +1,7 @@
 #include "attention/problem.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -24,7 +25,7 @@ PageTable shuffle_pages(const Case& c, int num_pages) {
   PageTable table;
   table.page_ids.resize(num_pages);
   std::iota(table.page_ids.begin(), table.page_ids.end(), 0);
-  for (int i = num_pages - 1; i > 0; --i) {
+  for (int i = num_pages - 1; i > 0 && c.layout != Layout::ragged; --i) {
     std::swap(table.page_ids[i], table.page_ids[random_bits(c.tokens(), i) % (i + 1)]);
   }
   for (const Request& request : c.requests) {
@@ -32,7 +33,25 @@ PageTable shuffle_pages(const Case& c, int num_pages) {
     table.kv_lengths.push_back(request.keys);
     table.page_offsets.push_back(table.page_offsets.back() + ceil_div(request.keys, c.page_size));
   }
+  for (std::size_t i = 1; i < c.requests.size(); ++i) {
+    std::copy_n(table.page_ids.begin(), c.shared_pages,
+                table.page_ids.begin() + table.page_offsets[i]);
+  }
+  table.shared_pages = c.cascade ? c.shared_pages : 0;
   return table;
+}
+
+int mask_columns(const Case& c) {
+  int columns = 0;
+  for (const Request& request : c.requests) {
+    if (c.custom_mask == CustomMask::tree) columns = std::max(columns, request.queries);
+    if (c.custom_mask == CustomMask::full) columns = std::max(columns, request.keys);
+  }
+  return columns;
+}
+
+bool is_interleaved(Layout layout) {
+  return layout == Layout::interleaved || layout == Layout::ragged;
 }
 
 /// No query of `request` may see a key before this one.
@@ -61,6 +80,10 @@ Fill constant(float value) {
   return [value](const Element&) { return value; };
 }
 
+bool most_keys(int request, int token, int column) {
+  return random_bits(random_bits(request, token), column) % 3 != 0;
+}
+
 int Case::tokens() const {
   int total = 0;
   for (const Request& request : requests) total += request.queries;
@@ -68,11 +91,18 @@ int Case::tokens() const {
 }
 
 Options Case::options() const {
+  std::vector<float> slopes(alibi ? heads : 0);
+  for (int head = 0; head < std::ssize(slopes); ++head)
+    slopes[head] = std::exp2(-8.0F * (head + 1) / heads);
   return {.num_heads = heads,
           .causal = causal,
           .window = window,
+          .soft_cap = soft_cap,
+          .alibi_slopes = slopes,
+          .custom_mask = custom_mask,
           .allow_splits = allow_splits,
-          .math = math};
+          .math = math,
+          .limits = {.max_cascade_tokens = cascade ? std::max(tokens(), 1) : 0}};
 }
 
 PageTable PageTable::subset(int first, int count) const {
@@ -80,7 +110,7 @@ PageTable PageTable::subset(int first, int count) const {
     return std::vector<std::int32_t>(all.begin() + first, all.begin() + first + size);
   };
   PageTable table{part(query_offsets, count + 1), part(kv_lengths, count),
-                  part(page_offsets, count + 1), page_ids};
+                  part(page_offsets, count + 1), page_ids, shared_pages};
   for (std::int32_t& offset : table.query_offsets) offset -= query_offsets[first];
   return table;
 }
@@ -106,14 +136,14 @@ void Mirror::download() const {
 }
 
 KvCache cache_in(const TensorView& pool, Layout layout) {
-  if (layout == Layout::interleaved) return {.k = pool.select(2, 0), .v = pool.select(2, 1)};
+  if (is_interleaved(layout)) return {.k = pool.select(2, 0), .v = pool.select(2, 1)};
   const TensorView nhd = layout == Layout::hnd ? pool.transpose(2, 3) : pool;
   return {.k = nhd.select(0, 0), .v = nhd.select(0, 1)};
 }
 
 Mirror make_pool(const device::Driver& driver, const CacheSpec& spec, Layout layout) {
   const auto [device, dtype, pages, slots, heads, dim] = spec;
-  if (layout == Layout::interleaved) return {driver, dtype, {pages, slots, 2, heads, dim}};
+  if (is_interleaved(layout)) return {driver, dtype, {pages, slots, 2, heads, dim}};
   if (layout == Layout::hnd) return {driver, dtype, {2, pages, heads, slots, dim}};
   return {driver, dtype, {2, pages, slots, heads, dim}};
 }
@@ -143,13 +173,23 @@ Problem::Problem(const device::Driver& driver, Case description)
                ? Mirror(driver, case_.output(), {case_.heads, rows_of(case_), case_.head_dim})
                : Mirror(driver, case_.output(), {rows_of(case_), case_.heads, case_.head_dim})),
       lse_(case_.strided ? Mirror(driver, DType::f32, {case_.heads, rows_of(case_)})
-                         : Mirror(driver, DType::f32, {rows_of(case_), case_.heads})) {
+                         : Mirror(driver, DType::f32, {rows_of(case_), case_.heads})),
+      sinks_(driver, DType::f32, {case_.heads, 2}),
+      mask_(case_.strided ? Mirror(driver, DType::boolean, {mask_columns(case_), rows_of(case_)})
+                          : Mirror(driver, DType::boolean, {rows_of(case_), mask_columns(case_)})) {
+  fill_sinks_and_mask();
   fill_cache();
   fill_queries();
 }
 
 KvCache Problem::cache() const {
   KvCache cache = cache_in(pool_.resident, case_.layout);
+  if (case_.layout == Layout::ragged) {
+    for (TensorView* half : {&cache.k, &cache.v}) {
+      *half = half->select(0, 0);
+      half->shape[0] *= num_pages_;
+    }
+  }
   cache.k_scale.value = case_.k_scale;
   cache.v_scale.value = case_.v_scale;
   if (case_.per_head_scales) {
@@ -166,7 +206,19 @@ TensorView Problem::out() const { return token_major(out_.resident, case_); }
 RunOptions Problem::run_options() const {
   return {.softmax_scale = case_.softmax_scale,
           .lse = token_major(lse_.resident, case_),
-          .allow_padding = case_.padding_rows > 0};
+          .allow_padding = case_.padding_rows > 0,
+          .sinks = case_.sinks.empty() ? TensorView{} : sinks_.resident.select(1, 0),
+          .mask = case_.custom_mask == CustomMask::none ? TensorView{}
+                                                        : token_major(mask_.resident, case_)};
+}
+
+Plan Problem::plan(Attention& attention) const {
+  if (case_.layout != Layout::ragged) return attention.plan(table_.batch());
+  std::vector<std::int32_t> kv_offsets = table_.page_offsets;
+  for (std::int32_t& offset : kv_offsets) offset *= case_.page_size;
+  RaggedBatch batch{table_.query_offsets, kv_offsets};
+  if (case_.page_size > 1) batch.kv_lengths = table_.kv_lengths;
+  return attention.plan_ragged(batch);
 }
 
 void Problem::run(Attention& attention, Stream stream) const {
@@ -210,7 +262,10 @@ TensorView Problem::slot_of(const TensorView& stored, int request, int key) cons
 void Problem::fill_cache() const {
   const KvCache cache = cache_in(pool_.host, case_.layout);
   for (int request = 0; request < std::ssize(case_.requests); ++request) {
-    const int first = first_visible_key(case_, case_.requests[request]);
+    const int shared = case_.shared_pages * case_.page_size;
+    const int first = shared == 0    ? first_visible_key(case_, case_.requests[request])
+                      : request == 0 ? 0
+                                     : shared;
     const int keys = case_.requests[request].keys;
 #pragma omp parallel for if (keys > 4096)
     for (int key = first; key < keys; ++key) {
@@ -228,6 +283,23 @@ void Problem::fill_cache() const {
   }
   pool_.upload();
   scales_.upload();
+}
+
+void Problem::fill_sinks_and_mask() const {
+  for (int head = 0; head < case_.heads && !case_.sinks.empty(); ++head) {
+    sinks_.host.as<float>()[2 * head] = case_.sinks[head % case_.sinks.size()];
+  }
+  const TensorView mask = token_major(mask_.host, case_);
+  for (int request = 0; request < std::ssize(case_.requests); ++request) {
+    for (int token = 0; token < case_.requests[request].queries; ++token) {
+      const std::int64_t start = (table_.query_offsets[request] + token) * mask.strides[0];
+      for (int column = 0; column < mask.shape[1]; ++column) {
+        mask.as<bool>()[start + column * mask.strides[1]] = case_.shows(request, token, column);
+      }
+    }
+  }
+  sinks_.upload();
+  mask_.upload();
 }
 
 void Problem::fill_queries() const {

@@ -32,10 +32,17 @@ using Fill = std::function<float(const Element&)>;
 Fill normal(std::uint64_t seed);
 Fill constant(float value);
 
+/// Whether a request's query token sees a column of the custom mask.
+using Shows = std::function<bool(int request, int token, int column)>;
+
+/// Two in three, at random.
+bool most_keys(int request, int token, int column);
+
 enum class Layout : std::uint8_t {
   nhd,
   hnd,
   interleaved,  ///< each slot holds its keys, then its values
+  ragged,       ///< as `interleaved`, without pages, and with unused rows after each request
 };
 
 struct Case {
@@ -48,6 +55,13 @@ struct Case {
 
   bool causal = true;
   int window = 0;
+  float soft_cap = 0;
+  bool alibi = false;
+  std::vector<float> sinks = {};  ///< the heads take these in turn
+  CustomMask custom_mask = CustomMask::none;
+  Shows shows = most_keys;
+  int shared_pages = 0;  ///< every request starts with request 0's first ones
+  bool cascade = false;  ///< whether the plan is told of them
   bool allow_splits = true;
   Math math = Math::exact;
   std::optional<float> softmax_scale = {};
@@ -76,8 +90,9 @@ struct PageTable {
   std::vector<std::int32_t> kv_lengths = {};
   std::vector<std::int32_t> page_offsets = {0};
   std::vector<std::int32_t> page_ids = {};
+  int shared_pages = 0;
 
-  Batch batch() const { return {query_offsets, kv_lengths, page_offsets, page_ids}; }
+  Batch batch() const { return {query_offsets, kv_lengths, page_offsets, page_ids, shared_pages}; }
   /// Only the requests [first, first + count). Its page offsets need not start at 0.
   PageTable subset(int first, int count) const;
 };
@@ -120,6 +135,7 @@ class Problem {
   TensorView out() const;
   RunOptions run_options() const;
 
+  Plan plan(Attention& attention) const;
   void run(Attention& attention, Stream stream = {}) const;
   /// Waits for `stream`, reads the output and the LSE, and fills them with NaN again.
   Result take_result(Stream stream = {}) const;
@@ -132,6 +148,7 @@ class Problem {
   TensorView slot_of(const TensorView& stored, int request, int key) const;
   void fill_cache() const;
   void fill_queries() const;
+  void fill_sinks_and_mask() const;
 
   const device::Driver* driver_;
   Case case_;
@@ -142,6 +159,8 @@ class Problem {
   Mirror queries_;  ///< [rows, heads or more, head_dim]
   Mirror out_;
   Mirror lse_;
+  Mirror sinks_;  ///< [heads, 2], of which one column is used
+  Mirror mask_;
 };
 
 }  // namespace octavo::attention::test

@@ -1,0 +1,113 @@
+// Merging states by their LSE, and the cascade that is built on it.
+
+#include <cmath>
+
+#include "attention/conformance.h"
+#include "core/check.h"
+#include "core/codec.h"
+
+namespace octavo::attention::test {
+namespace {
+
+OCTAVO_CONFORMANCE_SUITE(Merge);
+OCTAVO_CONFORMANCE_SUITE(Cascade);
+
+// Part p has the value p + channel % 8 and the weight p + 1, far above what exp can take. Token 0
+// saw no key in part 0, and token 1 none in any part; their values there are NaN.
+TEST_P(Merge, WeighsEachPartByItsLse) {
+  constexpr int tokens = 3, heads = 5, head_dim = 264;
+  for (const int count : {1, 2, max_merged_states}) {
+    SCOPED_TRACE(concat(count, " states"));
+    const Mirror outs(driver(), DType::f16, {tokens, count, heads, head_dim});
+    const Mirror lses(driver(), DType::f32, {heads, tokens, count});
+    const auto first_part = [count](int token) { return token == 0 ? 1 : token == 1 ? count : 0; };
+    const auto state = [](const TensorView& out, const TensorView& lse, int part) {
+      return State{out.select(1, part), lse.select(2, part).transpose(0, 1)};
+    };
+    const auto row = [](const TensorView& view, int index) {
+      return view.select(0, index / heads).select(0, index % heads);
+    };
+    const auto lse_at = [](const State& s, int index) -> float& {
+      return s.lse.as<float>()[index / heads * s.lse.strides[0] + index % heads * s.lse.strides[1]];
+    };
+    std::vector<State> parts;
+    for (int part = 0; part < count; ++part) {
+      parts.push_back(state(outs.resident, lses.resident, part));
+      const State host = state(outs.host, lses.host, part);
+      for (int i = 0; i < tokens * heads; ++i) {
+        const bool seen = part >= first_part(i / heads);
+        lse_at(host, i) = seen ? 200 + std::log(part + 1.0F) : -INFINITY;
+        if (seen)
+          fill_row(row(host.out, i), [&](const Element& e) { return part + e.channel % 8; }, {});
+      }
+    }
+    outs.upload();
+    lses.upload();
+    merge(parts, parts[0]);
+    outs.download();
+    lses.download();
+
+    const State merged = state(outs.host, lses.host, 0);
+    Result actual, expected;
+    for (int i = 0; i < tokens * heads; ++i) {
+      float total = 0, weighted = 0;
+      for (int part = first_part(i / heads); part < count; ++part) {
+        total += part + 1;
+        weighted += part * (part + 1);
+      }
+      for (int channel = 0; channel < head_dim; ++channel) {
+        actual.out.push_back(static_cast<float>(row(merged.out, i).as<Float16>()[channel]));
+        expected.out.push_back(total > 0 ? weighted / total + channel % 8 : 0);
+      }
+      actual.lse.push_back(lse_at(merged, i));
+      expected.lse.push_back(200 + std::log(total));
+    }
+    EXPECT_TRUE(is_exact({.heads = heads, .head_dim = head_dim}, actual, expected, 0x1p-10F));
+  }
+}
+
+Case sharing(Case c) {
+  c.requests = {{1, 641}, {3, 700}, {0, 640}, {40, 680}, {1, 1500}};
+  c.requests.resize(30, {1, 650});
+  c.shared_pages = 40;
+  c.cascade = true;
+  return c;
+}
+
+TEST_P(Cascade, EqualsThePlainCall) {
+  for (const DType cache : cache_formats) {
+    SCOPED_TRACE(cache);
+    expect_reference(sharing({.cache = cache, .per_head_scales = true, .padding_rows = 2}));
+  }
+  expect_reference(sharing({.query = DType::f16, .causal = false, .strided = true}));
+  expect_reference(sharing({.query = DType::e4m3, .math = Math::fast}));
+}
+
+TEST_P(Cascade, WithACapSinksAndATree) {
+  if (lacks_score_options()) GTEST_SKIP() << "this back end lacks these options";
+  expect_reference(sharing({.soft_cap = 2, .sinks = {6, 0}, .custom_mask = CustomMask::tree}));
+}
+
+TEST_P(Cascade, OneGraphServesAnyPrefixAndNeedsNoLse) {
+  const Case c = sharing({.padding_rows = 2});
+  const Problem problem(driver(), c);
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  const auto stream = driver().make_stream();
+  attention.plan(problem.table().subset(2, 1).batch(), *stream);
+  const device::Graph graph = driver().capture(*stream, [&] {
+    attention.run(problem.q(), problem.cache(), problem.out(), {.allow_padding = true}, *stream);
+  });
+  Result expected = reference_result(c);
+  PageTable table = problem.table();
+  for (const int shared_pages : {40, 0, 7}) {
+    table.shared_pages = shared_pages;
+    attention.plan(table.batch(), *stream);
+    graph(*stream);
+    Result actual = problem.take_result(*stream);
+    actual.lse = expected.lse;
+    EXPECT_TRUE(is_close(c, actual, expected)) << shared_pages << " shared pages";
+  }
+}
+
+}  // namespace
+}  // namespace octavo::attention::test
