@@ -4,7 +4,7 @@ import pytest
 
 import octavo
 from octavo._cli import main
-from octavo.bench._attention_workloads import (
+from octavo.bench._attention.workloads import (
     BUILT_IN,
     Requests,
     Workload,
@@ -41,7 +41,7 @@ def test_measures_the_chosen_workloads(device, dtype, size, write, tmp_path, cap
     path = write({"workloads": [SMALL, {**SMALL, "name": "other"}]})
     out = tmp_path / "out.json"
     options = ["--device", device, "--kv-cache-dtype", dtype, "--head-dim", 64, "--page-size", 3]
-    assert bench("--workloads", path, "--json", out, "--only", "sm*", *options) == 0
+    assert bench("--workloads", path, "--json", out, "--only", "sm*", "--no-peers", *options) == 0
 
     report = json.loads(out.read_text())
     (result,) = report.pop("results")
@@ -53,6 +53,7 @@ def test_measures_the_chosen_workloads(device, dtype, size, write, tmp_path, cap
         "math": "exact",
         "head_dim": 64,
         "page_size": 3,
+        "peers": {},
     }
     assert {key: result[key] for key in SMALL} == SMALL
     assert result["kernels"].startswith(device)
@@ -116,6 +117,7 @@ def test_bad_arguments_fail_before_measuring(tmp_path, capsys):
     for arguments, message in [
         (["--workloads", tmp_path / "absent.json"], "cannot read"),
         (["--json", tmp_path / "absent" / "out.json"], "cannot write"),
+        (["--plot", tmp_path / "chart.png"], "peers, which need a GPU"),
         (["--only", "decode"], "no workload matches 'decode'; there are decode-1x4k"),
     ]:
         assert bench("--device", "cpu", *arguments) == 1

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from octavo.bench._load import plot, results
+from octavo.bench._pictures import check_can_draw
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,6 @@ def run(args: argparse.Namespace) -> int:
     loaded = [results.load(path) for path in args.results]
     print("\n\n".join(map(results.table, loaded)))
     if args.plot:
-        plot.check_can_draw(args.plot)
+        check_can_draw(args.plot)
         plot.draw(loaded, args.plot)
     return 0

@@ -19,6 +19,7 @@ from octavo._sockets import allow_many_sockets
 from octavo._text.tokenizer import Tokenizer
 from octavo.bench._load import client, plot, results, workloads
 from octavo.bench._load.summary import LATENCIES, summarise
+from octavo.bench._pictures import check_can_draw
 
 _LENGTHS = {
     "input_len": "tokens in a prompt",
@@ -79,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
         if not path.parent.is_dir():
             raise FileNotFoundError(f"there is no folder {path.parent}; create it first")
     if args.plot:
-        plot.check_can_draw(args.plot)
+        check_can_draw(args.plot)
     allow_many_sockets()
     target, tokenizer = _connect(args)
     generator = random.Random(args.seed)

@@ -1,9 +1,11 @@
 """`octavo bench attention`: the time and the error of one attention call, for each workload."""
 
 import argparse
+import functools
 import json
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,8 @@ from typing import Any
 from octavo import __version__
 from octavo._core import bench as native
 from octavo._device import choose_device
-from octavo.bench._attention_workloads import BUILT_IN, Workload, draw_workloads, read_workloads
+from octavo.bench._attention.workloads import BUILT_IN, Workload, draw_workloads, read_workloads
+from octavo.bench._pictures import check_can_draw
 
 __all__ = ["add_arguments", "run"]
 
@@ -21,7 +24,9 @@ _COLUMNS = f"{'time (us)':>12}{'TB/s':>10}{'TFLOP/s':>10}{'error':>8}{'plan (us)
 _LEGEND = """\
 time   one call without planning: the median replay, divided by the caches it runs over
 error  relative L2 against the reference kernels, on a seeded sample of query tokens
-runs   caches x replays"""
+runs   caches x replays; after a peer's, its time over Octavo's and the calls that were fastest"""
+
+_PeerTimer = Callable[[Workload], dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead("--workloads", type=Path, metavar="FILE", help="JSON workloads, not the built-in")
     instead("--sweep", type=_size, metavar="N", help="N seeded random workloads, not the built-in")
     add("--json", type=Path, metavar="OUT", help="also write the results to this file")
+    add("--plot", type=Path, metavar="OUT", help="chart the peers' times: .png, .svg or .pdf")
+    add("--no-peers", action="store_true", help="on a GPU, leave out FlashInfer and cuDNN")
     add("--only", nargs="+", metavar="NAME", help="workloads to run; 'decode-*' is a pattern")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
     add("--kv-cache-dtype", choices=_CACHE_DTYPES, default="fp8", help="default: fp8 (e4m3)")
@@ -50,23 +57,32 @@ def run(args: argparse.Namespace) -> int:
         "math": args.math,
         "head_dim": args.head_dim,
         "page_size": args.page_size,
+        "peers": {},
         "results": [],
     }
+    timers = _find_peers(report) if cuda and not args.no_peers else {}
+    if args.plot:
+        check_can_draw(args.plot)
+        if not timers:
+            raise ValueError("bench: --plot compares peers, which need a GPU and PyTorch")
     _save(report, args.json)  # a path that cannot be written fails before the wait
 
-    width = max(len("workload"), *(len(workload.name) for workload in workloads))
+    width = max(len("  FlashInfer"), *(len(workload.name) for workload in workloads))
     for workload in workloads:
-        result = _measure(workload, report["kv_cache_dtype"], args, cuda)
+        result = _measure(workload, report, cuda)
         if not report["results"]:
-            print(
-                f"{report['device']}; {result['kernels']} kernels; {report['kv_cache_dtype']} "
-                f"cache, head size {args.head_dim}, {args.page_size}-token pages\n\n"
-                f"{'workload':<{width}}{_COLUMNS}"
-            )
+            print(f"{_title(report, result)}\n\n{'workload':<{width}}{_COLUMNS}")
         print(f"{workload.name:<{width}}{_format(result)}", flush=True)
+        for name, timer in timers.items():
+            theirs = result["peers"][name] = timer(workload)
+            print(f"{'  ' + name:<{width}}{_format_peer(theirs, result)}", flush=True)
         report["results"].append(result)
         _save(report, args.json)  # an interrupted run keeps what it measured
     print(f"\n{_LEGEND}")
+    if args.plot:
+        from octavo.bench._attention import chart
+
+        chart.draw(report, args.plot)
     return int(any(result["error"] is None for result in report["results"]))
 
 
@@ -92,44 +108,92 @@ def _select(workloads: Sequence[Workload], patterns: list[str] | None) -> Sequen
     return [w for w in workloads if any(fnmatchcase(w.name, pattern) for pattern in patterns)]
 
 
-def _measure(
-    workload: Workload, cache_dtype: str, args: argparse.Namespace, cuda: bool
-) -> dict[str, Any]:
+def _find_peers(report: dict[str, Any]) -> dict[str, _PeerTimer]:
+    """Enters their versions in the report, and says why any is missing."""
+    try:
+        from octavo.bench._attention import peers, problem
+    except ImportError as error:
+        print(f"octavo: no peer is timed: {error}", file=sys.stderr)
+        return {}
+
+    def timer(peer: peers.Peer, workload: Workload) -> dict[str, Any]:
+        cache = report["kv_cache_dtype"], report["head_dim"], report["page_size"]
+        try:
+            measured = peers.measure(peer, problem.Problem(workload, *cache, device="cuda"))
+        except Exception as error:  # a peer refuses a shape with whatever exception it likes
+            return {"failure": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+        figures = _figures(workload, report, measured, peer.cache_element_bytes)
+        return {"calls": measured.calls, **figures}
+
+    found, reasons = peers.find_peers(fast=report["math"] == "fast")
+    for reason in reasons:
+        print(f"octavo: {reason}", file=sys.stderr)
+    report["peers"] = {peer.name: peer.version for peer in found}
+    return {peer.name: functools.partial(timer, peer) for peer in found}
+
+
+def _measure(workload: Workload, report: dict[str, Any], cuda: bool) -> dict[str, Any]:
     measured = native.measure_attention(
         workload.requests,
         workload.heads,
         workload.kv_heads,
-        args.head_dim,
-        args.page_size,
-        cache_dtype,
-        fast=args.math == "fast",
+        report["head_dim"],
+        report["page_size"],
+        report["kv_cache_dtype"],
+        fast=report["math"] == "fast",
         cuda=cuda,
     )
-    moved = workload.bytes_moved(args.head_dim, 1 if cache_dtype.startswith("fp8") else 2)
     return {
         "name": workload.name,
         "heads": [workload.heads, workload.kv_heads],
         "requests": workload.requests,
         "kernels": measured.kernels,
         "plan": measured.plan,
-        "time_us": measured.run_seconds * 1e6,
         "plan_us": measured.plan_seconds * 1e6,
-        "tb_per_s": moved / measured.run_seconds / 1e12,
-        "tflop_per_s": workload.flops(args.head_dim) / measured.run_seconds / 1e12,
-        "error": measured.error if math.isfinite(measured.error) else None,
+        **_figures(workload, report, measured),
         "error_tokens": measured.error_tokens,
+        "peers": {},
+    }
+
+
+def _figures(
+    workload: Workload, report: dict[str, Any], measured: Any, element_bytes: int | None = None
+) -> dict[str, Any]:
+    """`element_bytes` is for a peer that reads a cache of its own format."""
+    element_bytes = element_bytes or (1 if report["kv_cache_dtype"].startswith("fp8") else 2)
+    seconds = measured.run_seconds
+    return {
+        "time_us": seconds * 1e6,
+        "tb_per_s": workload.bytes_moved(report["head_dim"], element_bytes) / seconds / 1e12,
+        "tflop_per_s": workload.flops(report["head_dim"]) / seconds / 1e12,
+        "error": measured.error if math.isfinite(measured.error) else None,
         "caches": measured.caches,
         "replays": measured.replays,
     }
 
 
+def _title(report: dict[str, Any], result: dict[str, Any]) -> str:
+    peers = "".join(f"; {name} {version}" for name, version in report["peers"].items())
+    return (
+        f"{report['device']}; {result['kernels']} kernels; {report['kv_cache_dtype']} cache, "
+        f"head size {report['head_dim']}, {report['page_size']}-token pages{peers}"
+    )
+
+
 def _format(result: dict[str, Any]) -> str:
     error = "NaN" if result["error"] is None else f"{result['error']:.2%}"
+    plan = f"{result['plan_us']:.1f}" if "plan_us" in result else ""
     runs = f"{result['caches']} x {result['replays']}"
     return (
         f"{result['time_us']:>12.1f}{result['tb_per_s']:>#10.3g}{result['tflop_per_s']:>#10.4g}"
-        f"{error:>8}{result['plan_us']:>11.1f}{runs:>9}"
+        f"{error:>8}{plan:>11}{runs:>9}"
     )
+
+
+def _format_peer(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
+    if "failure" in theirs:
+        return f"  failed: {theirs['failure']}"
+    return f"{_format(theirs)}  {theirs['time_us'] / ours['time_us']:.2f}x, {theirs['calls']}"
 
 
 def _save(report: dict[str, Any], path: Path | None) -> None:
