@@ -134,7 +134,7 @@ class Cutter {
   OCTAVO_HOST_DEVICE void assign_partials(Piece* first, int splits) {
     for (int split = 0; split < splits; ++split) {
       Piece& piece = split == 0 ? *first : pieces_[queues_.head_of(queue_ + 1 - splits + split)];
-      piece.splits = splits;
+      piece.splits = static_cast<std::int16_t>(splits);
       piece.first_partial = partials_;
       piece.partial = partials_ + split;
     }

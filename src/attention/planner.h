@@ -25,6 +25,7 @@ struct PlannerModel {
   TileCost narrow = {};
   TileCost wide = {};
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
+  float memory_latency = 1900;  ///< of a read, in nanoseconds, when the bus is just full
 
   OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
 
@@ -84,6 +85,7 @@ class Planner {
       TileCost cost = model_.narrow;
       const double excess = share.narrow_time * queues.count - narrow.work(cost);
       if (narrow.steps > 0) cost.step += static_cast<float>(std::max(excess, 0.0) / narrow.steps);
+      depth_ = choose_depth(narrow, queues);
       summary.splits +=
           cut(Kind::narrow, narrow, cost, queues, model_.queues(), model_.allow_splits).splits();
     }
@@ -176,18 +178,22 @@ class Planner {
     if (wide.tiles == 0) return {teams, std::max(narrow_work / teams, memory_time)};
 
     const double wide_work = wide.work(model_.wide);
+    // On a full bus, the keys that wide tiles find in L2 take as long as any others.
+    const double crowded_time = memory_time + wide.steps * model_.memory_step *
+                                                  model_.wide.key_step / model_.narrow.key_step;
     const double switching = model_.wide.start + model_.wide.partial;
     Share best;
     double best_score = INFINITY;
     for (int n = 1; n <= teams; ++n) {
       const double time = std::max(narrow_work / n, memory_time);
       // Near memory's limit, every read queues, and wide tiles go at half their speed.
-      const double lost = time < 1.1 * memory_time ? time / 2 : 0;
+      const bool crowded = time < 1.1 * memory_time;
+      const double lost = crowded ? time / 2 : 0;
       const double alone = n < teams ? wide_work / (teams - n) : INFINITY;
       const double apart = alone + std::min(alone, lost);
       const double shared = (wide_work + (teams - n) * lost + n * (time + switching)) / teams;
       const bool then_wide = n == teams || shared > time + switching;
-      const double wide_time = then_wide ? shared : apart;
+      const double wide_time = std::max(then_wide ? shared : apart, crowded ? crowded_time : 0);
       // Between equal ends, prefer slack on both sides: the costs are only estimates.
       const double score = std::max(time, wide_time) + 0.01 * (narrow_work / n + wide_time);
       if (score < best_score) {
@@ -196,6 +202,15 @@ class Planner {
       }
     }
     return best;
+  }
+
+  /// Just enough reads in flight to fill the bus. More would only queue, and the members of a team
+  /// would drift apart, so that memory no longer serves their heads in one run.
+  OCTAVO_HOST_DEVICE std::int16_t choose_depth(const Survey& narrow, const Queues& queues) const {
+    const double walkers = std::clamp<double>(narrow.steps / 4, 1, queues.count);
+    std::int16_t depth = 1;
+    while (depth < 64 && depth * walkers * model_.memory_step < model_.memory_latency) depth *= 2;
+    return depth;
   }
 
   /// Wide tiles are dear to merge, so they stay whole if that ends no later than a perfect cut.
@@ -219,6 +234,7 @@ class Planner {
     for (int head = 0; head < model_.kv_heads; head += model_.team_size) {
       for_each_tile(kind, [&](Piece tile) {
         tile.first_head = head;
+        tile.depth = depth_;
         cutter.place(tile);
       });
     }
@@ -229,6 +245,7 @@ class Planner {
   Lengths batch_;
   Piece* pieces_;
   int first_page_ = 0;  ///< where the batch's page ids start, in words from piece 0
+  std::int16_t depth_ = 0;
 };
 
 }  // namespace octavo::attention

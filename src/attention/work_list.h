@@ -28,9 +28,10 @@ struct alignas(16) Piece {
   std::int32_t rows = 0;            ///< 0 at the start of an empty queue
   KeyRange keys = {};
   std::int32_t next = none;  ///< in the queue
+  std::int16_t depth = 0;    ///< steps that a narrow tile keeps in flight: a power of two
 
   // A tile's splits keep their results in consecutive partials of the workspace.
-  std::int32_t splits = 1;
+  std::int16_t splits = 1;
   std::int32_t first_partial = 0;
   std::int32_t partial = 0;
 };

@@ -58,7 +58,12 @@ struct NarrowTile {
       merger.add(states);
       return merger.finish();
     });
-    delivery.template finish<1, 16>();
+    // Either way, a thread has 16 reads in flight, and the warpgroup takes all rows at once.
+    if (task.piece.rows <= 4) {
+      delivery.template finish<1, 16>();
+    } else {
+      delivery.template finish<4, 4>();
+    }
     sync_group();  // the results are read, and the next task may overwrite them
   }
 
@@ -74,7 +79,7 @@ struct NarrowTile {
     __device__ __forceinline__ void attend() {
       const QueryRows<head_dim, rows> queries(task_);
       Stage* const ring = shared_.rings[warp_];
-      for (int stage = 0; stage < stages; ++stage) {
+      for (int stage = 0; stage < depth_; ++stage) {
         fetch_keys(ring[stage]);
         fetch_values(ring[stage]);
       }
@@ -95,7 +100,7 @@ struct NarrowTile {
         await_oldest();
         accumulate(ring[stage], scores, softmax);
         fetch_values(ring[stage]);
-        stage = stage + 1 == stages ? 0 : stage + 1;
+        stage = stage + 1 == depth_ ? 0 : stage + 1;
       }
 
       wait_for_copies<0>();
@@ -127,9 +132,14 @@ struct NarrowTile {
       commit_copies();
     }
 
-    __device__ __forceinline__ static void await_oldest() {
-      wait_for_copies<2 * stages - 1>();
-      __syncwarp();  // the other lanes' copies have landed too
+    template <int Depth = stages>
+    __device__ __forceinline__ void await_oldest() const {
+      if (depth_ <= Depth) wait_for_copies<2 * Depth - 1>();
+      if constexpr (Depth > 1) {
+        await_oldest<Depth / 2>();
+      } else {
+        __syncwarp();  // the other lanes' copies have landed too
+      }
     }
 
     __device__ __forceinline__ void share(const QueryRows<head_dim, rows>& queries) {
@@ -198,6 +208,7 @@ struct NarrowTile {
     const Task& task_;
     Shared& shared_;
     const int warp_ = warp_index();
+    const int depth_ = task_.piece.depth < stages ? task_.piece.depth : stages;  ///< stages in use
     PageReader<typename Reader::Layout, warp_keys, Reuse::unlikely> pages_;
     Fragment queries_[head_dim / 16];
   };

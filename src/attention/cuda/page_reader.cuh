@@ -93,4 +93,21 @@ class PageReader {
   int rows_left_ = 0;             ///< that exist, from the first of those on
 };
 
+/// Has each thread of a warpgroup fetch one of a task's first keys, and its value, into L2.
+template <int RowBytes>
+__device__ __forceinline__ void prefetch_first_keys(const Task& task) {
+  const Pages& cache = task.params.cache;
+  const int key = task.piece.keys.begin + thread_index();
+  if (key >= task.piece.keys.end) return;
+  const int page = __ldg(task.page_ids() + cache.page_size.quotient(key));
+  const std::uint64_t place = cache.place(page, cache.page_size.remainder(key));
+  const std::int64_t row = place * cache.grain + task.kv_head * cache.head_stride;
+#pragma unroll
+  for (int byte = 0; byte < RowBytes; byte += 128) {
+    if (byte >= cache.head_dim * cache.element_bytes) break;
+    prefetch_to_l2(cache.k + row + byte);
+    prefetch_to_l2(cache.v + row + byte);
+  }
+}
+
 }  // namespace octavo::attention::cuda

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <bit>
 #include <map>
 #include <random>
 #include <set>
@@ -110,6 +111,7 @@ void expect_valid(const Planned& planned) {
     const bool wide = planned.is_wide(queue);
     for (const Piece& piece : planned.queues[queue]) {
       ASSERT_LE(piece.rows, wide ? model.wide.rows : model.narrow.rows);
+      ASSERT_TRUE(wide || std::has_single_bit(static_cast<unsigned>(piece.depth)));
       auto& tile = tiles[{piece.first_token, piece.first_head, piece.first_row}];
       ASSERT_TRUE(tile.emplace(piece.keys.begin, piece).second);
       if (piece.splits == 1) continue;
@@ -189,6 +191,18 @@ TEST(Planner, DecodesFillMemoryOnlyIfChunksCanAffordToWait) {
   };
   EXPECT_GT(share_of_memory(64), 1);
   EXPECT_LT(share_of_memory(1100), 0.95);
+}
+
+TEST(Planner, FewerReadersKeepMoreInFlight) {
+  const auto depth = [](const Requests& requests) {
+    const Planned planned(hopper(), requests);
+    return planned.queues[planned.model.teams - 1].at(0).depth;
+  };
+  Requests requests(40, {1, 9000});
+  const int alone = depth(requests);
+  requests.push_back({1500, 9000});
+  EXPECT_GE(alone, 1);
+  EXPECT_GE(depth(requests), 2 * alone);
 }
 
 TEST(Planner, TeamsLeaveFewBlocksIdle) {

@@ -27,9 +27,12 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   const int group = group_index();
 
   // The plan was copied before the previous kernel began, so it can be read while that one ends.
+  // So can the cache, into L2: what that kernel still writes arrives there too.
   release_next_kernel();
   const PendingPiece narrow = open_queue(params, group);
   const PendingPiece wide = open_queue(params, groups);
+  const Piece first = narrow.get().rows > 0 || group > 0 ? narrow.get() : wide.get();
+  if (first.rows > 0) prefetch_first_keys<Narrow::row_bytes>(Task::of(params, first));
   await_previous_kernel();
 
   for_each_task(params, narrow,
@@ -63,7 +66,7 @@ Kernel describe() {
   using Narrow = NarrowTile<Format, HeadDim>;
   using Wide = WideTile<Format, HeadDim, Mode>;
   static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
-  constexpr float wide_rate = Wide::fp8_sums ? 6400 : Wide::fast ? 5800 : 5000;
+  constexpr float wide_rate = Wide::fp8_sums ? 6900 : Wide::fast ? 5800 : 5000;
   return {.family = "wgmma",
           .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
           .threads = groups * group_threads,
