@@ -7,22 +7,36 @@
 
 namespace octavo::attention::cuda {
 
+template <int Keys>
+__device__ __forceinline__ void hide(float (&scores)[Keys], std::uint32_t seen) {
+  static_assert(Keys <= 32);
+#pragma unroll
+  for (int k = 0; k < Keys; ++k) {
+    if ((seen & 1U << k) == 0) scores[k] = -INFINITY;
+  }
+}
+
+template <int Pairs>
+__device__ __forceinline__ void hide(__half2 (&scores)[Pairs], std::uint32_t seen) {
+  static_assert(Pairs <= 16);
+#pragma unroll
+  for (int p = 0; p < Pairs; ++p) {
+    if ((seen & 1U << 2 * p) == 0) scores[p].x = __float2half(-INFINITY);
+    if ((seen & 2U << 2 * p) == 0) scores[p].y = __float2half(-INFINITY);
+  }
+}
+
 /// Sets the scores of the keys that a row may not see to -inf. `row_of(r)` is the piece's row
 /// behind the thread's r-th. The thread's keys are `Run` neighbours in every eight, from
 /// `first_key`.
-template <int Run, int Rows, int Keys, class RowOf>
-__device__ __forceinline__ void mask_scores(float (&scores)[Rows][Keys], const Task& task,
-                                            RowOf row_of, int first_key) {
-  static_assert(Keys <= 32);
+template <int Run, int Rows, class Row, class RowOf>
+__device__ __forceinline__ void mask_scores(Row (&scores)[Rows], const Task& task, RowOf row_of,
+                                            int first_key) {
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
     const KeyRange visible = task.visible(row_of(r));
-    const std::uint32_t seen = columns_before<Run>(visible.end - first_key) &
-                               ~columns_before<Run>(visible.begin - first_key);
-#pragma unroll
-    for (int k = 0; k < Keys; ++k) {
-      if ((seen & 1U << k) == 0) scores[r][k] = -INFINITY;
-    }
+    hide(scores[r], columns_before<Run>(visible.end - first_key) &
+                        ~columns_before<Run>(visible.begin - first_key));
   }
 }
 
@@ -112,33 +126,17 @@ struct Softmax {
     float of[Rows];
   };
 
-  /// Turns products into weights for FP8, whose range is too short for one base. These keys get
-  /// bases of their own, which are returned, and count for nothing until `add_apart`.
-  template <int Keys>
-  __device__ __forceinline__ Bases weigh_apart(float (&products)[Rows][Keys]) {
-    static_assert(RowLanes == 0b11);
-    Bases own;
+  /// Adds sums whose weights had bases of their own. After them comes this thread's share of those
+  /// weights' total.
+  template <int Count>
+  __device__ __forceinline__ void add_apart(const float (&part)[Rows][Count], const Bases& own) {
     bool too_high = false;
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      // Three shuffles side by side take less time than two in a row.
-      const float base = fmaxf(peak_of(products, r) - fresh_peak, lowest_base);
-      const auto other = [&](int bits) { return __shfl_xor_sync(all_lanes, base, bits); };
-      own.of[r] = fmaxf(fmaxf(base, other(1)), fmaxf(other(2), other(3)));
-      too_high |= own.of[r] - bases[r] > highest_peak;
-    }
+    for (int r = 0; r < Rows; ++r) too_high |= own.of[r] - bases[r] > highest_peak;
     if (__any_sync(all_lanes, too_high)) {
 #pragma unroll
       for (int r = 0; r < Rows; ++r) raise_base(r, own.of[r]);
     }
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) exponentiate(products[r], r, own.of[r], products[r]);
-    return own;
-  }
-
-  /// Adds the sums under such weights. After them comes this thread's share of the weights' total.
-  template <int Count>
-  __device__ __forceinline__ void add_apart(const float (&part)[Rows][Count], const Bases& own) {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       const float factor = fast_exp2(own.of[r] - bases[r]);
