@@ -48,15 +48,15 @@ def one_line_error(kind, *words):
     assert all(word in message for word in words), message
 
 
-def start_python(*arguments, **environment):
+def start_python(*arguments, output=subprocess.PIPE, **environment):
     """The child imports this same Octavo, and never reaches the real hub."""
     package_root = str(Path(octavo.__file__).parents[1])
     search_path = os.pathsep.join(filter(None, [package_root, os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": search_path, "HF_HUB_OFFLINE": "1"} | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
     )
 
 

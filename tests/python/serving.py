@@ -44,23 +44,11 @@ def events(data):
     return [json.loads(part.removeprefix(b"data: ")) for part in parts]
 
 
-class Server:
-    def __init__(self, process):
-        self.process = process
-        self.log = []
-        self._reader = threading.Thread(target=self._read_log, daemon=True)
-        self._reader.start()
-        self.port = int(self.logged(r"listening on http://127\.0\.0\.1:(\d+)")[1])
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    def logged(self, pattern):
-        def search():
-            is_over = not self._reader.is_alive()
-            found = re.search(pattern, "".join(self.log))
-            assert found or not is_over, "".join(self.log)
-            return found
-
-        return wait_for(search)
+class Client:
+    def __init__(self, port, prefix=""):
+        self.port = port
+        self.prefix = prefix
+        self.url = f"http://127.0.0.1:{port}{prefix}"
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
@@ -69,7 +57,8 @@ class Server:
         """Sends a request, and returns its connection."""
         connection = self.connect()
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request("GET" if body is None else "POST", self.prefix + path, data, headers)
         return connection
 
     def fetch(self, path, body=None, headers=None):
@@ -105,6 +94,24 @@ class Server:
 
         wait_for(is_reached)
         assert (self.metrics()["kv_cache_usage_perc"] > 0) == (running > 0)
+
+
+class Server(Client):
+    def __init__(self, process):
+        self.process = process
+        self.log = []
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+        super().__init__(int(self.logged(r"listening on http://127\.0\.0\.1:(\d+)")[1]))
+
+    def logged(self, pattern):
+        def search():
+            is_over = not self._reader.is_alive()
+            found = re.search(pattern, "".join(self.log))
+            assert found or not is_over, "".join(self.log)
+            return found
+
+        return wait_for(search)
 
     def _read_log(self):
         for line in self.process.stderr:

@@ -11,6 +11,7 @@ import uvloop
 
 from octavo._cli.flags import add_engine_flags, count, engine_options, positive
 from octavo._model import Model, load_model
+from octavo._options import EngineOptions
 from octavo._server.lifecycle import Server, bind
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.reply.layout import CALL_FORMATS, REASONING_PARSERS
@@ -29,9 +30,15 @@ _LIMITS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("server")
+    group = parser.add_argument_group("address")
     group.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     group.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 takes a free one")
+    add_service_flags(parser)
+
+
+def add_service_flags(parser: argparse.ArgumentParser) -> None:
+    """All but the address."""
+    group = parser.add_argument_group("server")
     group.add_argument(
         "--served-model-name", nargs="+", metavar="NAME", help="names for clients (default: MODEL)"
     )
@@ -66,11 +73,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
 
 
-def run(args: argparse.Namespace) -> int:
-    engine = engine_options(args)
+def server_options(args: argparse.Namespace, engine: EngineOptions) -> ServerOptions:
     if args.enable_auto_tool_choice and args.tool_call_parser is None:
         raise ValueError("--enable-auto-tool-choice needs --tool-call-parser")
-    options = ServerOptions(
+    return ServerOptions(
         model_names=args.served_model_name or [args.model],
         model_root=args.model,
         seed=engine.seed,
@@ -80,6 +86,11 @@ def run(args: argparse.Namespace) -> int:
         api_keys=_keys(args.api_key),
         **{name: getattr(args, name) for name in _LIMITS},
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    engine = engine_options(args)
+    options = server_options(args, engine)
     allow_many_sockets()
     with bind(args.host, args.port) as listener:
         return uvloop.run(_serve_and_exit(load_model(engine), options, listener))

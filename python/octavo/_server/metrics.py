@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -16,7 +16,6 @@ from prometheus_client.registry import Collector
 
 from octavo._core import engine as native
 
-_LABELS = ("model_name",)
 _BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
@@ -34,18 +33,31 @@ class Durations:
         self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
         self._sum += seconds
 
-    def family(self, name: str, meaning: str, model_name: str) -> Metric:
-        family = HistogramMetricFamily(name, meaning, labels=_LABELS)
+    def family(self, name: str, meaning: str, labels: Mapping[str, str]) -> Metric:
+        family = HistogramMetricFamily(name, meaning, labels=list(labels))
         bounds = [*map(str, _BOUNDS), "+Inf"]
         buckets = zip(bounds, itertools.accumulate(self._counts), strict=True)
-        family.add_metric([model_name], list(buckets), self._sum)
+        family.add_metric(list(labels.values()), list(buckets), self._sum)
         return family
+
+
+class Merged(Collector):
+    """What several `Metrics` with different labels have collected."""
+
+    def __init__(self, collections: Iterable[Iterable[Metric]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for family in itertools.chain.from_iterable(collections):
+            if (first := self._families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
 
 
 class Metrics(Collector):
     """For the event loop's thread alone."""
 
-    def __init__(self, engine: native.Engine, model_name: str) -> None:
+    def __init__(self, engine: native.Engine, labels: Mapping[str, str]) -> None:
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.endings = dict.fromkeys(("stop", "length", "abort", "error"), 0)
@@ -55,7 +67,7 @@ class Metrics(Collector):
         self.end_to_end = Durations()
 
         self._engine = engine
-        self._model_name = model_name
+        self._labels = labels
         self._last_report = (time.monotonic(), 0, 0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -81,15 +93,16 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        stats, model = self._engine.stats(), self._model_name
+        stats = self._engine.stats()
+        names, values = list(self._labels), list(self._labels.values())
         for name, meaning, level in (
             ("num_requests_running", "Completions that hold pages.", stats.running),
             ("num_requests_waiting", "Completions that wait for room.", stats.waiting),
             ("kv_cache_usage_perc", "The share of pages held, 0 to 1.", self._cache_use(stats)),
             ("gpu_cache_usage_perc", "The same, by its older name.", self._cache_use(stats)),
         ):
-            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
-            gauge.add_metric([model], level)
+            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=names)
+            gauge.add_metric(values, level)
             yield gauge
         for name, meaning, total in (
             ("prompt_tokens", "Prompt tokens, once for each completion.", self.prompt_tokens),
@@ -98,8 +111,8 @@ class Metrics(Collector):
             ("prefix_cache_queries", "Tokens sought in the prefix cache.", stats.prefix_queries),
             ("prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_hits),
         ):
-            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
-            counter.add_metric([model], total)
+            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=names)
+            counter.add_metric(values, total)
             yield counter
         for name, meaning, durations in (
             ("request_queue_time", "From the engine's queue to the first chunk.", self.queue_time),
@@ -107,13 +120,13 @@ class Metrics(Collector):
             ("inter_token_latency", "From one token to the next.", self.between_tokens),
             ("e2e_request_latency", "From arrival to the last token.", self.end_to_end),
         ):
-            yield durations.family(f"vllm:{name}_seconds", meaning, model)
+            yield durations.family(f"vllm:{name}_seconds", meaning, self._labels)
 
         endings = CounterMetricFamily(
-            "vllm:request_success", "Ended completions.", labels=(*_LABELS, "finished_reason")
+            "vllm:request_success", "Ended completions.", labels=(*names, "finished_reason")
         )
         for reason, total in self.endings.items():
-            endings.add_metric([model, reason], total)
+            endings.add_metric([*values, reason], total)
         yield endings
 
     def _cache_use(self, stats: native.Stats) -> float:

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from aiohttp import web
 from msgspec.json import encode
 
 import octavo
@@ -18,7 +17,6 @@ from octavo._requests.grammars import compile_grammar
 from octavo._server.admission import Admission, Keys
 from octavo._server.bridge import Bridge, Job
 from octavo._server.exchange import Exchange
-from octavo._server.metrics import Metrics
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.answers import Answer, ChatAnswer, CompletionAnswer
 from octavo._server.protocol.choices import Choices
@@ -40,13 +38,13 @@ class Routes:
         options: ServerOptions,
         bridge: Bridge,
         admission: Admission,
-        metrics: Metrics,
+        read_metrics: Callable[[], Awaitable[bytes]],
     ) -> None:
         self._model = model
         self._options = options
         self._bridge = bridge
         self._admission = admission
-        self._metrics = metrics
+        self._read_metrics = read_metrics
         self._keys = Keys(options.api_keys)
         self._reader = reader = Reader(model, options)
         self._started = int(time.time())
@@ -55,6 +53,7 @@ class Routes:
         self._long_work = ThreadPoolExecutor(2, "octavo-long")
         self._compiling = ThreadPoolExecutor(4, "octavo-compile")
         self._writing = ThreadPoolExecutor(2, "octavo-write")
+        render_completion, render_chat = reader.render_completion, reader.render_chat
         self._table: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/health": ("GET", self._health),
             "/version": ("GET", self._version),
@@ -63,25 +62,25 @@ class Routes:
             _ONE_MODEL: ("GET", self._one_model),
             "/v1/completions": ("POST", partial(self._answer, reader.completion, CompletionAnswer)),
             "/v1/chat/completions": ("POST", partial(self._answer, reader.chat, ChatAnswer)),
+            "/v1/completions/render": ("POST", partial(self._convert, render_completion)),
+            "/v1/chat/completions/render": ("POST", partial(self._convert, render_chat)),
             "/tokenize": ("POST", partial(self._convert, reader.tokenize)),
             "/detokenize": ("POST", partial(self._convert, reader.detokenize)),
         }
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, exchange: Exchange) -> None:
         """A disconnect cancels this, at whichever `await` it has reached."""
-        exchange = Exchange(request, self._options)
         outcome: object = "disconnected"
         try:
             with contextlib.suppress(ConnectionError):
                 outcome = await self._respond(exchange)
         finally:
-            if outcome != 200 or request.path not in _NEED_NO_KEY:  # Probes would drown the log.
+            if outcome != 200 or exchange.path not in _NEED_NO_KEY:  # Probes would drown the log.
                 exchange.log(outcome)
-        return exchange.response
 
     async def _respond(self, exchange: Exchange) -> int:
         try:
-            await self._route(exchange.request)(exchange)
+            await self._route(exchange)(exchange)
             return 200
         except ConnectionError:
             raise
@@ -92,21 +91,21 @@ class Routes:
         except Exception:
             _log.exception("request %s failed", exchange.id)
             error = ApiError(500, f"the server failed; its log has request {exchange.id}")
-        if exchange.response.prepared:
+        if exchange.has_begun:
             await exchange.write(Answer.error_events(error))
         else:
             await exchange.refuse(error)
         return error.status
 
-    def _route(self, request: web.BaseRequest) -> Callable[[Exchange], Awaitable[None]]:
-        path = _ONE_MODEL if request.path.startswith(_ONE_MODEL) else request.path
+    def _route(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
+        path = _ONE_MODEL if exchange.path.startswith(_ONE_MODEL) else exchange.path
         if path not in _NEED_NO_KEY:
-            self._keys.check(request.headers.get("Authorization", ""))
+            self._keys.check(exchange.headers.get("Authorization", ""))
         if path not in self._table:
             raise ApiError(404, f"there is no route {path[:100]}")
         method, route = self._table[path]
-        if request.method != method and (request.method, method) != ("HEAD", "GET"):
-            raise ApiError(405, f"{path} takes {method}, not {request.method}")
+        if exchange.method != method and (exchange.method, method) != ("HEAD", "GET"):
+            raise ApiError(405, f"{path} takes {method}, not {exchange.method}")
         return route
 
     async def _health(self, exchange: Exchange) -> None:
@@ -117,14 +116,14 @@ class Routes:
         await exchange.send(encode({"version": octavo.__version__}))
 
     async def _exposition(self, exchange: Exchange) -> None:
-        await exchange.send(self._metrics.exposition(), "text/plain; version=0.0.4; charset=utf-8")
+        await exchange.send(await self._read_metrics(), "text/plain; version=0.0.4; charset=utf-8")
 
     async def _models(self, exchange: Exchange) -> None:
         cards = [self._card(name) for name in self._options.model_names]
         await exchange.send(encode({"object": "list", "data": cards}))
 
     async def _one_model(self, exchange: Exchange) -> None:
-        name = exchange.request.path.removeprefix(_ONE_MODEL)
+        name = exchange.path.removeprefix(_ONE_MODEL)
         self._reader.check_model(name)
         await (exchange.send(encode(self._card(name))) if name else self._models(exchange))
 
@@ -184,6 +183,8 @@ class Routes:
                 else:
                     events = answer.events(deltas, usage)
                 await exchange.write(events)
+                if exchange.stream_interval and not is_over:
+                    await asyncio.sleep(exchange.stream_interval)
         finally:
             exchange.usage = choices.usage()
         await exchange.write(answer.last_events(exchange.usage))

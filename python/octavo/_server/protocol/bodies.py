@@ -46,6 +46,11 @@ _SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "mm_processor_kwargs": ({},),
     "kv_transfer_params": ({},),
     "vllm_xargs": ({},),
+    # vllm-router adds these to every request.
+    "no_stop_trim": (False,),
+    "return_hidden_states": (False,),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
 }
 
 

@@ -100,6 +100,13 @@ class Reader:
         requests = self._requests([Prompt(text, token_ids, body.cache_salt)], params, grammar)
         return Order(body, params, requests, grammar, layout=layout)
 
+    def render_completion(self, data: bytes) -> list[dict[str, Any]]:
+        """The tokens that each prompt would have. vllm-router chooses a replica by them."""
+        return [{"token_ids": each.prompt.token_ids} for each in self.completion(data).requests]
+
+    def render_chat(self, data: bytes) -> dict[str, Any]:
+        return {"token_ids": self.chat(data).requests[0].prompt.token_ids}
+
     def tokenize(self, data: bytes) -> dict[str, Any]:
         body = self._read(data, bodies.TokenizeBody)
         if (body.prompt is None) == (body.messages is None):

@@ -1,0 +1,83 @@
+"""Octavo as a Ray Serve application: `serve run octavo.ray:build_app model=MODEL`."""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+try:
+    from ray import serve
+except ImportError as error:
+    raise ImportError(f"{error}; run pip install 'octavo[ray]'") from error
+
+from octavo._cli.flags import engine_options, json_object
+from octavo._cli.serve import add_service_flags, server_options
+from octavo._options import EngineOptions
+from octavo._server.options import ServerOptions
+from octavo._server.replica import Replica
+
+__all__ = ["build_app"]
+
+
+def build_app(args: Mapping[str, Any]) -> serve.Application:
+    """An application of one deployment, "Octavo", whose replicas each run an engine.
+
+    `args` has `model`, and any flag of `octavo serve` but `host` and `port`, by name: such as
+    `{"model": "org/name", "kv_cache_dtype": "fp8"}`. Its `deployment_config` holds options of
+    `ray.serve.deployment`, such as `num_replicas` and `autoscaling_config`. Values may be text, as
+    they are on a command line. A bad one raises `ValueError` here, before any replica starts.
+    """
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--deployment-config", type=json_object, default={})
+    add_service_flags(parser)
+    flags = parser.parse_args(list(_as_arguments(args, parser)))
+
+    # A replica that Ray has given no GPU must fail, and not fall back on the CPU.
+    engine = engine_options(flags)
+    engine = dataclasses.replace(engine, device="cpu" if engine.device == "cpu" else "cuda")
+    options = server_options(flags, engine)
+    config = _deployment_config(engine, options, flags.deployment_config)
+    deployment = serve.deployment(Replica).options(**config)
+    return deployment.bind(engine, options, has_own_seed=flags.seed is None)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"build_app: {message}")
+
+
+def _as_arguments(args: Mapping[str, Any], parser: argparse.ArgumentParser) -> Iterator[str]:
+    given = {name.replace("-", "_"): value for name, value in args.items() if value is not None}
+    if "model" not in given:
+        parser.error("model is missing; give a hub name or a folder")
+    yield os.fspath(given.pop("model"))
+    for name, value in given.items():
+        flag = name.replace("_", "-")
+        if name in ("host", "port"):
+            parser.error(f"Ray Serve owns the {name}; set it in its http_options")
+        if isinstance(value, list | tuple):
+            yield from (f"--{flag}", *map(str, value))
+        elif isinstance(value, Mapping):
+            yield f"--{flag}={json.dumps(dict(value))}"
+        elif str(value).lower() == "true":
+            yield f"--{flag}"
+        elif str(value).lower() != "false":
+            yield f"--{flag}={value}"
+        elif parser.get_default(name) is not False:
+            yield f"--no-{flag}"
+
+
+def _deployment_config(
+    engine: EngineOptions, options: ServerOptions, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    gpus = 0 if engine.device == "cpu" else engine.tensor_parallel_size
+    return {
+        "name": "Octavo",
+        "max_ongoing_requests": options.max_queue_len,  # Ray's 5 would leave the batch empty.
+        "graceful_shutdown_timeout_s": options.shutdown_timeout,
+        "health_check_period_s": 2,
+        **given,
+        "ray_actor_options": {"num_gpus": gpus, **given.get("ray_actor_options", {})},
+    }
