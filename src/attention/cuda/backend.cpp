@@ -60,6 +60,16 @@ std::size_t work_list_bytes(const PlannerModel& model, const Limits& limits) {
          limits.max_page_ids * sizeof(std::int32_t);
 }
 
+/// Absent if there are no values.
+device::Tensor upload(const device::Driver& driver, const std::vector<float>& values) {
+  if (values.empty()) return {};
+  device::Tensor tensor(driver, DType::f32, {std::ssize(values)});
+  const auto stream = driver.make_stream();
+  driver.copy(tensor.data, values.data(), tensor.bytes(), *stream);
+  driver.synchronize(*stream);
+  return tensor;
+}
+
 /// The memory behind `Partials`, for `count` tiles of `rows` rows.
 class PartialStore {
  public:
@@ -87,11 +97,13 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const CacheSpec& spec, const Options& options)
       : driver_(device::open(spec.device)),
-        kernel_(choose_kernel(spec, options.math)),
+        kernel_(choose_kernel(spec, options)),
         model_(make_model(kernel_, spec, options)),
         work_list_(driver_, work_list_bytes(model_, options.limits)),
         narrow_(make_partials(model_.narrow_queues, kernel_.narrow)),
-        wide_(make_partials(1, kernel_.wide)) {
+        wide_(make_partials(1, kernel_.wide)),
+        soft_cap_(options.soft_cap),
+        alibi_slopes_(upload(*driver_, options.alibi_slopes)) {
     const DeviceScope scope(spec.device.index);
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel_.entry), "attention: loading the kernel");
@@ -102,7 +114,8 @@ class CudaBackend final : public Backend {
   std::string name() const override { return name_; }
 
   std::size_t workspace_bytes() const override {
-    return work_list_.size() + narrow_.bytes() + wide_.bytes();
+    return work_list_.size() + narrow_.bytes() + wide_.bytes() +
+           (alibi_slopes_ ? alibi_slopes_.bytes() : 0);
   }
 
   bool is_capturing(Stream stream) const override { return driver_->is_capturing(stream); }
@@ -133,7 +146,6 @@ class CudaBackend final : public Backend {
     require(call.out.dtype != DType::f32,
             "attention.run: ", call.q.dtype == DType::f32 ? "q" : "out",
             " is float32, but a GPU takes bfloat16 or float16");
-    require(!call.sinks, "attention.run: the GPU kernels do not support sinks");
     require_aligned("attention.run", "q", call.q);
     require_aligned("attention.run", "out", call.out);
     Params params{.pieces = reinterpret_cast<const Piece*>(work_list_.device_data()),
@@ -145,6 +157,8 @@ class CudaBackend final : public Backend {
                   .tokens = static_cast<int>(std::min<std::int64_t>(call.q.shape[0], INT32_MAX)),
                   .group = Divisor(model_.group),
                   .mask = model_.mask,
+                  .scores = {soft_cap_, alibi_slopes_.as<float>(), call.mask},
+                  .sinks = call.sinks ? Rows{call.sinks.data, 0, call.sinks.strides[0]} : Rows{},
                   .softmax_scale = call.softmax_scale,
                   .cache = Pages::of("attention.run", call.cache),
                   .narrow = narrow_.view(),
@@ -179,16 +193,14 @@ class CudaBackend final : public Backend {
   device::StagedBuffer work_list_;  ///< the pieces, then the page ids
   PartialStore narrow_;
   PartialStore wide_;
+  float soft_cap_;
+  device::Tensor alibi_slopes_;
   std::string name_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options) {
-  require(options.soft_cap == 0, "attention: the GPU kernels do not support soft_cap");
-  require(options.alibi_slopes.empty(), "attention: the GPU kernels do not support alibi_slopes");
-  require(options.custom_mask == CustomMask::none,
-          "attention: the GPU kernels do not support custom_mask");
   return std::make_unique<CudaBackend>(spec, options);
 }
 

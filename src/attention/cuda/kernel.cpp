@@ -30,30 +30,40 @@ bool use_wgmma(Device device) {
   return asked == "wgmma";
 }
 
-template <DType Format>
-Kernel choose_for_format(const CacheSpec& spec, [[maybe_unused]] Math math) {
+template <DType Format, Scoring Kind>
+Kernel choose_family(const CacheSpec& spec, [[maybe_unused]] Math math) {
   [[maybe_unused]] const bool wgmma = use_wgmma(spec.device);
   if constexpr (built_for_hopper) {
-    if constexpr (Format == DType::e4m3) {
-      if (wgmma && math == Math::fast) return sm90::kernel_for<Format, Math::fast>(spec.head_dim);
+    if constexpr (Format == DType::e4m3 && Kind == Scoring::plain) {
+      if (wgmma && math == Math::fast) {
+        return sm90::kernel_for<Format, Math::fast, Kind>(spec.head_dim);
+      }
     }
-    if (wgmma) return sm90::kernel_for<Format, Math::exact>(spec.head_dim);
+    if (wgmma) return sm90::kernel_for<Format, Math::exact, Kind>(spec.head_dim);
   }
-  return sm80::kernel_for<Format>(spec.head_dim);
+  return sm80::kernel_for<Format, Kind>(spec.head_dim);
+}
+
+template <DType Format>
+Kernel choose_scoring(const CacheSpec& spec, const Options& options) {
+  const bool plain = options.soft_cap == 0 && options.alibi_slopes.empty() &&
+                     options.custom_mask == CustomMask::none;
+  return plain ? choose_family<Format, Scoring::plain>(spec, options.math)
+               : choose_family<Format, Scoring::general>(spec, options.math);
 }
 
 }  // namespace
 
-Kernel choose_kernel(const CacheSpec& spec, Math math) {
+Kernel choose_kernel(const CacheSpec& spec, const Options& options) {
   const int multiple = 16 / size_of(spec.dtype);
   require(spec.head_dim <= 256 && spec.head_dim % multiple == 0, "attention: head_dim is ",
           spec.head_dim, ", but on a GPU a ", spec.dtype, " cache needs a multiple of ", multiple,
           " up to 256");
   switch (spec.dtype) {
-    case DType::e4m3: return choose_for_format<DType::e4m3>(spec, math);
-    case DType::e5m2: return choose_for_format<DType::e5m2>(spec, math);
-    case DType::bf16: return choose_for_format<DType::bf16>(spec, math);
-    default: return choose_for_format<DType::f16>(spec, math);
+    case DType::e4m3: return choose_scoring<DType::e4m3>(spec, options);
+    case DType::e5m2: return choose_scoring<DType::e5m2>(spec, options);
+    case DType::bf16: return choose_scoring<DType::bf16>(spec, options);
+    default: return choose_scoring<DType::f16>(spec, options);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "attention/cuda/params.h"
 #include "attention/cutter.h"
 #include "octavo/attention.h"
 
@@ -22,7 +23,7 @@ struct Kernel {
 };
 
 /// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another.
-Kernel choose_kernel(const CacheSpec& spec, Math math);
+Kernel choose_kernel(const CacheSpec& spec, const Options& options);
 
 /// How fast a queue is walked on an H100 with every multiprocessor full. Other GPUs rely on the
 /// ratios alone.
@@ -47,12 +48,12 @@ constexpr TileCost wide_cost(Speed speed) {
 // Each gives the kernel for the smallest of the head sizes 64, 128 and 256 that holds `head_dim`.
 
 namespace sm80 {
-template <DType Format>
+template <DType Format, Scoring Kind>
 Kernel kernel_for(int head_dim);
 }  // namespace sm80
 
 namespace sm90 {
-template <DType Format, Math Mode>
+template <DType Format, Math Mode, Scoring Kind>
 Kernel kernel_for(int head_dim);
 }  // namespace sm90
 

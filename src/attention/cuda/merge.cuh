@@ -15,6 +15,23 @@ struct State {
   float log_sum;  ///< base 2
 
   __device__ __forceinline__ static State empty() { return {{}, -INFINITY}; }
+
+  __device__ __forceinline__ void scale(float factor) {
+#pragma unroll
+    for (float4& mean : means) {
+      mean = {mean.x * factor, mean.y * factor, mean.z * factor, mean.w * factor};
+    }
+  }
+
+  /// Counts in one more key, whose value is 0.
+  __device__ __forceinline__ void add_sink(float score) {
+    if (score == -INFINITY) return;
+    const float peak = fmaxf(log_sum, score);
+    const float own = fast_exp2(log_sum - peak);
+    const float total = own + fast_exp2(score - peak);
+    scale(__fdividef(own, total));
+    log_sum = peak + __log2f(total);
+  }
 };
 
 /// Folds states into one, in the order given.
@@ -29,7 +46,7 @@ class Merger {
     const float fade = fast_exp2(peak_ - peak);
     peak_ = peak;
     total_ *= fade;
-    scale(fade);
+    sums_.scale(fade);
 #pragma unroll
     for (const auto& state : states) {
       const float weight = fast_exp2(state.log_sum - peak);
@@ -45,18 +62,12 @@ class Merger {
   }
 
   __device__ __forceinline__ State<Count> finish() {
-    scale(total_ == 0 ? 0 : __fdividef(1, total_));
+    sums_.scale(total_ == 0 ? 0 : __fdividef(1, total_));
     sums_.log_sum = peak_ + __log2f(total_);
     return sums_;
   }
 
  private:
-  __device__ __forceinline__ void scale(float factor) {
-#pragma unroll
-    for (float4& sum : sums_.means)
-      sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
-  }
-
   State<Count> sums_ = State<Count>::empty();
   float total_ = 0;
   float peak_ = -3e38F;
@@ -164,12 +175,14 @@ class Delivery {
   }
 
   template <int Count>
-  __device__ __forceinline__ void store_output(int row, int channel,
-                                               const State<Count>& state) const {
+  __device__ __forceinline__ void store_output(int row, int channel, State<Count> state) const {
     constexpr int stride = HeadDim / Count;
     const Params& params = task_.params;
     const Task::Place place = task_.place(row);
     if (!place.exists) return;
+    if (const auto* sinks = static_cast<const float*>(params.sinks.data)) {
+      state.add_sink(sinks[params.sinks.offset(0, place.head)] * log2_e);
+    }
     auto* out = static_cast<std::uint16_t*>(params.out.data) +
                 params.out.offset(place.token, place.head) + channel;
     with_16_bit_type(params.dtype, [&](auto dtype) {
@@ -183,7 +196,7 @@ class Delivery {
     });
     if (channel == 0 && params.lse.data != nullptr) {
       static_cast<float*>(params.lse.data)[params.lse.offset(place.token, place.head)] =
-          state.log_sum * 0.6931471806F;
+          state.log_sum * (1 / log2_e);
     }
   }
 

@@ -10,12 +10,13 @@
 #include "attention/cuda/merge.cuh"
 #include "attention/cuda/page_reader.cuh"
 #include "attention/cuda/queries.cuh"
+#include "attention/cuda/scores.cuh"
 #include "attention/cuda/softmax.cuh"
 
 namespace octavo::attention::cuda {
 
 /// Computed by one warpgroup.
-template <DType Format, int HeadDim>
+template <DType Format, int HeadDim, Scoring Kind>
 struct NarrowTile {
   static constexpr DType format = Format;
   static constexpr DType math = math_type(format);
@@ -87,14 +88,14 @@ struct NarrowTile {
       Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
 
       const KeyRange keys = task_.piece.keys;
-      const KeyRange unmasked = task_.visible_to_all(0, rows);
+      const KeyRange plain = task_.plain_keys<Kind>(0, rows);
       for (int key = keys.begin + warp_ * warp_keys, stage = 0; key < keys.end; key += key_step) {
         Scores scores = {};
         await_oldest();
         score(ring[stage], scores);
         fetch_keys(ring[stage]);
-        if (key < unmasked.begin || key + warp_keys > unmasked.end) {
-          mask_scores<1>(scores, task_, row_of, key + lane_index() / 4);
+        if (key < plain.begin || key + warp_keys > plain.end) {
+          shape_scores<Kind, 1>(scores, softmax.scales, task_, row_of, key + lane_index() / 4);
         }
         softmax.weigh(scores);
         await_oldest();

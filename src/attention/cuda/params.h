@@ -79,6 +79,15 @@ struct Partials {
   unsigned* arrivals = nullptr;  ///< then [warpgroups]; a tile uses its first partial's. 0 at rest
 };
 
+/// Whether a kernel reads `ScoreOptions`. Their code alone would cost plain attention up to 7%.
+enum class Scoring : std::uint8_t { plain, general };
+
+struct ScoreOptions {
+  float soft_cap = 0;
+  const float* alibi_slopes = nullptr;  ///< [heads], or null
+  MaskTable table = {};
+};
+
 /// The one argument of an attention kernel.
 struct Params {
   const Piece* pieces = nullptr;
@@ -90,6 +99,8 @@ struct Params {
   int tokens = 0;  ///< in q and out; a graph may be replayed under a plan that has more
   Divisor group = Divisor();
   Mask mask = {};
+  ScoreOptions scores = {};
+  Rows sinks = {};  ///< the same for every token; its data may be null
   float softmax_scale = 0;
   Pages cache = {};
   Partials narrow = {};

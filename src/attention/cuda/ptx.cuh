@@ -181,6 +181,8 @@ __device__ __forceinline__ unsigned count_arrival(unsigned* counter, unsigned la
   return before;
 }
 
+constexpr float log2_e = 1.4426950409F;
+
 /// 2^x in one instruction; subnormal results become 0.
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

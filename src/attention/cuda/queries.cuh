@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cfloat>
-
 #include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
 #include "attention/cuda/widen.cuh"
@@ -35,7 +33,7 @@ class QueryRows {
     const Params& params = task.params;
     if (params.fp8_queries) widen_all();
     const float scale = params.softmax_scale * params.cache.k_scale.at(task.kv_head) *
-                        (key_scale * 1.4426950409F) *
+                        (key_scale * log2_e) *
                         (params.fp8_queries ? widening_scale(DType::e4m3) : 1);
     with_16_bit_type(params.fp8_queries ? DType::f16 : params.dtype, [&](auto dtype) {
 #pragma unroll
@@ -50,9 +48,9 @@ class QueryRows {
           for (float& value : octet.values) value *= __int_as_float((254 - exponent) << 23);
           store(row_of(r), unit_of(u), octet.pack(Math));
         }
-        // Never 0, since a masked score is -inf times this.
+        // Never near 0: a masked product is -inf times this, and a bias is divided by it.
         if (unit_of(0) == 0)
-          scales[row_of(r)] = fmaxf(scale * __int_as_float(exponent << 23), FLT_MIN);
+          scales[row_of(r)] = fmaxf(scale * __int_as_float(exponent << 23), 0x1p-80F);
       }
     });
   }

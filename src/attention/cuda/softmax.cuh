@@ -2,43 +2,9 @@
 
 #include <cmath>
 
-#include "attention/cuda/layout.h"
-#include "attention/cuda/task.cuh"
+#include "attention/cuda/ptx.cuh"
 
 namespace octavo::attention::cuda {
-
-template <int Keys>
-__device__ __forceinline__ void hide(float (&scores)[Keys], std::uint32_t seen) {
-  static_assert(Keys <= 32);
-#pragma unroll
-  for (int k = 0; k < Keys; ++k) {
-    if ((seen & 1U << k) == 0) scores[k] = -INFINITY;
-  }
-}
-
-template <int Pairs>
-__device__ __forceinline__ void hide(__half2 (&scores)[Pairs], std::uint32_t seen) {
-  static_assert(Pairs <= 16);
-#pragma unroll
-  for (int p = 0; p < Pairs; ++p) {
-    if ((seen & 1U << 2 * p) == 0) scores[p].x = __float2half(-INFINITY);
-    if ((seen & 2U << 2 * p) == 0) scores[p].y = __float2half(-INFINITY);
-  }
-}
-
-/// Sets the scores of the keys that a row may not see to -inf. `row_of(r)` is the piece's row
-/// behind the thread's r-th. The thread's keys are `Run` neighbours in every eight, from
-/// `first_key`.
-template <int Run, int Rows, class Row, class RowOf>
-__device__ __forceinline__ void mask_scores(Row (&scores)[Rows], const Task& task, RowOf row_of,
-                                            int first_key) {
-#pragma unroll
-  for (int r = 0; r < Rows; ++r) {
-    const KeyRange visible = task.visible(row_of(r));
-    hide(scores[r], columns_before<Run>(visible.end - first_key) &
-                        ~columns_before<Run>(visible.begin - first_key));
-  }
-}
 
 /// The weights of a thread's rows `r` and `r + 1` for the 16 keys from `key` on, as the A operand
 /// of their product with V. A result's layout is already that of an operand.

@@ -30,16 +30,26 @@ struct Task {
             row < piece.rows && token < params.tokens};
   }
 
+  __device__ __forceinline__ int position(int row) const {
+    return piece.first_position + params.group.quotient(piece.first_row + row);
+  }
+
   /// The piece's keys that a row may see.
   __device__ __forceinline__ KeyRange visible(int row) const {
-    const int position = piece.first_position + params.group.quotient(piece.first_row + row);
-    const KeyRange keys = params.mask.visible(position, piece.keys.end);
+    const KeyRange keys = params.mask.visible(position(row), piece.keys.end);
     return {max(keys.begin, piece.keys.begin), min(keys.end, piece.keys.end)};
   }
 
-  /// The keys that every one of the rows [first, first + count) sees, which need no mask.
-  __device__ __forceinline__ KeyRange visible_to_all(int first, int count) const {
-    return {visible(min(first + count, piece.rows) - 1).begin, visible(first).end};
+  /// The keys that every one of the rows [first, first + count) sees, with no option to apply.
+  template <Scoring Kind>
+  __device__ __forceinline__ KeyRange plain_keys(int first, int count) const {
+    KeyRange keys = {visible(min(first + count, piece.rows) - 1).begin, visible(first).end};
+    if constexpr (Kind == Scoring::general) {
+      const ScoreOptions& options = params.scores;
+      if (options.soft_cap > 0 || options.alibi_slopes != nullptr) return {};
+      keys.end = min(keys.end, options.table.first_key(piece.first_position));
+    }
+    return keys;
   }
 
   /// The keys that at least one of those rows sees.

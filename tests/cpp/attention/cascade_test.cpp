@@ -84,7 +84,6 @@ TEST_P(Cascade, EqualsThePlainCall) {
 }
 
 TEST_P(Cascade, WithACapSinksAndATree) {
-  if (lacks_score_options()) GTEST_SKIP() << "this back end lacks these options";
   expect_reference(sharing({.soft_cap = 2, .sinks = {6, 0}, .custom_mask = CustomMask::tree}));
 }
 

@@ -53,8 +53,6 @@ class Conformance : public testing::TestWithParam<std::string> {
   void SetUp() override;
 
   bool on_gpu() const { return driver_->device().is_cuda(); }
-  /// The GPU's kernels refuse a soft cap, ALiBi, sinks and a custom mask.
-  bool lacks_score_options() const { return on_gpu(); }
   const device::Driver& driver() const { return *driver_; }
   Attention make_attention(const CacheSpec& spec, Options options) const;
 
@@ -69,14 +67,10 @@ class Conformance : public testing::TestWithParam<std::string> {
   std::shared_ptr<const device::Driver> driver_;
 };
 
-/// Runs a fixture's tests under the names `Suite.Test/back_end`.
-#define OCTAVO_ON_EVERY_BACK_END(Suite)                                          \
+/// Declares a suite whose tests are named `Suite.Test/back_end`.
+#define OCTAVO_CONFORMANCE_SUITE(Suite)                                          \
+  using Suite = Conformance; /* NOLINT(bugprone-macro-parentheses) */            \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("reference", "cpu", "cuda"), \
                            [](const auto& test) { return test.param; })
-
-/// The same for a suite that needs no fixture of its own.
-#define OCTAVO_CONFORMANCE_SUITE(Suite)                               \
-  using Suite = Conformance; /* NOLINT(bugprone-macro-parentheses) */ \
-  OCTAVO_ON_EVERY_BACK_END(Suite)
 
 }  // namespace octavo::attention::test

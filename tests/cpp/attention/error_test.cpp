@@ -181,7 +181,6 @@ TEST_P(Errors, Run) {
 }
 
 TEST_P(Errors, CustomMask) {
-  if (lacks_score_options()) GTEST_SKIP() << "this back end takes no custom mask";
   Case c = small_case();
   c.custom_mask = CustomMask::full;
   const Problem problem(driver(), c);

@@ -76,12 +76,6 @@ TEST_P(Property, RandomCasesMatchTheReference) {
     Case c;
     draw_tensors(dice, c);
     draw_options(dice, c);
-    if (lacks_score_options()) {
-      c.soft_cap = 0;
-      c.alibi = false;
-      c.sinks = {};
-      c.custom_mask = CustomMask::none;
-    }
     draw_batch(dice, c);
     expect_reference(c);
   }

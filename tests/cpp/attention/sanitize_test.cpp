@@ -21,6 +21,23 @@ TEST_P(Sanitize, EveryVariantOnEveryRoute) {
   }
 }
 
+TEST_P(Sanitize, EveryVariantWithScoreOptions) {
+  for (const int head_dim : {64, 128, 256}) {
+    for (const DType cache : cache_formats) {
+      SCOPED_TRACE(concat(cache, ", head size ", head_dim));
+      expect_reference({.requests = {{1, 17}, {6, 150}, {70, 200}},
+                        .heads = 2,
+                        .kv_heads = 1,
+                        .head_dim = head_dim,
+                        .cache = cache,
+                        .soft_cap = 5,
+                        .alibi = true,
+                        .sinks = {1, -2},
+                        .custom_mask = CustomMask::full});
+    }
+  }
+}
+
 TEST_P(Sanitize, FastMath) {
   for (const int head_dim : {64, 128, 256}) {
     SCOPED_TRACE(concat("head size ", head_dim));

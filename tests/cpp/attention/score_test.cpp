@@ -8,13 +8,7 @@
 namespace octavo::attention::test {
 namespace {
 
-class Scores : public Conformance {
-  void SetUp() override {
-    Conformance::SetUp();
-    if (!IsSkipped() && lacks_score_options()) GTEST_SKIP() << "this back end lacks these options";
-  }
-};
-OCTAVO_ON_EVERY_BACK_END(Scores);
+OCTAVO_CONFORMANCE_SUITE(Scores);
 
 constexpr std::array custom_masks = {CustomMask::tree, CustomMask::full};
 

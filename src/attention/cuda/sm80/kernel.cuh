@@ -9,46 +9,47 @@
 
 namespace octavo::attention::cuda::sm80 {
 
-template <DType Format, int HeadDim>
+template <DType Format, int HeadDim, Scoring Kind>
 union Shared {
-  typename NarrowTile<Format, HeadDim>::Shared narrow;
-  typename WideTile<Format, HeadDim>::Shared wide;
+  typename NarrowTile<Format, HeadDim, Kind>::Shared narrow;
+  typename WideTile<Format, HeadDim, Kind>::Shared wide;
 };
 
-template <DType Format, int HeadDim>
+template <DType Format, int HeadDim, Scoring Kind>
 __global__ void __launch_bounds__(group_threads, 2) attend(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<Format, HeadDim>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<Format, HeadDim, Kind>*>(memory);
   const PendingPiece narrow = open_queue(params, 0);
   const PendingPiece wide = open_queue(params, 1);
   for_each_task(params, narrow, [&](const Task& task) {
-    NarrowTile<Format, HeadDim>::compute(task, shared.narrow);
+    NarrowTile<Format, HeadDim, Kind>::compute(task, shared.narrow);
   });
-  for_each_task(params, wide,
-                [&](const Task& task) { WideTile<Format, HeadDim>::compute(task, shared.wide); });
+  for_each_task(params, wide, [&](const Task& task) {
+    WideTile<Format, HeadDim, Kind>::compute(task, shared.wide);
+  });
 }
 
-template <DType Format, int HeadDim>
+template <DType Format, int HeadDim, Scoring Kind>
 Kernel describe() {
-  constexpr std::size_t shared_bytes = sizeof(Shared<Format, HeadDim>);
+  constexpr std::size_t shared_bytes = sizeof(Shared<Format, HeadDim, Kind>);
   static_assert(shared_bytes <= 99 << 10, "all that sm_86 and sm_89 give a block");
   static_assert(shared_bytes <= 81 << 10, "two blocks share an A100's multiprocessor");
-  return {
-      .family = "mma.sync",
-      .entry = reinterpret_cast<const void*>(attend<Format, HeadDim>),
-      .threads = group_threads,
-      .shared_bytes = shared_bytes,
-      .head_dim = HeadDim,
-      .narrow =
-          narrow_cost<NarrowTile<Format, HeadDim>>({.rate = 26, .start = 3000, .partial = 200}),
-      .wide = wide_cost<WideTile<Format, HeadDim>>({.rate = 1200, .start = 6000, .partial = 2000})};
+  return {.family = "mma.sync",
+          .entry = reinterpret_cast<const void*>(attend<Format, HeadDim, Kind>),
+          .threads = group_threads,
+          .shared_bytes = shared_bytes,
+          .head_dim = HeadDim,
+          .narrow = narrow_cost<NarrowTile<Format, HeadDim, Kind>>(
+              {.rate = 26, .start = 3000, .partial = 200}),
+          .wide = wide_cost<WideTile<Format, HeadDim, Kind>>(
+              {.rate = 1200, .start = 6000, .partial = 2000})};
 }
 
-template <DType Format>
+template <DType Format, Scoring Kind>
 Kernel kernel_for(int head_dim) {
-  if (head_dim <= 64) return describe<Format, 64>();
-  if (head_dim <= 128) return describe<Format, 128>();
-  return describe<Format, 256>();
+  if (head_dim <= 64) return describe<Format, 64, Kind>();
+  if (head_dim <= 128) return describe<Format, 128, Kind>();
+  return describe<Format, 256, Kind>();
 }
 
 }  // namespace octavo::attention::cuda::sm80

@@ -9,12 +9,13 @@
 #include "attention/cuda/merge.cuh"
 #include "attention/cuda/page_reader.cuh"
 #include "attention/cuda/queries.cuh"
+#include "attention/cuda/scores.cuh"
 #include "attention/cuda/softmax.cuh"
 
 namespace octavo::attention::cuda::sm80 {
 
 /// A thread holds one row of each eight, and two keys and two channels of each eight.
-template <DType Format, int HeadDim>
+template <DType Format, int HeadDim, Scoring Kind>
 class WideTile {
  public:
   static constexpr DType format = Format;
@@ -71,7 +72,7 @@ class WideTile {
 
     const KeyRange keys = task_.piece.keys;
     const KeyRange needed = task_.visible_to_any(warp_ * warp_rows, warp_rows);
-    const KeyRange unmasked = task_.visible_to_all(warp_ * warp_rows, warp_rows);
+    const KeyRange plain = task_.plain_keys<Kind>(warp_ * warp_rows, warp_rows);
     for (int key = keys.begin, stage = 0, spare = stages - 1; key < keys.end; key += key_step) {
       wait_for_copies<stages - 2>();
       sync_group();  // this stage has landed, and every warp has left the spare one
@@ -79,8 +80,9 @@ class WideTile {
       if (key < needed.end && key + key_step > needed.begin) {
         Scores scores = {};
         score(ring[stage], scores);
-        if (key < unmasked.begin || key + key_step > unmasked.end) {
-          mask_scores<2>(scores, task_, row_of, key + accumulator_column(lane_index(), 0));
+        if (key < plain.begin || key + key_step > plain.end) {
+          shape_scores<Kind, 2>(scores, softmax.scales, task_, row_of,
+                                key + accumulator_column(lane_index(), 0));
         }
         softmax.weigh(scores);
         accumulate(ring[stage], scores, softmax);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention/cuda/scores.cuh"
 #include "attention/cuda/sm90/pipeline.cuh"
 #include "attention/cuda/sm90/wgmma.cuh"
 #include "attention/cuda/softmax.cuh"
@@ -46,14 +47,15 @@ class Intake {
   }
 
   /// Waits for the scores of the step from `key` on, after which `Later` groups of products were
-  /// started. Then frees its keys, and masks the scores unless they all lie in `unmasked`.
+  /// started. Then frees its keys, and shapes the scores unless they all lie in `plain`.
   template <int Later>
-  __device__ __forceinline__ void finish_scores(Scores& scores, const Task& task, int key,
-                                                KeyRange unmasked) {
+  __device__ __forceinline__ void finish_scores(Scores& scores, const float (&scales)[2],
+                                                const Task& task, int key, KeyRange plain) {
     await_products<Later>(scores);
     release(shared_.key_barriers, keys_);
-    if (key < unmasked.begin || key + Tile::key_step > unmasked.end) {
-      mask_scores<2>(scores, task, row_of, key + accumulator_column(lane_index(), 0));
+    if (key < plain.begin || key + Tile::key_step > plain.end) {
+      shape_scores<Tile::scoring, 2>(scores, scales, task, row_of,
+                                     key + accumulator_column(lane_index(), 0));
     }
   }
 

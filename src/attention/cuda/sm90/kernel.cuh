@@ -61,10 +61,10 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   }
 }
 
-template <DType Format, int HeadDim, Math Mode>
+template <DType Format, int HeadDim, Math Mode, Scoring Kind>
 Kernel describe() {
-  using Narrow = NarrowTile<Format, HeadDim>;
-  using Wide = WideTile<Format, HeadDim, Mode>;
+  using Narrow = NarrowTile<Format, HeadDim, Kind>;
+  using Wide = WideTile<Format, HeadDim, Mode, Kind>;
   static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
   constexpr float wide_rate = Wide::fp8_sums ? 6900 : Wide::fast ? 5800 : 5000;
   return {.family = "wgmma",
@@ -78,11 +78,11 @@ Kernel describe() {
           .wide = wide_cost<Wide>({.rate = wide_rate, .start = 3800, .partial = 4500})};
 }
 
-template <DType Format, Math Mode>
+template <DType Format, Math Mode, Scoring Kind>
 Kernel kernel_for(int head_dim) {
-  if (head_dim <= 64) return describe<Format, 64, Mode>();
-  if (head_dim <= 128) return describe<Format, 128, Mode>();
-  return describe<Format, 256, Mode>();
+  if (head_dim <= 64) return describe<Format, 64, Mode, Kind>();
+  if (head_dim <= 128) return describe<Format, 128, Mode, Kind>();
+  return describe<Format, 256, Mode, Kind>();
 }
 
 }  // namespace octavo::attention::cuda::sm90

@@ -92,9 +92,10 @@ struct Ring {
 };
 
 /// The shapes and the shared memory of a wide tile.
-template <DType Format, int HeadDim, Math Mode>
+template <DType Format, int HeadDim, Math Mode, Scoring Kind>
 struct WideTile {
-  static_assert(Mode == Math::exact || Format == DType::e4m3);
+  static_assert(Mode == Math::exact || (Format == DType::e4m3 && Kind == Scoring::plain));
+  static constexpr Scoring scoring = Kind;
   static constexpr bool fast = Mode == Math::fast;
   /// FP8 sums need registers of their own, which the largest heads do not leave.
   static constexpr bool fp8_sums = fast && HeadDim <= 128;

@@ -20,7 +20,7 @@ class DirectWalk {
 
   __device__ __forceinline__ void attend(const Task& task) {
     const KeyRange keys = task.piece.keys;
-    const KeyRange unmasked = task.visible_to_all(0, consumer_rows);
+    const KeyRange plain = task.plain_keys<Tile::scoring>(0, consumer_rows);
     Scores scores;
 
     intake_.await_keys();
@@ -28,7 +28,7 @@ class DirectWalk {
     intake_.start_scores(scores);
     intake_.pass_turn();
     for (int key = keys.begin;;) {
-      intake_.template finish_scores<0>(scores, task, key, unmasked);
+      intake_.template finish_scores<0>(scores, softmax_.scales, task, key, plain);
       softmax_.weigh_hopefully(scores, key == keys.begin, [&](const Scores& made) { pack(made); });
       key += Tile::key_step;
       if (key >= keys.end) break;
@@ -91,7 +91,7 @@ class Fp8Walk {
 
   __device__ __forceinline__ void attend(const Task& task) {
     const KeyRange keys = task.piece.keys;
-    const KeyRange unmasked = task.visible_to_all(0, consumer_rows);
+    const KeyRange plain = task.plain_keys<Tile::scoring>(0, consumer_rows);
     Scores scores;
     Part part = {};
     Bases earlier = {-INFINITY, -INFINITY};  // those of `part`
@@ -99,7 +99,7 @@ class Fp8Walk {
     intake_.await_keys();
     intake_.await_turn();
     intake_.start_scores(scores);
-    intake_.template finish_scores<0>(scores, task, keys.begin, unmasked);
+    intake_.template finish_scores<0>(scores, softmax_.scales, task, keys.begin, plain);
     intake_.pass_turn();
     Bases bases = weigh_apart(scores, softmax_);
     Weights weights = pack(scores);
@@ -111,7 +111,7 @@ class Fp8Walk {
       softmax_.add_apart(part, earlier);
       pin(softmax_.sums);
       start_sums(weights, part);
-      intake_.template finish_scores<1>(scores, task, key, unmasked);
+      intake_.template finish_scores<1>(scores, softmax_.scales, task, key, plain);
       intake_.pass_turn();
       earlier = bases;
       bases = weigh_apart(scores, softmax_);
