@@ -3,6 +3,7 @@
 #include "engine/engine.h"
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -15,6 +16,7 @@
 #include <chrono>
 
 #include "core/check.h"
+#include "model/probe.h"
 #include "module.h"
 
 namespace octavo::python {
@@ -23,8 +25,12 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 using namespace engine;
+using model::CacheFormat;
 using model::ModelConfig;
+using model::Probe;
 using Tokens = std::vector<std::int32_t>;
+/// Of K and of V, one number a KV head.
+using HeadNumbers = std::pair<std::vector<float>, std::vector<float>>;
 
 /// Raises KeyboardInterrupt if Ctrl-C has been pressed. Needs the GIL.
 void check_signals() {
@@ -69,44 +75,69 @@ class BorrowedCheckpoint {
   model::Checkpoint tensors_;
 };
 
+Device parse_device(const std::string& name) {
+  require(name == "cpu" || name == "cuda", "engine: device is '", name, "'; use cpu or cuda");
+  return name == "cuda" ? Device::cuda() : Device::cpu();
+}
+
+ops::Rounding parse_rounding(const std::string& name) {
+  constexpr std::array names = {"none", "fixed", "per_row", "per_group"};
+  const auto index = std::ranges::find(names, name) - names.begin();
+  require(index < std::ssize(names), "engine: there is no rounding '", name, "'");
+  return static_cast<ops::Rounding>(index);
+}
+
+attention::Math math_for(bool fast) {
+  return fast ? attention::Math::fast : attention::Math::exact;
+}
+
+void make_cache_format(CacheFormat* self, const std::string& dtype, std::vector<float> k_scales,
+                       std::vector<float> v_scales, bool mixes_keys) {
+  new (self) CacheFormat{parse_dtype(dtype), std::move(k_scales), std::move(v_scales), mixes_keys};
+}
+
 void make_model_config(ModelConfig* self, int vocab_size, int hidden_size, int intermediate_size,
                        int num_layers, int num_heads, int num_kv_heads, int head_dim,
                        float norm_epsilon, bool qkv_bias, bool qk_norm, bool tied_embeddings,
                        const std::vector<int>& windows, const std::vector<float>& frequencies,
-                       float attention_factor, const std::string& dtype) {
-  new (self) ModelConfig{vocab_size,  hidden_size,      intermediate_size, num_layers,
-                         num_heads,   num_kv_heads,     head_dim,          norm_epsilon,
-                         qkv_bias,    qk_norm,          tied_embeddings,   windows,
-                         frequencies, attention_factor, parse_dtype(dtype)};
+                       float attention_factor, const std::string& dtype, bool quantize,
+                       const std::string& rounding) {
+  new (self) ModelConfig{vocab_size,
+                         hidden_size,
+                         intermediate_size,
+                         num_layers,
+                         num_heads,
+                         num_kv_heads,
+                         head_dim,
+                         norm_epsilon,
+                         qkv_bias,
+                         qk_norm,
+                         tied_embeddings,
+                         windows,
+                         frequencies,
+                         attention_factor,
+                         parse_dtype(dtype),
+                         quantize,
+                         parse_rounding(rounding)};
 }
 
 void make_engine_config(EngineConfig* self, const std::string& device,
-                        const std::vector<std::string>& cache_dtypes, int max_model_len,
+                        std::vector<CacheFormat> cache_formats, int max_model_len,
                         std::optional<int> max_num_batched_tokens, int max_num_seqs,
                         bool enable_chunked_prefill, bool enable_prefix_caching, int page_size,
                         std::optional<int> num_pages, double gpu_memory_utilization,
-                        std::vector<std::pair<float, float>> kv_scales, bool fast_math) {
-  require(device == "cpu" || device == "cuda", "engine: device is '", device, "'; use cpu or cuda");
-  if (kv_scales.empty()) kv_scales.assign(cache_dtypes.size(), {1.0F, 1.0F});
-  require(kv_scales.size() == cache_dtypes.size(), "engine: there are ", kv_scales.size(),
-          " kv_scales for ", cache_dtypes.size(), " layers");
-  std::vector<model::CacheFormat> formats(cache_dtypes.size());
-  for (std::size_t layer = 0; layer < formats.size(); ++layer) {
-    const auto [k_scale, v_scale] = kv_scales[layer];
-    formats[layer] = {parse_dtype(cache_dtypes[layer]), k_scale, v_scale};
-  }
-  new (self)
-      EngineConfig{.device = device == "cuda" ? Device::cuda() : Device::cpu(),
-                   .cache_formats = std::move(formats),
-                   .max_model_len = max_model_len,
-                   .max_num_batched_tokens = max_num_batched_tokens,
-                   .max_num_seqs = max_num_seqs,
-                   .enable_chunked_prefill = enable_chunked_prefill,
-                   .enable_prefix_caching = enable_prefix_caching,
-                   .page_size = page_size,
-                   .num_pages = num_pages,
-                   .gpu_memory_utilization = gpu_memory_utilization,
-                   .attention_math = fast_math ? attention::Math::fast : attention::Math::exact};
+                        bool fast_math) {
+  new (self) EngineConfig{.device = parse_device(device),
+                          .cache_formats = std::move(cache_formats),
+                          .max_model_len = max_model_len,
+                          .max_num_batched_tokens = max_num_batched_tokens,
+                          .max_num_seqs = max_num_seqs,
+                          .enable_chunked_prefill = enable_chunked_prefill,
+                          .enable_prefix_caching = enable_prefix_caching,
+                          .page_size = page_size,
+                          .num_pages = num_pages,
+                          .gpu_memory_utilization = gpu_memory_utilization,
+                          .attention_math = math_for(fast_math)};
 }
 
 void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_t seed,
@@ -136,6 +167,26 @@ void make_engine(Engine* self, const ModelConfig& model, const EngineConfig& con
   });
 }
 
+std::vector<HeadNumbers> kv_bounds(const ModelConfig& model,
+                                   const BorrowedCheckpoint::Entries& weights) {
+  const BorrowedCheckpoint checkpoint(weights);
+  const nb::gil_scoped_release released;
+  std::vector<HeadNumbers> layers;
+  for (const auto& [k, v] : model::kv_bounds(model, checkpoint.tensors()))
+    layers.emplace_back(k, v);
+  return layers;
+}
+
+/// A probe works on the caller's thread, and keeps the GIL.
+void make_probe(Probe* self, const ModelConfig& model, const std::string& device,
+                const BorrowedCheckpoint::Entries& weights, int max_length) {
+  new (self)
+      Probe(model, parse_device(device), BorrowedCheckpoint(weights).tensors(), max_length, [] {
+        check_signals();
+        return true;
+      });
+}
+
 /// Waits in short turns, because only a thread that holds the GIL can notice Ctrl-C.
 std::vector<Event> poll(Engine& engine, double timeout) {
   constexpr double turn = 0.02;
@@ -162,16 +213,21 @@ void bind_inputs(nb::module_& module) {
       .def("__init__", make_model_config, nb::kw_only(), "vocab_size"_a, "hidden_size"_a,
            "intermediate_size"_a, "num_layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a,
            "norm_epsilon"_a, "qkv_bias"_a, "qk_norm"_a, "tied_embeddings"_a, "windows"_a,
-           "rope_inverse_frequencies"_a, "rope_attention_factor"_a, "dtype"_a);
+           "rope_inverse_frequencies"_a, "rope_attention_factor"_a, "dtype"_a, "quantize"_a = false,
+           "rounding"_a = "none");
+
+  nb::class_<CacheFormat>(module, "CacheFormat")
+      .def("__init__", make_cache_format, "dtype"_a, "k_scales"_a = nb::tuple(),
+           "v_scales"_a = nb::tuple(), "mixes_keys"_a = false);
 
   const EngineConfig config;
   nb::class_<EngineConfig>(module, "EngineConfig")
-      .def("__init__", make_engine_config, nb::kw_only(), "device"_a, "cache_dtypes"_a,
+      .def("__init__", make_engine_config, nb::kw_only(), "device"_a, "cache_formats"_a,
            "max_model_len"_a, "max_num_batched_tokens"_a = nb::none(),
            "max_num_seqs"_a = config.max_num_seqs, "enable_chunked_prefill"_a = true,
            "enable_prefix_caching"_a = true, "page_size"_a = config.page_size,
            "num_pages"_a = nb::none(), "gpu_memory_utilization"_a = config.gpu_memory_utilization,
-           "kv_scales"_a = nb::tuple(), "fast_math"_a = false);
+           "fast_math"_a = false);
 
   nb::class_<Submission>(module, "Request")
       .def("__init__", make_submission, nb::kw_only(), "id"_a, "prompt"_a, "seed"_a,
@@ -222,12 +278,42 @@ void bind_outputs(nb::module_& module) {
       .def_ro("computed_tokens", &Stats::computed_tokens);
 }
 
+void bind_probe(nb::module_& module) {
+  nb::class_<model::Trace>(module, "Trace").def_ro("kernels", &model::Trace::kernels);
+
+  nb::class_<ops::Comparison>(module, "Comparison")
+      .def_ro("logprob", &ops::Comparison::logprob)
+      .def_ro("divergence", &ops::Comparison::divergence)
+      .def_ro("agrees", &ops::Comparison::agrees)
+      .def_ro("predicts", &ops::Comparison::predicts);
+
+  const auto run = [](Probe& probe, const Tokens& tokens, const std::vector<CacheFormat>& formats,
+                      bool fast_math) { return probe.run(tokens, formats, math_for(fast_math)); };
+  const auto compare = [](Probe& probe, const model::Trace& reference, const model::Trace& trial,
+                          const Tokens& targets) {
+    return probe.compare(reference, trial, targets);
+  };
+  const auto peaks = [](const Probe& probe, int layer) {
+    const auto [k, v] = probe.peaks(layer);
+    return HeadNumbers(k, v);
+  };
+  nb::class_<Probe>(module, "Probe")
+      .def("__init__", make_probe, "model"_a, "device"_a, "weights"_a, "max_length"_a)
+      .def("run", run, "tokens"_a, "cache_formats"_a, "fast_math"_a = false)
+      .def("compare", compare, "reference"_a, "trial"_a, "targets"_a)
+      .def("stored", &Probe::stored, "layer"_a)
+      .def("peaks", peaks, "layer"_a)
+      .def("weight_kinds", &Probe::weight_kinds);
+}
+
 }  // namespace
 
 void bind_engine(nb::module_ module) {
   module.attr("MAX_LOGPROBS") = ops::max_top_logprobs;
   bind_inputs(module);
   bind_outputs(module);
+  bind_probe(module);
+  module.def("kv_bounds", kv_bounds, "model"_a, "weights"_a);
 
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Engine>(module, "Engine")
@@ -238,6 +324,8 @@ void bind_engine(nb::module_ module) {
           "ids"_a)
       .def("poll", poll, "timeout"_a)
       .def("info", &Engine::info)
+      .def("weight_kinds", &Engine::weight_kinds)
+      .def("saturated", &Engine::saturated)
       .def("stats", &Engine::stats)
       .def("close", &Engine::close, without_gil);
 }

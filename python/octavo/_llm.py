@@ -32,7 +32,8 @@ class LLM:
       `max_model_len`, `trust_remote_code`, `quantization`;
     - the device: `device`, `gpu_memory_utilization`, `enforce_eager`, `tensor_parallel_size`,
       `attention_math`;
-    - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`;
+    - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
+      `kv_cache_dtype_skip_layers`, and Octavo's own `kv_scales`;
     - the steps: `max_num_batched_tokens`, `max_num_seqs`, `enable_chunked_prefill`, `seed`.
     """
 
@@ -117,6 +118,7 @@ class LLM:
                     bar.update(progress.finished - bar.n)
 
                 run_batch(self._model.engine, requests, show)
+            self._model.saturation.check()
         return [request.output() for request in requests]
 
 

@@ -3,13 +3,16 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo import _checks
 
-_Kind = Literal["path", "text", "count", "integer", "share", "flag", "object"]
+_Kind = Literal["path", "file", "text", "count", "integer", "share", "flag", "object", "layers"]
+_QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
+_LAYER_KINDS = ("sliding_window", "full_attention")
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,19 @@ class EngineOptions:
         "auto", "text", "auto takes a GPU if there is one", ("auto", "cpu", "cuda")
     )
     dtype: str = _option(
-        "auto", "text", "the weights' type", ("auto", "bfloat16", "float16", "half")
+        "auto", "text", "the type of all that is not FP8", ("auto", "bfloat16", "float16", "half")
+    )
+    quantization: str | None = _option(
+        None, "text", "fp8 quantises 16-bit weights while loading; an FP8 checkpoint needs no flag"
     )
     kv_cache_dtype: str = _option(
-        "auto", "text", "auto is the weights' type", ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
+        "auto", "text", "auto is the model's 16-bit type", ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
+    )
+    kv_scales: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, "file", "an FP8 cache's scales, from `octavo calibrate`"
+    )
+    kv_cache_dtype_skip_layers: Sequence[int | str] | None = _option(
+        None, "layers", "layers that keep a 16-bit cache: numbers, sliding_window or full_attention"
     )
     attention_math: str = _option(
         "exact", "text", "fast may multiply prompt chunks in FP8", ("exact", "fast")
@@ -68,7 +80,6 @@ class EngineOptions:
 
     enforce_eager: bool | None = _option(None, "flag", "never capture steps in CUDA graphs")
     trust_remote_code: bool = _option(False, "flag", "accepted; no model's code is ever run")
-    quantization: str | None = _option(None, "text", "not supported")
     tensor_parallel_size: int = _option(1, "count", "only 1 is supported")
 
     @classmethod
@@ -90,10 +101,10 @@ class EngineOptions:
         return {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if f.metadata}
 
     def __post_init__(self) -> None:
-        if self.quantization is not None:
+        if self.quantization not in (None, *_QUANTIZATIONS):
             raise ValueError(
-                f"quantization={self.quantization!r} is not supported: weights are 16-bit; "
-                'leave it out (kv_cache_dtype="fp8" quantises the cache)'
+                f"quantization={self.quantization!r} is not supported; "
+                'use "fp8", on a 16-bit or an FP8 checkpoint'
             )
         if self.tensor_parallel_size != 1:
             raise ValueError(
@@ -113,6 +124,10 @@ def _checked(name: str, option: Option, value: object) -> Any:
             _checks.reject(name, "a string", value)
         case "path" if not isinstance(value, str | os.PathLike):
             _checks.reject(name, "a hub name or a folder", value)
+        case "file" if not isinstance(value, str | os.PathLike):
+            _checks.reject(name, "the path of a file", value)
+        case "layers":
+            return _layers(name, value)
         case "object" if not isinstance(value, Mapping):
             _checks.reject(name, "a dict", value)
         case "count":
@@ -124,3 +139,12 @@ def _checked(name: str, option: Option, value: object) -> Any:
         case "flag":
             return _checks.flag(name, value)
     return value
+
+
+def _layers(name: str, value: object) -> list[int | str]:
+    """vLLM's users give numbers as strings. A string may also list several, with commas."""
+    entries = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    words = [word for entry in entries for word in re.findall(r"[^\s,]+", str(entry))]
+    if not all(word.isdecimal() or word in _LAYER_KINDS for word in words):
+        _checks.reject(name, f"a list of layers' numbers, {' or '.join(_LAYER_KINDS)}", value)
+    return [int(word) if word.isdecimal() else word for word in words]

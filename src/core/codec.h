@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cstdint>
 #include <type_traits>
 
@@ -91,6 +92,11 @@ decltype(auto) visit_float(DType dtype, Function&& function) {
     case DType::e5m2: return function(E5M2{});
     default: fail("expected a floating-point type, but got ", dtype);
   }
+}
+
+/// The magnitude at which an 8-bit or 16-bit format saturates.
+inline float largest_finite(DType dtype) {
+  return visit_float(dtype, []<class T>(T) { return static_cast<float>(narrow_to<T>(FLT_MAX)); });
 }
 
 /// Converts `count` contiguous host elements between floating-point formats. Neither side needs to

@@ -1,7 +1,6 @@
 #include "engine/config.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "core/check.h"
@@ -34,16 +33,7 @@ void validate(const EngineConfig& config, const model::ModelConfig& model) {
           "max_num_batched_tokens (", config.token_budget(), ") to max_model_len (",
           config.max_model_len, "), or leave it unset");
 
-  require(std::ssize(config.cache_formats) == model.num_layers, "engine: there are ",
-          config.cache_formats.size(), " cache formats for ", model.num_layers, " layers");
-  for (const model::CacheFormat& format : config.cache_formats) {
-    require(size_of(format.dtype) <= 2, "engine: the cache cannot be ", format.dtype,
-            "; use fp8_e4m3, fp8_e5m2, bfloat16 or float16");
-    for (const float scale : {format.k_scale, format.v_scale}) {
-      require(std::isfinite(scale) && scale > 0, "engine: a KV scale is ", scale,
-              ", but it must be positive and finite");
-    }
-  }
+  model::validate(config.cache_formats, model);
 }
 
 }  // namespace octavo::engine

@@ -36,6 +36,8 @@ void Engine::work(const model::ModelConfig& model, const EngineConfig& config,
   try {
     Runner runner(model, config, checkpoint, [&] { return !mailbox_.is_closed(); });
     Loop loop(config, runner, mailbox_);
+    weight_kinds_ = runner.decoder().weight_kinds();
+    saturation_ = std::make_unique<model::Saturation>(runner.cache().saturation());
     loaded.set_value(runner.info());
     is_loaded = true;
     loop.run();

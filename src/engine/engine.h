@@ -3,8 +3,10 @@
 #include <chrono>
 #include <functional>
 #include <future>
+#include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -35,7 +37,11 @@ class Engine {
   std::vector<Event> poll(std::chrono::duration<double> timeout) { return mailbox_.poll(timeout); }
 
   const Info& info() const { return info_; }
+  /// How the layers' matrices are held, such as "bfloat16 and fp8".
+  const std::string& weight_kinds() const { return weight_kinds_; }
   Stats stats() const { return mailbox_.stats(); }
+  /// For each layer, the elements so far that were too large for its cache.
+  std::vector<model::Saturation::Counts> saturated() const { return saturation_->read(); }
 
   /// Drops every request, stops the thread at the next layer, and frees the device's memory.
   void close();
@@ -48,6 +54,8 @@ class Engine {
 
   Mailbox mailbox_;
   Info info_;
+  std::string weight_kinds_;
+  std::unique_ptr<const model::Saturation> saturation_;
   RequestLimits limits_;
   std::once_flag joined_;
   std::thread thread_;

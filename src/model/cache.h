@@ -6,6 +6,7 @@
 
 #include "device/tensor.h"
 #include "model/config.h"
+#include "model/saturation.h"
 #include "octavo/attention.h"
 
 namespace octavo::model {
@@ -13,9 +14,13 @@ namespace octavo::model {
 /// How one layer stores its keys and values. Real value = stored value × scale.
 struct CacheFormat {
   DType dtype = DType::e4m3;
-  float k_scale = 1;
-  float v_scale = 1;
+  std::vector<float> k_scales = {};  ///< one for each of the model's KV heads; all 1 if empty
+  std::vector<float> v_scales = {};
+  bool mixes_keys = false;  ///< see `ops::RopeAndAppend`
 };
+
+/// Throws `InvalidArgument`, naming the layer, unless there is a usable format for each.
+void validate(const std::vector<CacheFormat>& formats, const ModelConfig& config);
 
 struct CacheOptions {
   std::vector<CacheFormat> formats = {};  ///< [layers]
@@ -38,6 +43,8 @@ class Cache {
   void attend(int layer, const TensorView& q, const TensorView& out, Stream stream);
 
   const KvCache& layer(int index) const { return layers_[index].view; }
+  bool mixes_keys(int layer) const { return layers_[layer].mixes_keys; }
+  const Saturation& saturation() const { return saturation_; }
   /// Of the pages of all layers.
   std::size_t bytes() const;
   std::size_t workspace_bytes() const;
@@ -49,9 +56,12 @@ class Cache {
     /// [pages, K and V, kv_heads, slots, head_dim]: one head's keys in a page are contiguous.
     device::Tensor pages;
     KvCache view;
+    bool mixes_keys;
     std::size_t plan;  ///< index into `plans_`
   };
 
+  Saturation saturation_;
+  device::Tensor scales_;  ///< [layers, K and V, kv_heads]
   std::vector<Layer> layers_;
   std::vector<attention::Attention> plans_;
 };

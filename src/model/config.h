@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "octavo/tensor.h"
+#include "ops/fp8.h"
 
 namespace octavo::model {
 
@@ -22,7 +23,10 @@ struct ModelConfig {
   std::vector<int> windows = {};  ///< [layers]: the keys that a token sees, or 0 for all
   std::vector<float> rope_inverse_frequencies = {};  ///< [head_dim / 2], already scaled
   float rope_attention_factor = 1;                   ///< multiplies every cosine and sine
-  DType dtype = DType::bf16;                         ///< of the weight matrices
+  DType dtype = DType::bf16;                         ///< of the weight matrices that are not FP8
+  /// The layers' matrices become FP8 while loading, if they are not stored so. Random ones too.
+  bool quantize = false;
+  ops::Rounding rounding = ops::Rounding::none;  ///< of the input to the layers' FP8 matrices
 };
 
 /// Throws `InvalidArgument`, naming the field, unless `config` describes a model.

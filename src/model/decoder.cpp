@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 #include <vector>
+
+#include "core/check.h"
+#include "core/integer.h"
 
 namespace octavo::model {
 namespace {
@@ -37,10 +41,12 @@ Decoder::Decoder(const ModelConfig& config, Weights weights, const Rank& rank, i
     : config_(config),
       rank_(rank),
       weights_(std::move(weights)),
-      rotations_(make_rotations(config, rank, max_positions)) {
+      rotations_(make_rotations(config, rank, max_positions)),
+      operand_bytes_(rank.ops.reserve_operands(max_tokens)) {
   const Shard shard(config, rank.communicator.rank(), rank.communicator.size());
   const auto activation = [&](int width) {
-    return device::Tensor(rank.driver, rank.ops.activation_dtype(), {max_tokens, width});
+    return device::Tensor(rank.driver, rank.ops.activation_dtype(),
+                          {round_up(max_tokens, ops::row_multiple), width});
   };
   residual_ = activation(config.hidden_size);
   hidden_ = activation(config.hidden_size);
@@ -55,61 +61,89 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
   const TensorView residual = residual_.slice(0, 0, tokens);
   const TensorView hidden = hidden_.slice(0, 0, tokens);
   rank_.ops.embed(*weights_.embedding, inputs.tokens, residual);
+  ops::Result update;
   for (int index = 0; index < config_.num_layers; ++index) {
     if (!keep_going()) return false;
-    attention_block(index, inputs, cache);
-    mlp_block(weights_.layers[index], tokens);
+    update = attention_block(index, update, inputs, cache);
+    update = mlp_block(weights_.layers[index], update);
   }
-  rank_.ops.add_and_norm(residual, hidden, weights_.final_norm, config_.norm_epsilon, hidden);
+  rank_.ops.add_and_norm(residual, update, weights_.final_norm, config_.norm_epsilon, hidden);
   return true;
 }
 
-void Decoder::attention_block(int index, const Inputs& inputs, Cache& cache) {
+ops::Result Decoder::attention_block(int index, const ops::Result& update, const Inputs& inputs,
+                                     Cache& cache) {
   const LayerWeights& layer = weights_.layers[index];
   const std::int64_t tokens = inputs.tokens.shape[0];
-  const TensorView hidden = hidden_.slice(0, 0, tokens);
-  const TensorView qkv = qkv_.slice(0, 0, tokens);
   const TensorView attended = attended_.slice(0, 0, tokens);
 
-  rank_.ops.add_and_norm(residual_.slice(0, 0, tokens), index > 0 ? hidden : TensorView{},
-                         layer.attention_norm, config_.norm_epsilon, hidden);
-  rank_.ops.linear(hidden, *layer.qkv, qkv);
+  const ops::Result qkv =
+      norm_and_multiply(update, layer.attention_norm, *layer.qkv, qkv_.slice(0, 0, tokens));
   rank_.ops.rope_and_append({.qkv = qkv,
                              .bias = layer.qkv_bias,
                              .q_norm = layer.q_norm,
                              .k_norm = layer.k_norm,
                              .norm_epsilon = config_.norm_epsilon,
                              .rotations = rotations_,
+                             .mixes_keys = cache.mixes_keys(index),
                              .positions = inputs.positions,
                              .slots = inputs.slots,
-                             .cache = cache.layer(index)});
+                             .cache = cache.layer(index),
+                             .saturated = cache.saturation().counters(index)});
   cache.attend(index, qkv.slice(1, 0, attended.shape[1]).split_last(config_.head_dim),
                attended.split_last(config_.head_dim), rank_.stream);
-  rank_.ops.linear(attended, *layer.attention_out, hidden);
-  rank_.communicator.all_reduce(hidden, rank_.stream);
+  const ops::Operand x = rank_.ops.round_for(*layer.attention_out, attended);
+  return sum_over_ranks(rank_.ops.linear(x, *layer.attention_out, hidden_.slice(0, 0, tokens)));
 }
 
-void Decoder::mlp_block(const LayerWeights& layer, std::int64_t tokens) {
-  const TensorView hidden = hidden_.slice(0, 0, tokens);
-  const TensorView gate_up = gate_up_.slice(0, 0, tokens);
-  const TensorView gated = gated_.slice(0, 0, tokens);
-
-  rank_.ops.add_and_norm(residual_.slice(0, 0, tokens), hidden, layer.mlp_norm,
-                         config_.norm_epsilon, hidden);
-  rank_.ops.linear(hidden, *layer.gate_up, gate_up);
+ops::Result Decoder::mlp_block(const LayerWeights& layer, const ops::Result& update) {
+  const std::int64_t tokens = update.shape[0];
+  const ops::Result gate_up =
+      norm_and_multiply(update, layer.mlp_norm, *layer.gate_up, gate_up_.slice(0, 0, tokens));
+  const ops::Operand gated = rank_.ops.operand_for(*layer.down, gated_.slice(0, 0, tokens));
   rank_.ops.silu_and_multiply(gate_up, gated);
-  rank_.ops.linear(gated, *layer.down, hidden);
-  rank_.communicator.all_reduce(hidden, rank_.stream);
+  return sum_over_ranks(rank_.ops.linear(gated, *layer.down, hidden_.slice(0, 0, tokens)));
+}
+
+ops::Result Decoder::norm_and_multiply(const ops::Result& update, const TensorView& gains,
+                                       const ops::Matrix& weights, const TensorView& out) {
+  const std::int64_t tokens = out.shape[0];
+  const ops::Operand normed = rank_.ops.operand_for(weights, hidden_.slice(0, 0, tokens));
+  rank_.ops.add_and_norm(residual_.slice(0, 0, tokens), update, gains, config_.norm_epsilon,
+                         normed);
+  return rank_.ops.linear(normed, weights, out);
+}
+
+ops::Result Decoder::sum_over_ranks(const ops::Result& share) {
+  if (rank_.communicator.size() == 1) return share;
+  const TensorView sum = rank_.ops.settle(share);  // each rank has scales of its own
+  rank_.communicator.all_reduce(sum, rank_.stream);
+  return sum;
 }
 
 void Decoder::logits(const TensorView& rows, const TensorView& out) {
   const TensorView gathered = residual_.slice(0, 0, rows.shape[0]);  // free since the last norm
   rank_.ops.gather_rows(hidden_, rows, gathered);
-  rank_.ops.linear(gathered, weights_.head ? *weights_.head : *weights_.embedding, out);
+  project(gathered, out);
+}
+
+void Decoder::project(const TensorView& states, const TensorView& out) {
+  rank_.ops.linear(states, weights_.head ? *weights_.head : *weights_.embedding, out);
+}
+
+std::string Decoder::weight_kinds() const {
+  std::set<std::string_view> kinds;
+  for (const LayerWeights& layer : weights_.layers) {
+    kinds.insert({layer.qkv->kind(), layer.attention_out->kind(), layer.gate_up->kind(),
+                  layer.down->kind()});
+  }
+  std::string text;
+  for (const std::string_view kind : kinds) text += concat(text.empty() ? "" : " and ", kind);
+  return text;
 }
 
 std::size_t Decoder::activation_bytes() const {
-  return rotations_.bytes() + residual_.bytes() + hidden_.bytes() + qkv_.bytes() +
+  return rotations_.bytes() + operand_bytes_ + residual_.bytes() + hidden_.bytes() + qkv_.bytes() +
          attended_.bytes() + gate_up_.bytes() + gated_.bytes();
 }
 

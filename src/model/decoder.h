@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "device/tensor.h"
 #include "model/cache.h"
@@ -30,21 +31,32 @@ class Decoder {
   bool forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going);
   /// Fills float32 `out` [rows, vocabulary] for the int32 `rows` of the last `forward`.
   void logits(const TensorView& rows, const TensorView& out);
+  /// The last `forward`'s output, [max_tokens or more, hidden_size], and the logits of such rows.
+  TensorView states() const { return hidden_; }
+  void project(const TensorView& states, const TensorView& out);
 
+  /// Each `Matrix::kind` among the layers, once.
+  std::string weight_kinds() const;
   std::size_t weight_bytes() const { return weights_.bytes; }
   /// The device memory held beside the weights.
   std::size_t activation_bytes() const;
 
  private:
-  // Each block adds the previous block's output, found in `hidden_`, to `residual_`, and leaves its
-  // own in `hidden_`. That way the sum is fused with the norm.
-  void attention_block(int index, const Inputs& inputs, Cache& cache);
-  void mlp_block(const LayerWeights& layer, std::int64_t tokens);
+  // Each block adds `update`, the previous block's output, to `residual_`, and returns its own,
+  // which lies in `hidden_`. That way the sum is fused with the norm.
+  ops::Result attention_block(int index, const ops::Result& update, const Inputs& inputs,
+                              Cache& cache);
+  ops::Result mlp_block(const LayerWeights& layer, const ops::Result& update);
+  /// Adds `update` to the residual, and multiplies the norm of that by `weights`.
+  ops::Result norm_and_multiply(const ops::Result& update, const TensorView& gains,
+                                const ops::Matrix& weights, const TensorView& out);
+  ops::Result sum_over_ranks(const ops::Result& share);
 
   ModelConfig config_;
   Rank rank_;
   Weights weights_;
   device::Tensor rotations_;  ///< as `ops::RopeAndAppend` takes them
+  std::size_t operand_bytes_;
   // Activations, each [max_tokens, its width].
   device::Tensor residual_;
   device::Tensor hidden_;

@@ -1,24 +1,15 @@
 #include "model/weights.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
+#include <algorithm>
 #include <initializer_list>
+#include <optional>
 
 #include "core/check.h"
-#include "core/codec.h"
+#include "core/integer.h"
 #include "core/random.h"
 
 namespace octavo::model {
 namespace {
-
-/// A stored tensor, and the block of it that this shard takes. A vector is one column.
-struct Part {
-  std::string name;
-  std::vector<std::int64_t> shape;
-  Range rows;
-  Range columns = {0, 1};
-};
 
 /// Parts are stacked by rows.
 using Parts = std::initializer_list<Part>;
@@ -27,6 +18,67 @@ std::int64_t total_rows(Parts parts) {
   std::int64_t rows = 0;
   for (const Part& part : parts) rows += part.rows.count;
   return rows;
+}
+
+/// What a matrix is for, which decides whether it may be FP8.
+enum class Use : std::uint8_t {
+  embedding,  ///< never
+  head,       ///< only if it is stored so, and its input is not rounded
+  layer,
+};
+
+/// That of a newly initialised Llama. Zeros would flatter a benchmark: they draw less power.
+constexpr float dummy_deviation = 0.02F;
+/// Of random FP8 codes: `random_bell` then just fills their range.
+constexpr float dummy_code_deviation = 128;
+
+std::optional<ops::Fp8Format> random_format(const ModelConfig& config, Parts parts, Use use) {
+  if (!config.quantize || use != Use::layer) return std::nullopt;
+  const int columns = parts.begin()->columns.count;
+  const bool has_groups = config.rounding == ops::Rounding::per_group;
+  const int groups = has_groups ? ceil_div(columns, ops::group_columns) : 1;
+  return {
+      {.scales = std::vector(total_rows(parts) * groups, dummy_deviation / dummy_code_deviation),
+       .rounding = config.rounding,
+       .input_scale = 1.0F / 32}};
+}
+
+/// Fused parts keep their own scales, row by row. They have one input, so its scale is the largest.
+std::optional<ops::Fp8Format> stored_format(const ModelConfig& config, const Checkpoint& checkpoint,
+                                            Parts parts, Use use) {
+  const Part& first = *parts.begin();
+  const auto is_fp8 = [&](const Part& part) {
+    return (use == Use::embedding ? find : find_weight)(checkpoint, part).dtype == DType::e4m3;
+  };
+  const auto require_alike = [&](bool are_alike, const Part& part) {
+    require(are_alike, "model.load: ", first.name, " and ", part.name, " are multiplied together, ",
+            "but not quantised alike; use a checkpoint in which they are");
+  };
+  for (const Part& part : parts) require_alike(is_fp8(part) == is_fp8(first), part);
+
+  ops::Fp8Format format{.rounding = use == Use::layer ? config.rounding : ops::Rounding::none};
+  if (!is_fp8(first)) {
+    return config.quantize && use == Use::layer ? std::optional(format) : std::nullopt;
+  }
+  float input_scale = 0;
+  std::size_t rows = 0;
+  for (const Part& part : parts) {
+    const std::vector<float> scales = read_weight_scales(checkpoint, part);
+    format.scales.insert(format.scales.end(), scales.begin(), scales.end());
+    rows += part.rows.count;
+    require_alike(format.scales.size() == scales.size() / part.rows.count * rows, part);
+    if (format.rounding == ops::Rounding::fixed) {
+      format.input_scale = input_scale = std::max(input_scale, read_input_scale(checkpoint, part));
+    }
+  }
+  return format;
+}
+
+/// Nothing for a 16-bit matrix.
+std::optional<ops::Fp8Format> format_of(const ModelConfig& config, const Checkpoint* checkpoint,
+                                        Parts parts, Use use) {
+  return checkpoint != nullptr ? stored_format(config, *checkpoint, parts, use)
+                               : random_format(config, parts, use);
 }
 
 /// Names every weight of the model, and asks `source` for each.
@@ -51,14 +103,14 @@ Weights assemble(const ModelConfig& config, const Shard& shard, Source& source) 
   const auto to_hidden = [&](const std::string& name, int width, Range share) {
     return Part{name + ".weight", {hidden, width}, {0, hidden}, share};
   };
-  const auto table = [&](const std::string& name) {
-    return source.matrix({from_hidden(name, config.vocab_size, {0, config.vocab_size})});
+  const auto table = [&](const std::string& name, Use use) {
+    return source.matrix({from_hidden(name, config.vocab_size, {0, config.vocab_size})}, use);
   };
 
   // The largest go first: a tensor is in memory twice while it loads.
   Weights weights;
-  weights.embedding = table("model.embed_tokens");
-  if (!config.tied_embeddings) weights.head = table("lm_head");
+  weights.embedding = table("model.embed_tokens", Use::embedding);
+  if (!config.tied_embeddings) weights.head = table("lm_head", Use::head);
   for (int index = 0; index < config.num_layers; ++index) {
     const std::string root = concat("model.layers.", index, '.');
     const std::string attention = root + "self_attn.";
@@ -88,72 +140,42 @@ Weights assemble(const ModelConfig& config, const Shard& shard, Source& source) 
   return weights;
 }
 
-std::string describe(const std::vector<std::int64_t>& shape) {
-  std::string text;
-  for (const std::int64_t size : shape) text += concat(text.empty() ? "" : ", ", size);
-  return concat('[', text, ']');
-}
-
-/// The block that `part` names, as a host matrix.
-TensorView find(const Checkpoint& checkpoint, const Part& part) {
-  const auto found = checkpoint.find(part.name);
-  require(found != checkpoint.end(), "model.load: the checkpoint has no tensor ", part.name,
-          "; check that its files are complete and belong with its config.json");
-  const StoredTensor& stored = found->second;
-  require(stored.shape == part.shape, "model.load: ", part.name, " is ", describe(stored.shape),
-          ", but the config calls for ", describe(part.shape),
-          "; check that config.json belongs with these weights");
-  require(stored.dtype == "float32" || stored.dtype == "float16" || stored.dtype == "bfloat16",
-          "model.load: ", part.name, " is ", stored.dtype,
-          "; use a checkpoint in float32, float16 or bfloat16");
-  const TensorView whole =
-      TensorView::dense(const_cast<std::byte*>(stored.bytes.data()), parse_dtype(stored.dtype),
-                        Device::cpu(), {part.shape[0], part.shape.size() > 1 ? part.shape[1] : 1});
-  const std::int64_t bytes = whole.elements() * size_of(whole.dtype);
-  require(std::ssize(stored.bytes) == bytes, "model.load: ", part.name, " needs ", bytes,
-          " bytes, but has ", stored.bytes.size(), "; the file is damaged, so fetch it again");
-  return whole.slice(0, part.rows.begin, part.rows.count)
-      .slice(1, part.columns.begin, part.columns.count);
-}
-
 /// Checks and counts the weights, and makes none.
 struct Survey {
+  const ModelConfig& config;
   const Checkpoint* checkpoint;
-  DType matrix_dtype;
   std::size_t bytes = 0;
 
-  std::unique_ptr<ops::Matrix> matrix(Parts parts) {
-    count(parts, matrix_dtype);
+  std::unique_ptr<ops::Matrix> matrix(Parts parts, Use use = Use::layer) {
+    const auto fp8 = format_of(config, checkpoint, parts, use);
+    const std::int64_t rows = total_rows(parts);
+    bytes += rows * parts.begin()->columns.count * size_of(fp8 ? DType::e4m3 : config.dtype);
+    if (fp8) bytes += std::max<std::size_t>(rows, fp8->scales.size()) * sizeof(float);
     return nullptr;
   }
 
   device::Tensor vector(Parts parts, float /*dummy*/) {
-    count(parts, DType::f32);
-    return {};
-  }
-
-  void count(Parts parts, DType dtype) {
     for (const Part& part : parts) {
       if (checkpoint != nullptr) find(*checkpoint, part);
-      bytes += std::int64_t{part.rows.count} * part.columns.count * size_of(dtype);
     }
+    bytes += total_rows(parts) * sizeof(float);
+    return {};
   }
 };
 
 /// Puts the weights on a device.
 struct Loader {
-  /// That of a newly initialised Llama. Zeros would flatter a benchmark: they draw less power.
-  static constexpr float dummy_deviation = 0.02F;
-
+  const ModelConfig& config;
   const Checkpoint* checkpoint;
   const Rank& rank;
   const KeepGoing& keep_going;
   std::size_t bytes = 0;
   int matrices = 0;
 
-  std::unique_ptr<ops::Matrix> matrix(Parts parts) {
+  std::unique_ptr<ops::Matrix> matrix(Parts parts, Use use = Use::layer) {
     require<Error>(keep_going(), "model.load: interrupted");
-    auto loaded = checkpoint != nullptr ? read_matrix(parts) : random_matrix(parts);
+    const auto fp8 = format_of(config, checkpoint, parts, use);
+    auto loaded = checkpoint != nullptr ? read_matrix(parts, fp8) : random_matrix(parts, fp8);
     bytes += loaded->bytes();
     ++matrices;
     return loaded;
@@ -163,13 +185,11 @@ struct Loader {
   device::Tensor vector(Parts parts, float dummy) {
     std::vector<float> values(total_rows(parts), dummy);
     if (checkpoint != nullptr) {
-      float* next = values.data();
+      auto next = values.begin();
       for (const Part& part : parts) {
-        const TensorView stored = find(*checkpoint, part);
-        convert(stored.data, stored.dtype, next, DType::f32, part.rows.count);
-        next += part.rows.count;
+        next = std::ranges::copy(read_vector(*checkpoint, part), next).out;
+        drop_pages(checkpoint->at(part.name));
       }
-      drop_pages(parts);
     }
     device::Tensor loaded(rank.driver, DType::f32, {std::ssize(values)});
     rank.driver.copy(loaded.data, values.data(), loaded.bytes(), rank.stream);
@@ -177,30 +197,22 @@ struct Loader {
     return loaded;
   }
 
-  std::unique_ptr<ops::Matrix> read_matrix(Parts parts) const {
+  std::unique_ptr<ops::Matrix> read_matrix(Parts parts,
+                                           const std::optional<ops::Fp8Format>& fp8) const {
     std::vector<TensorView> blocks;
-    for (const Part& part : parts) blocks.push_back(find(*checkpoint, part));
-    auto loaded = rank.ops.load_matrix(blocks);
-    drop_pages(parts);
+    for (const Part& part : parts) blocks.push_back(find_weight(*checkpoint, part));
+    auto loaded = rank.ops.load_matrix(blocks, fp8);
+    for (const Part& part : parts) drop_pages(checkpoint->at(part.name));
     return loaded;
   }
 
   /// Ranks agree on a matrix that they all hold, and differ on the shares of one that they split.
-  std::unique_ptr<ops::Matrix> random_matrix(Parts parts) const {
+  std::unique_ptr<ops::Matrix> random_matrix(Parts parts,
+                                             const std::optional<ops::Fp8Format>& fp8) const {
     const Part& first = *parts.begin();
-    return rank.ops.random_matrix(total_rows(parts), first.columns.count, dummy_deviation,
-                                  random_bits(matrices, first.rows.begin + first.columns.begin));
-  }
-
-  /// Keeps the checkpoint from counting as resident beside the weights made from it.
-  void drop_pages(Parts parts) const {
-    for (const Part& part : parts) {
-      const StoredTensor& stored = checkpoint->at(part.name);
-      if (!stored.file_backed) continue;
-      auto* begin = const_cast<std::byte*>(stored.bytes.data());
-      const std::size_t lead = reinterpret_cast<std::uintptr_t>(begin) % sysconf(_SC_PAGESIZE);
-      madvise(begin - lead, lead + stored.bytes.size(), MADV_DONTNEED);
-    }
+    return rank.ops.random_matrix(
+        total_rows(parts), first.columns.count, fp8 ? dummy_code_deviation : dummy_deviation,
+        random_bits(matrices, first.rows.begin + first.columns.begin), fp8);
   }
 };
 
@@ -208,13 +220,13 @@ struct Loader {
 
 std::size_t survey_weights(const ModelConfig& config, const Shard& shard,
                            const Checkpoint* checkpoint) {
-  Survey survey{.checkpoint = checkpoint, .matrix_dtype = config.dtype};
+  Survey survey{.config = config, .checkpoint = checkpoint};
   return assemble(config, shard, survey).bytes;
 }
 
 Weights load_weights(const ModelConfig& config, const Rank& rank, const Checkpoint* checkpoint,
                      const KeepGoing& keep_going) {
-  Loader loader{.checkpoint = checkpoint, .rank = rank, .keep_going = keep_going};
+  Loader loader{.config = config, .checkpoint = checkpoint, .rank = rank, .keep_going = keep_going};
   return assemble(config, Shard(config, rank.communicator.rank(), rank.communicator.size()),
                   loader);
 }

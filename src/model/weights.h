@@ -1,30 +1,15 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
-#include <span>
-#include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "device/tensor.h"
+#include "model/checkpoint.h"
 #include "model/config.h"
 #include "model/rank.h"
 
 namespace octavo::model {
-
-/// A dense tensor as a checkpoint stores it, in host memory that someone else owns.
-struct StoredTensor {
-  std::span<const std::byte> bytes;
-  std::string dtype;  ///< as `name_of` spells it; only checked if the model uses the tensor
-  std::vector<std::int64_t> shape;
-  /// The bytes lie in a read-only mapping of a file, so their pages can be dropped once read.
-  bool file_backed = false;
-};
-
-/// Tensors by their Hugging Face names.
-using Checkpoint = std::unordered_map<std::string, StoredTensor>;
 
 /// Vectors are float32, and absent where the model has none.
 struct LayerWeights {
@@ -50,8 +35,8 @@ struct Weights {
 
 // In both functions, a null `checkpoint` stands for random weights.
 
-/// The bytes that a shard's weights will take, but for padding. Reads no tensor's data, and throws
-/// `InvalidArgument`, naming the tensor, if one is missing or misshapen.
+/// The bytes that a shard's weights will take, but for padding. Reads only the scales, and throws
+/// `InvalidArgument`, naming the tensor, if one is missing or misshapen, or a scale is unusable.
 std::size_t survey_weights(const ModelConfig& config, const Shard& shard,
                            const Checkpoint* checkpoint);
 

@@ -65,6 +65,17 @@ def model_copy(tiny_model, tmp_path):
     return Path(shutil.copytree(tiny_model, tmp_path / "model"))
 
 
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """The random 16-bit model that FP8 checkpoints are made from."""
+    from fp8_checkpoints import SHAPE
+    from test_accuracy import Case, save_random_model
+
+    folder = tmp_path_factory.mktemp("wide")
+    save_random_model(Case("llama", SHAPE, {}), folder)
+    return folder
+
+
 def _download_real_model():
     from huggingface_hub import snapshot_download
 

@@ -10,7 +10,7 @@ from checkpoints import CONFIG, edit_json, save_safetensors, tiny_weights
 from running import ids, load
 
 from octavo import SamplingParams
-from octavo._checkpoint import key_bias
+from octavo._cache import keys
 
 BIASED = "model.layers.1.self_attn.k_proj.bias"
 
@@ -48,7 +48,7 @@ def test_fp8_stays_as_close_to_16_bits_as_without_the_bias(model_copy, device, m
     make_qwen2(model_copy, {7: 200, 15: -600, 23: 600, 31: -200})
     assert distance(model_copy, device) < 1.5 * unbiased
 
-    monkeypatch.setattr(key_bias, "_LARGE_BIAS", math.inf)
+    monkeypatch.setattr(keys, "_LARGE_BIAS", math.inf)
     assert distance(model_copy, device) > 3 * unbiased
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
+from octavo._checkpoint.quantization import WAY_OUT, Quantization, read_quantization
 from octavo._checkpoint.rope import Rope, read_rope
 
 _log = logging.getLogger("octavo")
@@ -18,13 +19,9 @@ _FAMILIES = {
     "Qwen3ForCausalLM": "qwen3",
 }
 
-_UNQUANTIZED = 'use the 16-bit model (kv_cache_dtype="fp8" needs no special checkpoint)'
-
 # Keys that change the mathematics when they are set, and why each is refused.
 _UNSUPPORTED = {
-    "quantization_config": _UNQUANTIZED,
-    "compression_config": _UNQUANTIZED,
-    "quantization": _UNQUANTIZED,
+    "quantization": WAY_OUT,
     "mlp_bias": "Octavo's MLP has no biases",
     "rope_interleaved": "Octavo rotates channel i with channel i + head_dim / 2",
     "use_mrope": "Octavo's positions have one dimension",
@@ -53,6 +50,7 @@ class ModelConfig:
     """For each layer, the keys that a token sees, itself included; 0 is all of them."""
     rope: Rope
     dtype: str | None
+    quantization: Quantization | None
     end_token_ids: list[int]
 
 
@@ -81,8 +79,6 @@ def read_config(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -
 def _interpret(config: Fields, files: ModelFiles) -> ModelConfig:
     family = _family(config)
     _refuse_unsupported(config, family)
-    if files.find("hf_quant_config.json"):
-        raise ValueError(f"{files.name}: hf_quant_config.json is not supported; {_UNQUANTIZED}")
 
     hidden_size = config.integer("hidden_size")
     num_layers = config.integer("num_hidden_layers")
@@ -113,6 +109,7 @@ def _interpret(config: Fields, files: ModelFiles) -> ModelConfig:
         windows=_windows(config, family, num_layers),
         rope=read_rope(config, head_dim, positions),
         dtype=config.text(dtype_key, "").removeprefix("torch.") or None,
+        quantization=read_quantization(config, files.fields("hf_quant_config.json")),
         end_token_ids=config.token_ids("eos_token_id"),
     )
 

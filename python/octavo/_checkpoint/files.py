@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from octavo._checkpoint.fields import Fields
+from octavo._checkpoint.quantization import WAY_OUT
 
 _log = logging.getLogger("octavo")
 
@@ -41,6 +43,7 @@ class _HubFiles(ModelFiles):
     """One commit of a hub repository. A file is downloaded when it is first asked for."""
 
     def __init__(self, name: str, revision: str | None, listing: set[str]) -> None:
+        _refuse_gguf(name, listing)
         self._listing = listing
         # This first download records the revision's commit in the cache, for offline use.
         first = next((file for file in ("config.json", "tokenizer.json") if file in listing), None)
@@ -64,14 +67,22 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelF
     if name and path.is_dir():
         if revision is not None:
             raise ValueError(f"revision applies to hub names, but {name} is a folder; leave it out")
+        _refuse_gguf(name, (file.name for file in path.iterdir()))
         return ModelFiles(name, path, "copy or download the whole model")
     if path.is_file():
+        _refuse_gguf(name, [name])
         raise NotADirectoryError(f"{name} is a file; pass the folder that holds config.json")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise FileNotFoundError(
             f"there is no folder {name!r}; pass a model's folder, or a hub name such as owner/model"
         )
     return _locate_on_hub(name, revision)
+
+
+def _refuse_gguf(name: str, filenames: Iterable[str]) -> None:
+    kinds = {Path(filename).suffix.lower() for filename in filenames}
+    if ".gguf" in kinds and ".safetensors" not in kinds:
+        raise ValueError(f"{name} is in the GGUF format, which is not supported; {WAY_OUT}")
 
 
 def _locate_on_hub(name: str, revision: str | None) -> ModelFiles:

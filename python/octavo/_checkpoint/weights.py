@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import struct
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,7 +16,12 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 # Octavo's name and the size in bytes. Other types keep the file's name, and are refused if used.
-_DTYPES = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
+_DTYPES = {
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("fp8_e4m3", 1),
+}
 
 
 class StoredTensor(NamedTuple):
@@ -23,6 +29,18 @@ class StoredTensor(NamedTuple):
     """A file stays mapped for as long as one of its tensors lives."""
     dtype: str
     shape: list[int]
+
+    @property
+    def is_wide_float(self) -> bool:
+        return self.dtype in ("float32", "float16", "bfloat16")
+
+    def floats(self) -> list[float]:
+        """The elements of a small tensor that `is_wide_float`."""
+        if self.dtype == "bfloat16":  # The upper half of a float32.
+            halves = struct.iter_unpack("2s", self.data)
+            return [struct.unpack("<f", b"\0\0" + half)[0] for (half,) in halves]
+        code = "<e" if self.dtype == "float16" else "<f"
+        return [value for (value,) in struct.iter_unpack(code, self.data)]
 
 
 def map_weights(files: ModelFiles) -> dict[str, StoredTensor]:
@@ -75,7 +93,9 @@ def _map_file(path: Path) -> dict[str, StoredTensor]:
         if entry.begin < end_so_far:
             _damaged(path, f"{name} overlaps another tensor")
         end_so_far = entry.end
-    _require_size(path, size, start + end_so_far)
+        if start + end_so_far > size:
+            needed = start + max(each.end for each in entries.values())
+            _require_size(path, size, needed, f", since {name} runs past its end")
     data = memoryview(mapping)[start:]
     return {
         name: StoredTensor(data[entry.begin : entry.end], entry.dtype, entry.shape)
@@ -102,24 +122,33 @@ def _parse_header(path: Path, text: bytes) -> dict[str, Any]:
 
 
 def _parse_entry(path: Path, name: str, entry: object) -> _Entry:
+    if not name.isprintable():
+        _damaged(path, f"its header has the name {name!a}")
     match entry:
         case {
             "dtype": str(dtype),
             "shape": list(shape),
             "data_offsets": [int(begin), int(end)],
-        } if 0 <= begin <= end and all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        } if dtype.isidentifier() and begin <= end and _are_sizes([begin, end, *shape]):
             if dtype in _DTYPES:
                 dtype, element_bytes = _DTYPES[dtype]
                 if math.prod(shape) * element_bytes != end - begin:
                     _damaged(path, f"{name} has {end - begin} bytes for {dtype} {shape}")
+            else:  # It must not pass for one of Octavo's names, whose sizes are trusted.
+                dtype = dtype.upper()
             return _Entry(dtype, shape, begin, end)
     _damaged(path, f"the header's entry for {name} is malformed")
 
 
-def _require_size(path: Path, size: int, needed: int) -> None:
+def _are_sizes(numbers: list[Any]) -> bool:
+    """The limit on their count keeps their product quick to work out."""
+    return len(numbers) <= 64 and all(type(each) is int and 0 <= each < 2**63 for each in numbers)
+
+
+def _require_size(path: Path, size: int, needed: int, why: str = "") -> None:
     if size < needed:
         raise ValueError(
-            f"{path} is cut off: it has {size:,} bytes and needs {needed:,} or more; "
+            f"{path} is cut off: it has {size:,} bytes and needs {needed:,} or more{why}; "
             + _way_out(path)
         )
 

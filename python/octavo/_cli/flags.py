@@ -3,8 +3,11 @@
 import argparse
 import contextlib
 import json
+import os
 import re
+from collections.abc import Collection
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from octavo._options import EngineOptions, Option
@@ -12,17 +15,29 @@ from octavo._options import EngineOptions, Option
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmM]?)")
 _MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
+MODEL_FLAGS = (
+    "tokenizer",
+    "revision",
+    "device",
+    "dtype",
+    "hf_overrides",
+    "max_model_len",
+    "trust_remote_code",
+)
+"""For a command that runs a model without an engine."""
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+
+def add_engine_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     group = parser.add_argument_group("engine")
     for name, option in EngineOptions.described().items():
-        group.add_argument(f"--{name.replace('_', '-')}", help=option.help, **_parsing(option))
+        if only is None or name in only:
+            group.add_argument(f"--{name.replace('_', '-')}", help=option.help, **_parsing(option))
 
 
 def engine_options(args: argparse.Namespace, **defaults: Any) -> EngineOptions:
     """`defaults` are a command's own, for flags that were not given."""
-    flags = {name: getattr(args, name) for name in EngineOptions.described()}
+    flags = {name: getattr(args, name, None) for name in EngineOptions.described()}
     given = {name: value for name, value in flags.items() if value is not None}
     return EngineOptions.from_keywords(args.model, defaults | given)
 
@@ -44,6 +59,14 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def output_file(text: str) -> Path:
+    """Checked now, so that a long run is not lost at its end."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be written; name a file in a folder")
+    return path
+
+
 def json_object(text: str) -> Any:
     try:
         value = json.loads(text)
@@ -63,5 +86,7 @@ def _parsing(option: Option) -> dict[str, Any]:
         "integer": {"type": int, "metavar": "N"},
         "share": {"type": float, "metavar": "SHARE"},
         "object": {"type": json_object, "metavar": "JSON"},
+        "file": {"metavar": "FILE"},
+        "layers": {"nargs": "+", "metavar": "LAYER"},
     }
     return by_kind.get(option.kind, {"metavar": "NAME"})

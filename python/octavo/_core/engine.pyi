@@ -7,7 +7,10 @@ and seeds) raises TypeError.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, final
+from typing import Literal, TypeAlias, final
+
+_Weights: TypeAlias = Mapping[str, tuple[memoryview, str, Sequence[int]]]
+_HeadNumbers: TypeAlias = tuple[list[float], list[float]]  # of K and of V, one a KV head
 
 MAX_LOGPROBS: int
 """The most alternatives that one position can report."""
@@ -33,7 +36,22 @@ class ModelConfig:
         windows: Sequence[int],  # one a layer: the keys a token sees, itself included; 0 is all
         rope_inverse_frequencies: Sequence[float],  # head_dim / 2 of them, already scaled
         rope_attention_factor: float,  # multiplies every cosine and sine
-        dtype: str,  # "bfloat16" or "float16": the weights are converted to it
+        dtype: str,  # "bfloat16" or "float16": weights that are not FP8 are converted to it
+        quantize: bool = False,  # the layers' matrices become FP8, if they are not stored so
+        # How the input of an FP8 matrix is rounded, on a device that multiplies in FP8.
+        rounding: Literal["none", "fixed", "per_row", "per_group"] = "none",
+    ) -> None: ...
+
+@final
+class CacheFormat:
+    """How one layer stores its keys and values. Real value = stored value * scale."""
+
+    def __init__(
+        self,
+        dtype: str,
+        k_scales: Sequence[float] = (),  # one a KV head; all 1 if empty
+        v_scales: Sequence[float] = (),
+        mixes_keys: bool = False,  # queries and keys go through a Walsh-Hadamard transform first
     ) -> None: ...
 
 @final
@@ -44,7 +62,7 @@ class EngineConfig:
         self,
         *,
         device: Literal["cpu", "cuda"],
-        cache_dtypes: Sequence[str],  # one a layer
+        cache_formats: Sequence[CacheFormat],  # one a layer
         max_model_len: int,
         # None is 512 on the CPU and 8192 on a GPU, and without chunked prefill at least
         # max_model_len; a smaller number is then refused.
@@ -56,7 +74,6 @@ class EngineConfig:
         num_pages: int | None = None,  # vLLM's num_gpu_blocks_override
         # The share of a GPU's total memory, or of the host's available memory, to use at most.
         gpu_memory_utilization: float = 0.9,
-        kv_scales: Sequence[tuple[float, float]] = (),  # (K, V), one a layer; all 1 if empty
         fast_math: bool = False,  # attention may multiply in FP8
     ) -> None: ...
 
@@ -190,16 +207,17 @@ class Engine:
         self,
         model: ModelConfig,
         config: EngineConfig,
-        weights: Mapping[str, tuple[memoryview, str, Sequence[int]]] | None,
+        weights: _Weights | None,
     ) -> None:
         """Loads the model, with the GIL released; Ctrl-C interrupts it.
 
         `weights` maps a Hugging Face name, such as "model.layers.0.self_attn.q_proj.weight", to
-        (bytes, dtype, shape), with dtype "float32", "float16" or "bfloat16". None makes random
-        weights. A tensor that is missing or misshapen is a ValueError that names it; one that the
-        model does not use is never looked at, whatever its dtype. Nothing is referenced after the
-        call. Pass slices of `memoryview(mmap.mmap(..., access=mmap.ACCESS_READ))`: their pages
-        leave resident memory as soon as they are read.
+        (bytes, dtype, shape), with dtype "float32", "float16" or "bfloat16", or "fp8_e4m3" for a
+        matrix that has scales. None makes random weights. A tensor that is missing or misshapen is
+        a ValueError that names it; one that the model does not use is never looked at, whatever its
+        dtype. Nothing is referenced after the call. Pass slices of
+        `memoryview(mmap.mmap(..., access=mmap.ACCESS_READ))`: their pages leave resident memory as
+        soon as they are read.
         """
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -214,6 +232,66 @@ class Engine:
         failed or is closed, and no event is left, it raises."""
 
     def info(self) -> Info: ...
+    def weight_kinds(self) -> str:
+        """How the layers' matrices are held, such as "bfloat16", "fp8" or "widened fp8"."""
+
+    def saturated(self) -> list[list[int]]:
+        """For each layer, the elements of K and of V so far that were too large for its cache."""
+
     def stats(self) -> Stats: ...
     def close(self) -> None:
         """Drops every request, stops the thread and frees the memory. It may be called twice."""
+
+def kv_bounds(model: ModelConfig, weights: _Weights) -> list[_HeadNumbers]:
+    """For each layer, magnitudes that no key or value can exceed, but for rounding."""
+
+@final
+class Trace:
+    """What one run made of a text: enough to give the logits of every position."""
+
+    @property
+    def kernels(self) -> str: ...
+
+@final
+class Comparison:
+    """One position of a trial run."""
+
+    @property
+    def logprob(self) -> float:
+        """Of the target."""
+    @property
+    def divergence(self) -> float:
+        """KL(reference ‖ trial), in nats, over the whole vocabulary."""
+    @property
+    def agrees(self) -> bool:
+        """Both runs have the same likeliest token."""
+    @property
+    def predicts(self) -> bool:
+        """The trial's likeliest token is the target."""
+
+@final
+class Probe:
+    """A model without an engine, for measuring it. It keeps the GIL; Ctrl-C interrupts it."""
+
+    def __init__(
+        self, model: ModelConfig, device: Literal["cpu", "cuda"], weights: _Weights, max_length: int
+    ) -> None: ...
+    def run(
+        self,
+        tokens: Sequence[int],
+        cache_formats: Sequence[CacheFormat],
+        fast_math: bool = False,
+    ) -> Trace:
+        """Reads the tokens into a new cache."""
+
+    def compare(self, reference: Trace, trial: Trace, targets: Sequence[int]) -> list[Comparison]:
+        """The last positions of two runs, one for each target. The runs may be another probe's, if
+        its output head is the same."""
+
+    def stored(self, layer: int) -> list[float]:
+        """What the last run stored, before scales: [K and V, KV heads, tokens, head_dim]."""
+
+    def peaks(self, layer: int) -> _HeadNumbers:
+        """The largest magnitudes among those."""
+
+    def weight_kinds(self) -> str: ...

@@ -88,6 +88,7 @@ def _measure(
         "kernels": info.kernels,
         "options": vars(options),
         "dtype": model.dtype,
+        "weights": model.engine.weight_kinds(),
         "cache_dtype": model.cache_dtype,
         "cache_tokens": info.token_capacity,
         "max_num_batched_tokens": info.max_num_batched_tokens,

@@ -78,6 +78,22 @@ struct Octet {
   __device__ __forceinline__ void store(void* data, DType dtype, std::int64_t index) const {
     static_cast<uint4*>(data)[index / size] = pack(dtype);
   }
+
+  /// Rounds to nearest even, saturates, and keeps NaN.
+  __device__ __forceinline__ void store_e4m3(void* data, std::int64_t index) const {
+    const auto pair = [&](int i) -> std::uint32_t {
+      return __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    };
+    static_cast<uint2*>(data)[index / size] = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  }
+
+  /// The largest magnitude, leaving out NaN.
+  __device__ __forceinline__ float peak() const {
+    float largest = 0;
+#pragma unroll
+    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+    return largest;
+  }
 };
 
 }  // namespace octavo::device::cuda

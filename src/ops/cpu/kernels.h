@@ -45,6 +45,7 @@ struct LinearKernels {
 
   LinearKernel bf16;
   LinearKernel f16;
+  LinearKernel e4m3;
 };
 
 /// Each works on one row.
@@ -57,6 +58,10 @@ struct RowKernels {
   /// All of `rope_and_append` but the write to the cache.
   void (*rotate)(const RopeAndAppend& args, std::int64_t token);
   void (*silu_and_multiply)(const float* gate, const float* up, float* out, std::int64_t width);
+  /// How many magnitudes exceed `limit`.
+  int (*count_above)(const float* row, std::int64_t width, float limit);
+  Comparison (*compare)(const float* reference, const float* logits, std::int64_t vocabulary,
+                        std::int32_t target);
 };
 
 struct SamplerRow {

@@ -4,6 +4,7 @@
 // rows and panels are grouped, and on which thread, therefore cannot change its bits.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "device/cpu/aligned_buffer.h"
 #include "device/cpu/simd_codec.h"
@@ -19,14 +20,16 @@ using simd::lanes;
 constexpr int panel_rows = PackedMatrix::panel_rows;
 constexpr int chunk_columns = PackedMatrix::chunk_columns;
 /// A step takes two columns of a panel.
-constexpr int step_bytes = 2 * panel_rows * 2;
+template <class Math>
+constexpr int step_bytes = 2 * panel_rows * sizeof(typename Math::Weight);
 /// With two vectors a row, the sums fill three quarters of the registers.
 constexpr int max_tile_rows = simd::registers * 3 / 8;
 
-// The three kinds of arithmetic. Each says how it stores x, and how `add` multiplies one step's
+// The kinds of arithmetic. Each says how it stores x, and how `add` multiplies one step's
 // inputs by the weights of the `lanes` panel rows from `row` on, in `parts` instructions.
 
 struct WidenedFloat16 {
+  using Weight = Float16;
   using Input = float;
   static constexpr int parts = 2;
 
@@ -39,9 +42,20 @@ struct WidenedFloat16 {
   static void store(Floats x, Input* target) { simd::store(x, target); }
 };
 
+/// Shifted, a code reads as an FP16 of 1/256 its value. `add_scaled` makes up for that.
+struct WidenedE4M3 : WidenedFloat16 {
+  using Weight = E4M3;
+
+  static Floats weights(const std::byte* step, int row, int part) {
+    const simd::Shorts codes = simd::load_sign_extended(step + part * panel_rows + row);
+    return simd::widen_float16(codes << 7 & 0xbf80);
+  }
+};
+
 #if OCTAVO_HAS_BF16_DOT
 /// Twice as fast as widening, at the price of rounding x to BF16.
 struct BFloat16Math {
+  using Weight = BFloat16;
   using Input = BFloat16;
   static constexpr int parts = 1;
 
@@ -105,20 +119,23 @@ struct Patch {
   const typename Math::Input* x;
   const std::byte* panel;
   std::int64_t chunks;
+  const float* scales;  ///< of e4m3 weights: [groups, panel_rows]
+  std::int64_t group_chunks;
   float* out;
   std::int64_t out_stride;
   std::int64_t out_columns;  ///< from `out` to the row's end
 };
 
-/// Computes `Rows` × `Vectors` vectors of output, from the panel's row `first` on.
+/// Adds some chunks of columns to `sums`, for the panel's rows from `first` on.
 template <class Math, int Rows, int Vectors>
-void multiply_strip(const Patch<Math>& patch, int first, Prefetcher prefetcher) {
-  Floats sums[Rows][Vectors] = {};
-  const auto* x = patch.x;
-  const std::byte* step = patch.panel;
-  for (std::int64_t chunk = 0; chunk < patch.chunks; ++chunk, x += Rows * chunk_columns) {
+[[gnu::always_inline]] inline void add_chunks(const Patch<Math>& patch, int first, Range chunks,
+                                              Prefetcher& prefetcher,
+                                              Floats (&sums)[Rows][Vectors]) {
+  const auto* x = patch.x + chunks.begin * Rows * chunk_columns;
+  const std::byte* step = patch.panel + chunks.begin * (chunk_columns / 2) * step_bytes<Math>;
+  for (std::int64_t left = chunks.size(); left > 0; --left, x += Rows * chunk_columns) {
     OCTAVO_PRAGMA(GCC unroll 1)
-    for (int column = 0; column < chunk_columns; column += 2, step += step_bytes) {
+    for (int column = 0; column < chunk_columns; column += 2, step += step_bytes<Math>) {
       prefetcher.step();
       OCTAVO_UNROLL
       for (int part = 0; part < Math::parts; ++part) {
@@ -134,6 +151,37 @@ void multiply_strip(const Patch<Math>& patch, int first, Prefetcher prefetcher) 
         }
       }
     }
+  }
+}
+
+/// Adds all columns of e4m3 weights: each group is summed apart, and then scaled.
+template <class Math, int Rows, int Vectors>
+[[gnu::always_inline]] inline void add_scaled(const Patch<Math>& patch, int first,
+                                              Prefetcher& prefetcher,
+                                              Floats (&sums)[Rows][Vectors]) {
+  const float* scales = patch.scales + first;
+  for (std::int64_t chunk = 0; chunk < patch.chunks; chunk += patch.group_chunks) {
+    Floats group[Rows][Vectors] = {};
+    add_chunks(patch, first, {chunk, std::min(chunk + patch.group_chunks, patch.chunks)},
+               prefetcher, group);
+    OCTAVO_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Floats scale = simd::load(scales + v * lanes) * 256;
+      OCTAVO_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v] = simd::fma(group[r][v], scale, sums[r][v]);
+    }
+    scales += panel_rows;
+  }
+}
+
+/// Computes `Rows` × `Vectors` vectors of output, from the panel's row `first` on.
+template <class Math, int Rows, int Vectors>
+void multiply_strip(const Patch<Math>& patch, int first, Prefetcher prefetcher) {
+  Floats sums[Rows][Vectors] = {};
+  if constexpr (std::is_same_v<Math, WidenedE4M3>) {
+    add_scaled(patch, first, prefetcher, sums);
+  } else {
+    add_chunks(patch, first, {0, patch.chunks}, prefetcher, sums);
   }
   // A panel that hangs over the edge goes through a buffer, to keep the sums in registers.
   constexpr int width = Vectors * lanes;
@@ -172,7 +220,7 @@ void multiply(const Product& product, Range tiles, Range panels) {
   // A lone tile streams, and looks a page or two ahead. Several share out the whole next panel.
   const std::int64_t stream_ahead = product.rows <= 4 ? 4096 : 8192;
   const std::int64_t ahead = tiles.size() == 1 ? stream_ahead : weights.panel_bytes();
-  const std::int64_t pace = ceil_div(step_bytes, tiles.size());
+  const std::int64_t pace = ceil_div(step_bytes<Math>, tiles.size());
   const std::int64_t share = weights.panel_bytes() / tiles.size();
   for (std::int64_t panel = panels.begin; panel < panels.end; ++panel) {
     const std::byte* upcoming = weights.panel(panel) + ahead;
@@ -181,6 +229,8 @@ void multiply(const Product& product, Range tiles, Range panels) {
       multiply_patch<Math>({.x = packed_tile<Math>(product, rows),
                             .panel = weights.panel(panel),
                             .chunks = weights.depth() / chunk_columns,
+                            .scales = weights.panel_scales(panel),
+                            .group_chunks = weights.group_width() / chunk_columns,
                             .out = product.out + rows.begin * weights.rows() + panel * panel_rows,
                             .out_stride = weights.rows(),
                             .out_columns = weights.rows() - panel * panel_rows},
@@ -198,7 +248,8 @@ constexpr LinearKernel linear_kernel = {.max_tile_rows = max_tile_rows,
 }  // namespace
 
 constexpr LinearKernels linear_kernels = {.bf16 = linear_kernel<BFloat16Math>,
-                                          .f16 = linear_kernel<WidenedFloat16>};
+                                          .f16 = linear_kernel<WidenedFloat16>,
+                                          .e4m3 = linear_kernel<WidenedE4M3>};
 
 OCTAVO_SIMD_END
 }  // namespace octavo::ops::cpu

@@ -22,9 +22,9 @@ constexpr int run_length = std::is_same_v<T, BFloat16> ? 2 : 1;
 
 /// `place` is the row's first element in its panel.
 template <class T>
-void scatter_row(const std::uint16_t* row, std::int64_t depth, T* place) {
+void scatter_row(const std::byte* row, std::int64_t depth, T* place) {
   for (std::int64_t column = 0; column < depth; column += run_length<T>) {
-    std::memcpy(place + column * panel_rows, row + column, run_length<T> * sizeof(T));
+    std::memcpy(place + column * panel_rows, row + column * sizeof(T), run_length<T> * sizeof(T));
   }
 }
 
@@ -68,20 +68,29 @@ device::Allocation WeightArena::allocate(std::size_t bytes) {
 PackedMatrix::PackedMatrix(WeightArena& arena, DType dtype, std::int64_t rows, std::int64_t columns,
                            const RowSource& source, int threads)
     : dtype_(dtype), rows_(rows), columns_(columns), memory_(arena.allocate(bytes())) {
-  std::vector<std::vector<std::uint16_t>> staged(threads, std::vector<std::uint16_t>(depth()));
+  std::vector staged(threads, std::vector<std::byte>(depth() * size_of(dtype)));
   // One range of panels a thread, so that two seldom wait for the same huge page to be zeroed.
   const std::int64_t share = ceil_div(panels(), threads) * panel_rows;
   device::parallel_for(threads, threads, [&](std::int64_t task, int thread) {
-    std::uint16_t* elements = staged[thread].data();
+    std::byte* elements = staged[thread].data();
     for (std::int64_t row = task * share; row < std::min(rows, (task + 1) * share); ++row) {
       source(row, elements);
-      if (dtype == DType::bf16) {
-        scatter_row(elements, depth(), place_of<BFloat16>(memory_.get(), depth(), row));
-      } else {
-        scatter_row(elements, depth(), place_of<Float16>(memory_.get(), depth(), row));
-      }
+      visit_float(dtype, [&]<class T>(T) {
+        scatter_row(elements, depth(), place_of<T>(memory_.get(), depth(), row));
+      });
     }
   });
+}
+
+void PackedMatrix::set_scales(std::span<const float> scales) {
+  groups_ = std::ssize(scales) / rows_;
+  scales_.assign(panels() * groups_ * panel_rows, 0);
+  for (std::int64_t row = 0; row < rows_; ++row) {
+    for (std::int64_t group = 0; group < groups_; ++group) {
+      scales_[(row / panel_rows * groups_ + group) * panel_rows + row % panel_rows] =
+          scales[row * groups_ + group];
+    }
+  }
 }
 
 void PackedMatrix::read_row(std::int64_t row, float* target) const {

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <string>
 
 #include "core/check.h"
@@ -11,6 +12,9 @@ namespace {
 
 /// What NVIDIA recommends for Hopper.
 constexpr std::int64_t workspace_bytes = 32 << 20;
+
+/// The first version with block scales.
+#define OCTAVO_BLOCK_SCALES_VERSION 120900
 
 /// The library is never closed: it registers handlers that run at exit.
 void* open_library() {
@@ -31,6 +35,7 @@ void* find_symbol(void* library, const char* name) {
 
 cudaDataType_t cuda_type(DType dtype) {
   if (dtype == DType::f32) return CUDA_R_32F;
+  if (dtype == DType::e4m3) return CUDA_R_8F_E4M3;
   return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
 }
 
@@ -41,6 +46,7 @@ struct CublasLt::Api {
 
 #define OCTAVO_SYMBOL(name) reinterpret_cast<decltype(&(name))>(find_symbol(library, #name))
   decltype(&cublasLtGetStatusString) status_text = OCTAVO_SYMBOL(cublasLtGetStatusString);
+  decltype(&cublasLtGetVersion) version = OCTAVO_SYMBOL(cublasLtGetVersion);
   decltype(&cublasLtCreate) create = OCTAVO_SYMBOL(cublasLtCreate);
   decltype(&cublasLtDestroy) destroy = OCTAVO_SYMBOL(cublasLtDestroy);
   decltype(&cublasLtMatmulDescCreate) create_operation = OCTAVO_SYMBOL(cublasLtMatmulDescCreate);
@@ -65,6 +71,12 @@ struct CublasLt::Api {
     fail<DeviceError>("ops.linear: cuBLASLt failed: ", status_text(status));
   }
 
+  template <class Value>
+  void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+           Value value) const {
+    check(set_operation(operation, attribute, static_cast<const void*>(&value), sizeof(Value)));
+  }
+
   /// Calls one of the `create` functions, and pairs the result with its `destroy`.
   template <class Handle, class... Parameters, class Destroy, class... Arguments>
   Owned<Handle> make(cublasStatus_t (*creator)(Handle*, Parameters...), Destroy destroyer,
@@ -78,21 +90,46 @@ struct CublasLt::Api {
 CublasLt::CublasLt(const device::Driver& driver)
     : api_(std::make_shared<Api>()),
       handle_(api_->make(api_->create, api_->destroy)),
-      operation_(api_->make(api_->create_operation, api_->destroy_operation, CUBLAS_COMPUTE_32F,
-                            CUDA_R_32F)),
-      workspace_(driver, DType::i32, {workspace_bytes / 4}) {
-  // cuBLASLt is column-major, so it is asked for outᵀ = weights × xᵀ.
-  const cublasOperation_t transpose = CUBLAS_OP_T;
-  api_->check(api_->set_operation(operation_.get(), CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
-                                  sizeof(transpose)));
+      workspace_(driver, DType::i32, {workspace_bytes / 4}) {}
+
+bool CublasLt::scales_blocks() const {
+  return std::min<std::size_t>(CUBLAS_VERSION, api_->version()) >= OCTAVO_BLOCK_SCALES_VERSION;
 }
 
-CublasLt::Solution CublasLt::solve(const Problem& problem) const {
+CublasLt::Owned<cublasLtMatmulDesc_t> CublasLt::describe(const Product& product) const {
+  auto operation =
+      api_->make(api_->create_operation, api_->destroy_operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  // cuBLASLt is column-major, so it is asked for outᵀ = weights × xᵀ.
+  api_->set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  if (product.x.dtype == DType::e4m3 && product.block_scales == nullptr) {
+    // The sums stay in the tensor cores, with fewer bits than FP32 but many more than x has.
+    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+  }
+#if CUBLAS_VERSION >= OCTAVO_BLOCK_SCALES_VERSION
+  if (product.block_scales != nullptr) {
+    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+              CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+              CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+  }
+#endif
+  point_at_scales(operation.get(), product);
+  return operation;
+}
+
+void CublasLt::point_at_scales(cublasLtMatmulDesc_t operation, const Product& product) const {
+  if (product.block_scales == nullptr) return;
+  api_->set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.block_scales);
+  api_->set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.group_scales);
+}
+
+CublasLt::Solution CublasLt::solve(const Problem& problem, const Product& product) const {
   const auto layout = [&](DType dtype, std::int64_t inner, std::int64_t outer) {
     return api_->make(api_->create_layout, api_->destroy_layout, cuda_type(dtype), inner, outer,
                       inner);
   };
-  Solution solution{.weights = layout(problem.input, problem.depth, problem.columns),
+  Solution solution{.operation = describe(product),
+                    .weights = layout(problem.input, problem.depth, problem.columns),
                     .x = layout(problem.input, problem.depth, problem.rows),
                     .out = layout(problem.output, problem.columns, problem.rows),
                     .algorithm = {}};
@@ -113,7 +150,7 @@ CublasLt::Solution CublasLt::solve(const Problem& problem) const {
 
   cublasLtMatmulHeuristicResult_t suggestion{};
   int found = 0;
-  api_->check(api_->suggest(handle_.get(), operation_.get(), solution.weights.get(),
+  api_->check(api_->suggest(handle_.get(), solution.operation.get(), solution.weights.get(),
                             solution.x.get(), solution.out.get(), solution.out.get(),
                             preference.get(), 1, &suggestion, &found));
   require<DeviceError>(found == 1, "ops.linear: cuBLASLt has no algorithm for ", problem.input, "[",
@@ -123,8 +160,10 @@ CublasLt::Solution CublasLt::solve(const Problem& problem) const {
   return solution;
 }
 
-void CublasLt::multiply(const TensorView& x, const TensorView& weights, const TensorView& out,
-                        cudaStream_t stream) {
+void CublasLt::multiply(const Product& product, cudaStream_t stream) {
+  const TensorView& x = product.x;
+  const TensorView& weights = product.weights;
+  const TensorView& out = product.out;
   std::uintptr_t addresses = 256;
   for (const void* data : {x.data, weights.data, out.data}) {
     addresses |= reinterpret_cast<std::uintptr_t>(data);
@@ -134,14 +173,17 @@ void CublasLt::multiply(const TensorView& x, const TensorView& weights, const Te
                         .depth = weights.shape[1],
                         .input = weights.dtype,
                         .output = out.dtype,
+                        .has_blocks = product.block_scales != nullptr,
                         .alignment = static_cast<std::uint32_t>(addresses & -addresses)};
   auto known = solutions_.find(problem);
-  if (known == solutions_.end()) known = solutions_.emplace(problem, solve(problem)).first;
+  if (known == solutions_.end()) {
+    known = solutions_.emplace(problem, solve(problem, product)).first;
+  }
 
   const Solution& solution = known->second;
-  const float one = 1;
+  point_at_scales(solution.operation.get(), product);
   const float zero = 0;
-  api_->check(api_->multiply(handle_.get(), operation_.get(), &one, weights.data,
+  api_->check(api_->multiply(handle_.get(), solution.operation.get(), &product.factor, weights.data,
                              solution.weights.get(), x.data, solution.x.get(), &zero, out.data,
                              solution.out.get(), out.data, solution.out.get(), &solution.algorithm,
                              workspace_.data, workspace_bytes, stream));

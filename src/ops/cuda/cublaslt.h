@@ -11,6 +11,18 @@
 
 namespace octavo::ops::cuda {
 
+/// out = factor × x × weightsᵀ. All three are dense, and `x` and `weights` have one type.
+struct Product {
+  TensorView x;
+  TensorView weights;
+  TensorView out;
+  float factor = 1;
+  // Optional, for e4m3 where `scales_blocks`: the scales of the weights' blocks, [blocks of rows,
+  // groups padded to a multiple of 4], and those of the groups of x, [groups, rows].
+  const float* block_scales = nullptr;
+  const float* group_scales = nullptr;
+};
+
 /// Matrix products through cuBLASLt. The library is opened here and not linked, so that Octavo
 /// loads on machines without it.
 class CublasLt {
@@ -18,9 +30,9 @@ class CublasLt {
   /// On the current device, which must be `driver`'s.
   explicit CublasLt(const device::Driver& driver);
 
-  /// out = x × weightsᵀ, summed in float32. All three are dense.
-  void multiply(const TensorView& x, const TensorView& weights, const TensorView& out,
-                cudaStream_t stream);
+  /// Whether this version of the library takes block scales, as it does on Hopper from 12.9 on.
+  bool scales_blocks() const;
+  void multiply(const Product& product, cudaStream_t stream);
 
  private:
   struct Api;
@@ -35,6 +47,7 @@ class CublasLt {
     std::int64_t depth;
     DType input;
     DType output;
+    bool has_blocks;
     std::uint32_t alignment;  ///< of all three pointers, in bytes
 
     // NOLINTNEXTLINE(modernize-use-nullptr): it misreads the comparison with 0 that this implies
@@ -42,17 +55,19 @@ class CublasLt {
   };
 
   struct Solution {
+    Owned<cublasLtMatmulDesc_t> operation;
     Owned<cublasLtMatrixLayout_t> weights;
     Owned<cublasLtMatrixLayout_t> x;
     Owned<cublasLtMatrixLayout_t> out;
     cublasLtMatmulAlgo_t algorithm;
   };
 
-  Solution solve(const Problem& problem) const;
+  Owned<cublasLtMatmulDesc_t> describe(const Product& product) const;
+  void point_at_scales(cublasLtMatmulDesc_t operation, const Product& product) const;
+  Solution solve(const Problem& problem, const Product& product) const;
 
   std::shared_ptr<const Api> api_;
   Owned<cublasLtHandle_t> handle_;
-  Owned<cublasLtMatmulDesc_t> operation_;
   device::Tensor workspace_;
   std::map<Problem, Solution> solutions_;
 };

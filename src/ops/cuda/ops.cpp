@@ -5,9 +5,11 @@
 #include <vector>
 
 #include "core/codec.h"
+#include "core/integer.h"
 #include "device/cuda/runtime.h"
 #include "ops/cuda/cublaslt.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/matrix.h"
 
 namespace octavo::ops {
 namespace {
@@ -15,49 +17,76 @@ namespace {
 using device::cuda::check;
 using device::cuda::DeviceScope;
 
-/// Plain row-major.
-struct CudaMatrix final : Matrix {
-  CudaMatrix(const device::Driver& driver, DType dtype, std::int64_t rows, std::int64_t columns)
-      : tensor(driver, dtype, {rows, columns}) {
-    require(columns % 8 == 0, "ops: a weight matrix has ", columns,
-            " columns, but on a GPU that must be a multiple of 8; use the CPU");
-  }
+using cuda::CudaMatrix;
+using cuda::Method;
 
-  std::size_t bytes() const override { return tensor.bytes(); }
-
-  device::Tensor tensor;
-};
-
-const TensorView& view_of(const Matrix& matrix) {
-  return static_cast<const CudaMatrix&>(matrix).tensor;
-}
+const CudaMatrix& native(const Matrix& matrix) { return static_cast<const CudaMatrix&>(matrix); }
 
 class CudaOps final : public Ops {
  public:
   CudaOps(std::shared_ptr<const device::Driver> driver, DType dtype, Stream stream)
-      : driver_(std::move(driver)), dtype_(dtype), stream_(stream), cublas_(*driver_) {}
+      : driver_(std::move(driver)),
+        dtype_(dtype),
+        stream_(stream),
+        cublas_(*driver_),
+        generation_(cuda::choose_generation(driver_->device(), cublas_.scales_blocks())) {}
 
   std::string name() const override { return "cuda cuBLASLt"; }
   DType activation_dtype() const override { return dtype_; }
 
-  std::unique_ptr<Matrix> load_matrix(std::span<const TensorView> parts) override {
+  std::unique_ptr<Matrix> load_matrix(std::span<const TensorView> parts,
+                                      const std::optional<Fp8Format>& fp8) override {
     std::int64_t rows = 0;
     for (const TensorView& part : parts) rows += part.shape[0];
-    auto matrix = std::make_unique<CudaMatrix>(*driver_, dtype_, rows, parts[0].shape[1]);
+    const bool has_codes = fp8 && !fp8->scales.empty();
+    const device::Tensor stacked = allocate(has_codes, rows, parts[0].shape[1]);
     std::int64_t row = 0;
     for (const TensorView& part : parts) {
-      upload(part, matrix->tensor.slice(0, row, part.shape[0]));
+      upload(part, stacked.slice(0, row, part.shape[0]));
       row += part.shape[0];
     }
-    driver_->synchronize(stream_);
-    return matrix;
+    return fp8 && !has_codes ? quantize(stacked, *fp8) : adopt(stacked, fp8);
   }
 
   std::unique_ptr<Matrix> random_matrix(std::int64_t rows, std::int64_t columns, float deviation,
-                                        std::uint64_t seed) override {
-    auto matrix = std::make_unique<CudaMatrix>(*driver_, dtype_, rows, columns);
-    launch(matrix->tensor, cuda::fill_random, matrix->tensor, deviation, seed);
-    return matrix;
+                                        std::uint64_t seed,
+                                        const std::optional<Fp8Format>& fp8) override {
+    const device::Tensor elements = allocate(fp8.has_value(), rows, columns);
+    launch(elements, cuda::fill_random, elements, deviation, seed);
+    return adopt(elements, fp8);
+  }
+
+  std::size_t reserve_operands(std::int64_t max_rows) override {
+    if (widest_operand_ == 0) return 0;
+    const std::int64_t rows = round_up(max_rows, row_multiple);
+    codes_ = {*driver_, DType::e4m3, {rows, widest_operand_}};
+    row_scales_ = {*driver_, DType::f32, {rows}};
+    group_scales_ = {*driver_, DType::f32, {ceil_div(widest_operand_, group_columns), rows}};
+    return codes_.bytes() + row_scales_.bytes() + group_scales_.bytes();
+  }
+
+  Operand operand_for(const Matrix& matrix, const TensorView& plain) override {
+    const CudaMatrix& weights = native(matrix);
+    if (weights.rounding == Rounding::none) return plain;
+    Operand operand =
+        TensorView::dense(codes_.data, DType::e4m3, plain.device, {plain.shape[0], plain.shape[1]});
+    operand.rounding = weights.rounding;
+    operand.fixed_scale = weights.input_scale;
+    if (weights.rounding == Rounding::per_row) operand.scales = row_scales_.as<float>();
+    if (weights.rounding == Rounding::per_group) operand.scales = group_scales_.as<float>();
+    return operand;
+  }
+
+  Operand round_for(const Matrix& weights, const TensorView& plain) override {
+    const Operand operand = operand_for(weights, plain);
+    if (operand.rounding != Rounding::none) launch(plain, cuda::convert_rows, plain, operand);
+    return operand;
+  }
+
+  TensorView settle(const Result& result) override {
+    const TensorView plain = result;
+    if (result.column_scales != nullptr) launch(plain, cuda::convert_rows, result, plain);
+    return plain;
   }
 
   void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
@@ -65,15 +94,37 @@ class CudaOps final : public Ops {
   }
 
   void embed(const Matrix& table, const TensorView& tokens, const TensorView& out) override {
-    gather_rows(view_of(table), tokens, out);
+    gather_rows(native(table).elements, tokens, out);
   }
 
-  void linear(const TensorView& x, const Matrix& weights, const TensorView& out) override {
-    launch(x, [&](cudaStream_t stream) { cublas_.multiply(x, view_of(weights), out, stream); });
+  Result linear(const Operand& x, const Matrix& matrix, const TensorView& out) override {
+    const CudaMatrix& weights = native(matrix);
+    const auto* scales = weights.scales.as<float>();
+    cuda::Product product{.x = x, .weights = weights.elements, .out = out};
+    Result result = out;
+    switch (weights.method) {
+      case Method::plain: break;
+      case Method::widened:
+        launch(x, cuda::multiply_widened,
+               cuda::WidenedProduct{x, weights.elements, scales, weights.group_stride(), out});
+        return result;
+      case Method::scaled_later:
+        product.factor = weights.damping();
+        result.row_scales = x.scales;
+        result.column_scales = scales;
+        break;
+      case Method::block_scaled:
+        product.x.shape[0] = product.out.shape[0] = round_up(x.shape[0], row_multiple);
+        product.block_scales = scales;
+        product.group_scales = x.scales;
+        break;
+    }
+    launch(x, [&](cudaStream_t stream) { cublas_.multiply(product, stream); });
+    return result;
   }
 
-  void add_and_norm(const TensorView& residual, const TensorView& update, const TensorView& weight,
-                    float epsilon, const TensorView& out) override {
+  void add_and_norm(const TensorView& residual, const Result& update, const TensorView& weight,
+                    float epsilon, const Operand& out) override {
     launch(out, cuda::add_and_norm, residual, update, weight, epsilon, out);
   }
 
@@ -81,12 +132,17 @@ class CudaOps final : public Ops {
     launch(args.qkv, cuda::rope_and_append, args);
   }
 
-  void silu_and_multiply(const TensorView& gate_up, const TensorView& out) override {
+  void silu_and_multiply(const Result& gate_up, const Operand& out) override {
     launch(out, cuda::silu_and_multiply, gate_up, out);
   }
 
   void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& out) override {
     launch(out, cuda::gather_rows, x, rows, out);
+  }
+
+  void compare(const TensorView& reference, const TensorView& logits, const TensorView& targets,
+               Comparison* out) override {
+    launch(logits, cuda::compare, reference, logits, targets, out);
   }
 
   void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
@@ -104,11 +160,44 @@ class CudaOps final : public Ops {
     check(cudaGetLastError(), "ops: launching a kernel");
   }
 
+  device::Tensor allocate(bool is_fp8, std::int64_t rows, std::int64_t columns) const {
+    const DType dtype = is_fp8 ? DType::e4m3 : dtype_;
+    const int multiple = 16 / size_of(dtype);
+    require(columns % multiple == 0, "ops: a ", dtype, " weight matrix has ", columns,
+            " columns, but on a GPU that must be a multiple of ", multiple, "; use the CPU");
+    return {*driver_, dtype, {rows, columns}};
+  }
+
+  std::unique_ptr<Matrix> adopt(const device::Tensor& elements,
+                                const std::optional<Fp8Format>& fp8) {
+    auto matrix = fp8 ? std::make_unique<CudaMatrix>(elements, *fp8, generation_, *driver_, stream_)
+                      : std::make_unique<CudaMatrix>(elements);
+    if (matrix->rounding != Rounding::none) {
+      widest_operand_ = std::max(widest_operand_, elements.shape[1]);
+    }
+    driver_->synchronize(stream_);
+    return matrix;
+  }
+
+  /// Rounds each row of 16-bit weights as it would a row of activations.
+  std::unique_ptr<Matrix> quantize(const TensorView& wide, Fp8Format fp8) {
+    const device::Tensor codes = allocate(true, wide.shape[0], wide.shape[1]);
+    const device::Tensor scales(*driver_, DType::f32, {wide.shape[0]});
+    Operand target = codes;
+    target.rounding = Rounding::per_row;
+    target.scales = scales.as<float>();
+    launch(wide, cuda::convert_rows, wide, target);
+    fp8.scales.resize(wide.shape[0]);
+    driver_->copy(fp8.scales.data(), scales.data, scales.bytes(), stream_);
+    driver_->synchronize(stream_);
+    return adopt(codes, fp8);
+  }
+
   /// Copies a host matrix. One that is strided or of another type goes by way of a small buffer.
   void upload(const TensorView& source, const TensorView& target) {
     const std::int64_t columns = source.shape[1];
-    const std::int64_t row_bytes = columns * size_of(dtype_);
-    if (source.dtype == dtype_ && source.strides[0] == columns) {
+    const std::int64_t row_bytes = columns * size_of(target.dtype);
+    if (source.dtype == target.dtype && source.strides[0] == columns) {
       driver_->copy(target.data, source.data, source.shape[0] * row_bytes, stream_);
       return;
     }
@@ -118,8 +207,8 @@ class CudaOps final : public Ops {
       const std::int64_t rows = std::min(batch, source.shape[0] - first);
 #pragma omp parallel for
       for (std::int64_t row = 0; row < rows; ++row) {
-        convert(source.select(0, first + row).data, source.dtype, &buffer[row * row_bytes], dtype_,
-                columns);
+        convert(source.select(0, first + row).data, source.dtype, &buffer[row * row_bytes],
+                target.dtype, columns);
       }
       driver_->copy(target.select(0, first).data, buffer.data(), rows * row_bytes, stream_);
     }
@@ -129,6 +218,12 @@ class CudaOps final : public Ops {
   DType dtype_;
   Stream stream_;
   cuda::CublasLt cublas_;
+  cuda::Generation generation_;
+  // The room for one rounded operand.
+  std::int64_t widest_operand_ = 0;
+  device::Tensor codes_;
+  device::Tensor row_scales_;
+  device::Tensor group_scales_;
 };
 
 }  // namespace

@@ -1,10 +1,11 @@
-// Bias, head norm, rotation and the cache write, in one pass over the QKV product.
+// Scales, bias, head norm, rotation, mixing and the cache write, in one pass over the QKV product.
 
 #include <bit>
 
 #include "attention/cuda/cache_write.cuh"
-#include "ops/cuda/block.cuh"
+#include "core/codec.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {
 namespace {
@@ -15,8 +16,7 @@ using attention::cuda::Pages;
 constexpr int threads = 128;
 
 struct RopeParams {
-  void* qkv;
-  DType dtype;
+  Result qkv;
   int query_heads;
   int lanes_per_head;  ///< head_dim / 16, rounded up to a power of two
   const float* bias;
@@ -24,9 +24,12 @@ struct RopeParams {
   const float* k_norm;
   float norm_epsilon;
   const float* rotations;
+  bool mixes_keys;
   const std::int32_t* positions;
   const std::int64_t* slots;
   Pages cache;
+  float largest;  ///< of the cache's format
+  unsigned long long* saturated;
 };
 
 /// Eight channels from the first half of a head, and the eight that they turn with.
@@ -55,6 +58,14 @@ struct Partners {
     return sum;
   }
 
+  __device__ __forceinline__ int count_above(float limit) const {
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i)
+      count += (fabsf(low[i]) > limit) + (fabsf(high[i]) > limit);
+    return count;
+  }
+
   __device__ __forceinline__ void rotate(const Octet& cosines, const Octet& sines) {
 #pragma unroll
     for (int i = 0; i < Octet::size; ++i) {
@@ -63,10 +74,50 @@ struct Partners {
       low[i] = turned;
     }
   }
+
+  /// The lanes of a head's run of `run` channels take part together. `lanes` has them all.
+  __device__ __forceinline__ void mix(int run, unsigned lanes) {
+    mix_within(low, run, lanes);
+    mix_within(high, run, lanes);
+    const float factor = rsqrtf(static_cast<float>(2 * run));
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i) {
+      const float sum = low[i] + high[i];
+      high[i] = (low[i] - high[i]) * factor;
+      low[i] = sum * factor;
+    }
+  }
+
+  __device__ __forceinline__ static void mix_within(Octet& x, int run, unsigned lanes) {
+#pragma unroll
+    for (int distance = 1; distance < Octet::size; distance *= 2) {
+      const Octet old = x;
+#pragma unroll
+      for (int i = 0; i < Octet::size; ++i) {
+        x[i] = old[i ^ distance] + (i & distance ? -old[i] : old[i]);
+      }
+    }
+    for (int distance = 1; distance < run / Octet::size; distance *= 2) {
+      const float sign = threadIdx.x & distance ? -1.0F : 1.0F;
+#pragma unroll
+      for (float& value : x.values) value = sign * value + __shfl_xor_sync(lanes, value, distance);
+    }
+  }
 };
 
+__device__ __forceinline__ void append(const RopeParams& p, Half target, std::int64_t slot,
+                                       int kv_head, int channel, const Partners& x) {
+  write_to_cache(p.cache, target, slot, kv_head, channel, x.low);
+  write_to_cache(p.cache, target, slot, kv_head, channel + p.cache.head_dim / 2, x.high);
+  if (p.saturated == nullptr || slot < 0) return;
+  const float scale = (target == Half::k ? p.cache.k_scale : p.cache.v_scale).at(kv_head);
+  const int count = x.count_above(p.largest * scale);
+  if (count > 0) atomicAdd(p.saturated + static_cast<int>(target), count);
+}
+
 /// A block for each token (x) and run of heads (y), a thread for each `Partners`.
-__global__ void __launch_bounds__(threads) rope_and_append_kernel(const RopeParams p) {
+__global__ void __launch_bounds__(threads)
+    rope_and_append_kernel(const __grid_constant__ RopeParams p) {
   const int head_dim = p.cache.head_dim;
   const int half = head_dim / 2;
   const int first_value_head = p.query_heads + p.cache.kv_heads;
@@ -80,11 +131,13 @@ __global__ void __launch_bounds__(threads) rope_and_append_kernel(const RopePara
   const bool exists = head < heads && channel < half;
 
   Partners x = {};
-  if (exists) x = Partners::load(p.qkv, p.dtype, index, half);
+  const RowReader read(p.qkv, token);
+  if (exists) x = {read(column), read(column + half)};
   if (exists && p.bias != nullptr)
     x.combine(Partners::load(p.bias, DType::f32, column, half), Sum{});
   const float squares =
       p.q_norm == nullptr ? 0 : reduce_lanes(x.squares(), Sum{}, p.lanes_per_head);
+  const unsigned turning = __ballot_sync(all_lanes, exists && head < first_value_head);
   if (!exists) return;
 
   if (head < first_value_head) {
@@ -97,16 +150,16 @@ __global__ void __launch_bounds__(threads) rope_and_append_kernel(const RopePara
     const std::int64_t angles = std::int64_t{p.positions[token]} * head_dim + channel;
     const Partners turn = Partners::load(p.rotations, DType::f32, angles, half);
     x.rotate(turn.low, turn.high);
+    if (p.mixes_keys) x.mix(half & -half, turning);
   }
 
   if (head < p.query_heads) {
-    x.low.store(p.qkv, p.dtype, index);
-    x.high.store(p.qkv, p.dtype, index + half);
+    x.low.store(p.qkv.data, p.qkv.dtype, index);
+    x.high.store(p.qkv.data, p.qkv.dtype, index + half);
   } else {
     const Half target = head < first_value_head ? Half::k : Half::v;
     const int kv_head = head - (target == Half::k ? p.query_heads : first_value_head);
-    write_to_cache(p.cache, target, p.slots[token], kv_head, channel, x.low);
-    write_to_cache(p.cache, target, p.slots[token], kv_head, channel + half, x.high);
+    append(p, target, p.slots[token], kv_head, channel, x);
   }
 }
 
@@ -118,8 +171,7 @@ void rope_and_append(const RopeAndAppend& args, cudaStream_t stream) {
   const Pages cache = Pages::of("ops.rope", args.cache);
   const int heads = static_cast<int>(args.qkv.shape[1] / cache.head_dim);
   const RopeParams params{
-      .qkv = args.qkv.data,
-      .dtype = args.qkv.dtype,
+      .qkv = args.qkv,
       .query_heads = heads - 2 * cache.kv_heads,
       .lanes_per_head = static_cast<int>(std::bit_ceil(static_cast<unsigned>(cache.head_dim / 16))),
       .bias = optional_floats(args.bias),
@@ -127,9 +179,12 @@ void rope_and_append(const RopeAndAppend& args, cudaStream_t stream) {
       .k_norm = optional_floats(args.k_norm),
       .norm_epsilon = args.norm_epsilon,
       .rotations = args.rotations.as<float>(),
+      .mixes_keys = args.mixes_keys,
       .positions = args.positions.as<std::int32_t>(),
       .slots = args.slots.as<std::int64_t>(),
-      .cache = cache};
+      .cache = cache,
+      .largest = largest_finite(cache.dtype),
+      .saturated = args.saturated.as<unsigned long long>()};
   const dim3 grid(static_cast<unsigned>(args.qkv.shape[0]),
                   ceil_div(heads * params.lanes_per_head, threads));
   rope_and_append_kernel<<<grid, threads, 0, stream>>>(params);

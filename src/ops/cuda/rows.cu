@@ -1,15 +1,17 @@
 // The kernels that make one pass over rows of activations.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "core/integer.h"
-#include "ops/cuda/block.cuh"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {
 namespace {
 
 constexpr int threads = 256;
+constexpr int max_threads = 1024;
 
 /// A block for each row (x) and each `threads` octets of it (y).
 dim3 grid_over(const TensorView& matrix) {
@@ -29,7 +31,7 @@ __global__ void fill_random_kernel(void* matrix, DType dtype, int width, float d
   Octet octet;
 #pragma unroll
   for (int i = 0; i < Octet::size; ++i) octet[i] = deviation * random_bell(seed, index + i);
-  octet.store(matrix, dtype, index);
+  dtype == DType::e4m3 ? octet.store_e4m3(matrix, index) : octet.store(matrix, dtype, index);
 }
 
 __global__ void fill_placeholders_kernel(std::int32_t* tokens, int count, const Sample* previous) {
@@ -45,29 +47,42 @@ __global__ void gather_rows_kernel(const uint4* x, const std::int32_t* rows, int
       x[(source * width + grid_column()) / Octet::size];
 }
 
-__global__ void silu_and_multiply_kernel(const void* gate_up, DType dtype, int width, void* out) {
-  if (grid_column() >= width) return;
-  const std::int64_t index = 2 * grid_row() * width + grid_column();
-  const Octet gate = Octet::load(gate_up, dtype, index);
-  Octet up = Octet::load(gate_up, dtype, index + width);
-#pragma unroll
-  for (int i = 0; i < Octet::size; ++i) up[i] *= __fdividef(gate[i], 1 + __expf(-gate[i]));
-  up.store(out, dtype, grid_row() * width + grid_column());
+template <Rounding Kind>
+__global__ void __launch_bounds__(max_threads)
+    convert_rows_kernel(const __grid_constant__ Result x, const __grid_constant__ Operand out) {
+  RowWriter(out).write<Kind>(RowReader(x, grid_row()));
 }
 
-/// A block for each row. The second loop finds the residual in L1, where the first one left it.
-__global__ void __launch_bounds__(1024)
-    add_and_norm_kernel(void* residual, const void* update, const float* weight, DType dtype,
-                        int width, float epsilon, void* out) {
+template <Rounding Kind>
+__global__ void __launch_bounds__(max_threads)
+    silu_and_multiply_kernel(const __grid_constant__ Result gate_up,
+                             const __grid_constant__ Operand out) {
+  const RowReader read(gate_up, grid_row());
+  RowWriter(out).write<Kind>([&](int column) {
+    const Octet gate = read(column);
+    Octet up = read(column + static_cast<int>(out.shape[1]));
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i) up[i] *= __fdividef(gate[i], 1 + __expf(-gate[i]));
+    return up;
+  });
+}
+
+/// A block for each row. The writer finds the residual in L1, where the first loop left it.
+template <Rounding Kind>
+__global__ void __launch_bounds__(max_threads)
+    add_and_norm_kernel(void* residual, DType dtype, const __grid_constant__ Result update,
+                        const float* weight, float epsilon, const __grid_constant__ Operand out) {
+  const auto width = static_cast<int>(out.shape[1]);
   const std::int64_t row = grid_row() * width;
   const int first = static_cast<int>(threadIdx.x) * Octet::size;
   const int stride = static_cast<int>(blockDim.x) * Octet::size;
+  const RowReader read_update(update, grid_row());
 
   float squares = 0;
   for (int column = first; column < width; column += stride) {
     Octet x = Octet::load(residual, dtype, row + column);
-    if (update != nullptr) {
-      const Octet addend = Octet::load(update, dtype, row + column);
+    if (update.data != nullptr) {
+      const Octet addend = read_update(column);
 #pragma unroll
       for (int i = 0; i < Octet::size; ++i) x[i] += addend[i];
       x.store(residual, dtype, row + column);
@@ -78,16 +93,47 @@ __global__ void __launch_bounds__(1024)
   }
 
   const float factor = rsqrtf(reduce_block(squares, Sum{}) / static_cast<float>(width) + epsilon);
-  for (int column = first; column < width; column += stride) {
+  RowWriter(out).write<Kind>([&](int column) {
     Octet x = Octet::load(residual, dtype, row + column);
     const Octet gains = Octet::load(weight, DType::f32, column);
 #pragma unroll
     for (int i = 0; i < Octet::size; ++i) x[i] *= factor * gains[i];
-    x.store(out, dtype, row + column);
-  }
+    return x;
+  });
 }
 
 int width_of(const TensorView& matrix) { return static_cast<int>(matrix.shape[1]); }
+
+struct Launch {
+  dim3 grid;
+  int block;
+};
+
+/// Few rows want the most threads on each; many want small blocks, so that several share a
+/// multiprocessor and one's loads hide another's barriers.
+Launch block_for_each_row(const Operand& out) {
+  const bool are_many = out.shape[0] > 128 && out.rounding != Rounding::none;
+  const int wanted = ceil_div(width_of(out) / Octet::size, are_many ? RowWriter::held_octets : 1);
+  return {static_cast<unsigned>(out.shape[0]), std::min(round_up(wanted, warp_size), max_threads)};
+}
+
+/// For a kernel whose columns have nothing but their rounding in common.
+Launch launch_over(const Operand& out) {
+  if (out.rounding == Rounding::per_row) return block_for_each_row(out);
+  return {grid_over(out), threads};
+}
+
+/// Calls `function` with `rounding` as a constant.
+template <class Function>
+void with_rounding(Rounding rounding, Function function) {
+  using enum Rounding;
+  switch (rounding) {
+    case none: return function(std::integral_constant<Rounding, none>{});
+    case fixed: return function(std::integral_constant<Rounding, fixed>{});
+    case per_row: return function(std::integral_constant<Rounding, per_row>{});
+    case per_group: return function(std::integral_constant<Rounding, per_group>{});
+  }
+}
 
 }  // namespace
 
@@ -109,17 +155,27 @@ void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& 
                                                              width_of(out), out.as<uint4>());
 }
 
-void silu_and_multiply(const TensorView& gate_up, const TensorView& out, cudaStream_t stream) {
-  silu_and_multiply_kernel<<<grid_over(out), threads, 0, stream>>>(gate_up.data, out.dtype,
-                                                                   width_of(out), out.data);
+void convert_rows(const Result& x, const Operand& out, cudaStream_t stream) {
+  const Launch launch = launch_over(out);
+  with_rounding(out.rounding, [&](auto kind) {
+    convert_rows_kernel<kind.value><<<launch.grid, launch.block, 0, stream>>>(x, out);
+  });
 }
 
-void add_and_norm(const TensorView& residual, const TensorView& update, const TensorView& weight,
-                  float epsilon, const TensorView& out, cudaStream_t stream) {
-  const int block = std::min(round_up(width_of(out) / Octet::size, warp_size), 1024);
-  add_and_norm_kernel<<<static_cast<unsigned>(out.shape[0]), block, 0, stream>>>(
-      residual.data, update ? update.data : nullptr, weight.as<float>(), out.dtype, width_of(out),
-      epsilon, out.data);
+void silu_and_multiply(const Result& gate_up, const Operand& out, cudaStream_t stream) {
+  const Launch launch = launch_over(out);
+  with_rounding(out.rounding, [&](auto kind) {
+    silu_and_multiply_kernel<kind.value><<<launch.grid, launch.block, 0, stream>>>(gate_up, out);
+  });
+}
+
+void add_and_norm(const TensorView& residual, const Result& update, const TensorView& weight,
+                  float epsilon, const Operand& out, cudaStream_t stream) {
+  const Launch launch = block_for_each_row(out);
+  with_rounding(out.rounding, [&](auto kind) {
+    add_and_norm_kernel<kind.value><<<launch.grid, launch.block, 0, stream>>>(
+        residual.data, residual.dtype, update, weight.as<float>(), epsilon, out);
+  });
 }
 
 }  // namespace octavo::ops::cuda

@@ -192,8 +192,10 @@ class PairedRank final : public device::Communicator {
 
 TEST(Decoder, TwoRanksGiveTheLogitsOfOne) {
   const Tokens prompt = random_tokens(40, 0);
-  for (const int num_kv_heads : {4, 2, 1}) {
-    const TinyModel tiny(num_kv_heads);
+  for (const auto& [num_kv_heads, is_fp8] :
+       {std::pair(4, false), {2, false}, {1, false}, {2, true}, {1, true}}) {
+    TinyModel tiny(num_kv_heads);
+    if (is_fp8) tiny.quantize();
     PairedRank::Link link;
     const auto run = [&](int rank) {
       PairedRank communicator(link, rank);
@@ -212,6 +214,21 @@ TEST(Decoder, TwoRanksGiveTheLogitsOfOne) {
 TEST(Decoder, RanksThatDoNotDivideTheModelAreRefused) {
   EXPECT_THAT([] { model::Shard(TinyModel().config, 0, 3); },
               ThrowsMessage<InvalidArgument>(HasSubstr("3 ranks cannot share 4 heads")));
+}
+
+TEST(Weights, AShareOfABlockScaledMatrixTakesItsOwnScales) {
+  const std::vector<float> scales = {1, 2, 3, 4, 5, 6};
+  const model::Checkpoint checkpoint = {
+      {"a.weight_scale_inv", {std::as_bytes(std::span(scales)), "float32", {2, 3}}}};
+  const auto share = [&](model::Range columns) {
+    return model::read_weight_scales(checkpoint, {"a.weight", {200, 300}, {127, 2}, columns});
+  };
+  EXPECT_THAT(share({128, 172}), testing::ElementsAre(2, 3, 5, 6));
+  EXPECT_THAT(
+      [&] {
+        share({150, 150});
+      },
+      ThrowsMessage<InvalidArgument>(HasSubstr("a.weight starts at column 150")));
 }
 
 TEST(Weights, ABadTensorIsNamed) {

@@ -217,7 +217,7 @@ TEST_P(EngineOn, BadOptionsAreRefusedByName) {
   expect_refusal([&] { config.gpu_memory_utilization = 1.5; }, "gpu_memory_utilization");
   expect_refusal([&] { config.cache_formats.pop_back(); }, "2 cache formats for 3 layers");
   expect_refusal([&] { config.cache_formats[1].dtype = DType::f32; }, "cannot be float32");
-  expect_refusal([&] { config.cache_formats[1].v_scale = 0; }, "KV scale");
+  expect_refusal([&] { config.cache_formats[1].v_scales = {1, 0}; }, "KV scale");
   expect_refusal(
       [&] {
         config.enable_chunked_prefill = false;

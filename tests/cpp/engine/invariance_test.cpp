@@ -18,7 +18,9 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
     config = tiny_config(device_named(device));
     if (is_missing(config.device)) GTEST_SKIP() << "there is no CUDA device";
     if (format == "mixed") {
-      config.cache_formats = {{DType::e4m3, 0.25F, 0.5F}, {DType::bf16}, {DType::e4m3, 0.1F, 3}};
+      config.cache_formats = {{DType::e4m3, {0.25F, 0.3F}, {0.5F, 2}, true},
+                              {DType::bf16},
+                              {DType::e4m3, {0.1F, 1}, {3, 3}}};
       tiny.config.windows = {20, 0, 0};
     } else {
       config.cache_formats.assign(TinyModel::num_layers, {parse_dtype(format)});

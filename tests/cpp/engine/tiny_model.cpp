@@ -66,6 +66,19 @@ std::span<float> TinyModel::values(const std::string& name) {
   return *std::ranges::find_if(storage_, [&](const auto& values) { return values.data() == data; });
 }
 
+void TinyModel::quantize() {
+  for (const auto& [name, stored] : model::Checkpoint(checkpoint)) {
+    if (!name.ends_with("_proj.weight")) continue;
+    add(name + "_scale", {stored.shape[0], 1}, 0.004F, 0.0005F);
+    const std::span<float> scales = values(name + "_scale");
+    std::vector<E4M3>& codes = codes_.emplace_back();
+    for (const float value : values(name)) {
+      codes.push_back(E4M3::from(value / scales[codes.size() / stored.shape[1]]));
+    }
+    checkpoint[name] = {std::as_bytes(std::span(codes)), "fp8_e4m3", stored.shape};
+  }
+}
+
 EngineConfig tiny_config(Device device, DType cache_dtype) {
   return {.device = device,
           .cache_formats = std::vector<model::CacheFormat>(TinyModel::num_layers, {cache_dtype}),

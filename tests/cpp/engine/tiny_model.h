@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/codec.h"
 #include "engine/answers.h"
 #include "engine/engine.h"
 
@@ -23,6 +24,9 @@ class TinyModel {
   /// The values of a tensor, to be edited.
   std::span<float> values(const std::string& name);
 
+  /// Stores the layers' matrices in e4m3, with a scale for each row.
+  void quantize();
+
   model::ModelConfig config;
   model::Checkpoint checkpoint;
 
@@ -30,6 +34,7 @@ class TinyModel {
   void add(const std::string& name, std::vector<std::int64_t> shape, float mean, float deviation);
 
   std::deque<std::vector<float>> storage_;
+  std::deque<std::vector<E4M3>> codes_;
 };
 
 /// A small cache, so that no test takes the whole device.

@@ -14,13 +14,16 @@ namespace {
 class Bits : public OpsTest {
  protected:
   /// Takes rows through a norm and a gated feed-forward layer, `chunk` rows at a time.
-  std::vector<float> feed_forward(int threads, int chunk) {
+  std::vector<float> feed_forward(int threads, int chunk, bool is_fp8) {
     constexpr int rows = 230;
     constexpr int width = 1001;
     constexpr int inner = 75;
     const auto cpu = cpu_ops_with(threads);
-    const auto up = cpu->random_matrix(2 * inner, width, 0.05F, 1);
-    const auto down = cpu->random_matrix(width, inner, 0.1F, 2);
+    const auto format = [&](int scales) {
+      return is_fp8 ? std::optional(Fp8Format{std::vector(scales, 0.7F)}) : std::nullopt;
+    };
+    const auto up = cpu->random_matrix(2 * inner, width, 0.05F, 1, format(2 * inner * 8));
+    const auto down = cpu->random_matrix(width, inner, 0.1F, 2, format(width));
     const TensorView x =
         tensor(random_values(rows * width, DType::f32, 3), DType::f32, {rows, width});
     const TensorView y =
@@ -42,9 +45,13 @@ class Bits : public OpsTest {
 };
 
 TEST_P(Bits, DependOnNeitherChunksNorThreads) {
-  const auto alone = feed_forward(1, 1);
-  for (const int chunk : {2, 5, 16, 37, 230}) EXPECT_TRUE(feed_forward(1, chunk) == alone) << chunk;
-  for (const int chunk : {23, 230}) EXPECT_TRUE(feed_forward(3, chunk) == alone) << chunk;
+  for (const bool is_fp8 : {false, true}) {
+    const auto alone = feed_forward(1, 1, is_fp8);
+    for (const int chunk : {2, 5, 16, 37, 230}) {
+      EXPECT_TRUE(feed_forward(1, chunk, is_fp8) == alone) << chunk;
+    }
+    for (const int chunk : {23, 230}) EXPECT_TRUE(feed_forward(3, chunk, is_fp8) == alone) << chunk;
+  }
 }
 
 TEST_P(Bits, OfASampleDependOnNeitherNeighboursNorThreads) {

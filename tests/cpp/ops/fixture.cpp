@@ -1,6 +1,7 @@
 #include "ops/fixture.h"
 
 #include <cmath>
+#include <cstdlib>
 
 #include "core/codec.h"
 #include "core/random.h"
@@ -87,7 +88,22 @@ std::vector<float> OpsTest::read(const TensorView& dense) {
 std::unique_ptr<Matrix> OpsTest::matrix(std::vector<float> values, std::int64_t rows,
                                         std::int64_t columns) {
   const auto part = TensorView::dense(values.data(), DType::f32, Device::cpu(), {rows, columns});
-  return ops->load_matrix({&part, 1});
+  return ops->load_matrix({&part, 1}, {});
+}
+
+void OpsTest::for_each_generation(const std::function<void()>& check) {
+  if (on_cpu()) return check();
+  for (const char* generation : {"ampere", "ada", "hopper"}) {
+    SCOPED_TRACE(generation);
+    setenv("OCTAVO_CUDA_FP8", generation, 1);
+    try {
+      ops = make_ops(driver_->device(), weight_dtype(), *stream_);
+    } catch (const DeviceError&) {
+      break;  // this GPU is older
+    }
+    check();
+  }
+  unsetenv("OCTAVO_CUDA_FP8");
 }
 
 std::unique_ptr<Ops> OpsTest::cpu_ops_with(int threads) const {

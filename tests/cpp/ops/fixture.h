@@ -6,6 +6,7 @@
 #include <omp.h>
 
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <string>
@@ -88,6 +89,9 @@ class OpsTest : public ::testing::TestWithParam<std::tuple<std::string, DType>> 
   std::vector<float> read(const TensorView& dense);
   std::unique_ptr<Matrix> matrix(std::vector<float> values, std::int64_t rows,
                                  std::int64_t columns);
+
+  /// Runs `check` with new `ops` for each way in which the device can treat FP8 weights.
+  void for_each_generation(const std::function<void()>& check);
 
   /// Ops for `threads` CPU threads.
   std::unique_ptr<Ops> cpu_ops_with(int threads) const;

@@ -105,13 +105,13 @@ TEST_P(Matrices, LoadStacksStridedUnalignedPartsOfAnyType) {
       expected.push_back(values[i / columns * stride + 2 + i % columns]);
     }
   }
-  const auto stacked = ops->load_matrix(parts);
+  const auto stacked = ops->load_matrix(parts, {});
   for (auto& file : files) std::ranges::fill(file, std::byte{0xff});
   EXPECT_EQ(read_matrix(*stacked, 64, columns), rounded_to(weight_dtype(), expected));
 }
 
 TEST_P(Matrices, RandomMatrixFollowsItsFormula) {
-  const auto table = ops->random_matrix(67, 40, 0.02F, 9);
+  const auto table = ops->random_matrix(67, 40, 0.02F, 9, {});
   EXPECT_EQ(read_matrix(*table, 67, 40), random_values(67 * 40, weight_dtype(), 9, 0.02F));
 }
 

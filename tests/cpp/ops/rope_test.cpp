@@ -1,6 +1,7 @@
 // Bias, head norms, rotation and the write to the cache.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <span>
 
@@ -25,6 +26,7 @@ struct Layer {
   DType format = DType::e4m3;
   bool bias = false;
   bool norms = false;
+  bool mixes = false;
   bool heads_first = false;  ///< HND
   std::vector<std::int64_t> slots = {7, 0, -1, 14, 2, -5, 9};
 
@@ -82,7 +84,21 @@ struct Inputs {
       x[d] = first * cos - x[d + dim / 2] * sin;
       x[d + dim / 2] = x[d + dim / 2] * cos + first * sin;
     }
-    return x;
+    return layer.mixes ? mixed(x) : x;
+  }
+
+  static std::vector<double> mixed(const std::vector<double>& x) {
+    const auto half = static_cast<unsigned>(x.size() / 2);
+    const unsigned run = 1U << std::countr_zero(half);
+    const auto place = [&](unsigned d) { return d / half * run + d % run; };
+    std::vector<double> out(x.size());
+    for (unsigned d = 0; d < 2 * half; ++d) {
+      for (unsigned e = 0; e < 2 * half; ++e) {
+        if (d % half / run != e % half / run) continue;
+        out[d] += (std::popcount(place(d) & place(e)) % 2 ? -x[e] : x[e]) / std::sqrt(2 * run);
+      }
+    }
+    return out;
   }
 };
 
@@ -139,6 +155,7 @@ class Rope : public OpsTest {
             .k_norm = floats(inputs.k_norm, layer.norms),
             .norm_epsilon = epsilon,
             .rotations = tensor(inputs.rotations, DType::f32, {max_positions, layer.head_dim}),
+            .mixes_keys = layer.mixes,
             .positions = indices(inputs.positions),
             .slots = indices(layer.slots),
             .cache = {.k = pool(),
@@ -177,6 +194,13 @@ TEST_P(Rope, AppliesBiasThenNormsAtEveryHeadSize) {
   }
 }
 
+TEST_P(Rope, MixesQueriesAndKeysAtEveryHeadSize) {
+  for (const int head_dim : cases<int>({16, 64, 80, 96, 128, 192, 256}, {2, 24, 72})) {
+    check(
+        {.heads = 5, .kv_heads = 1, .head_dim = head_dim, .format = weight_dtype(), .mixes = true});
+  }
+}
+
 TEST_P(Rope, TakesAnyHeadGroup) {
   check({.heads = 1, .kv_heads = 1});
   check({.heads = 71, .kv_heads = 1});
@@ -196,6 +220,46 @@ TEST_P(Rope, LargeValuesSaturate) {
   for (const TensorView& pool : {args.cache.k, args.cache.v}) {
     EXPECT_EQ(std::ranges::count(read(pool), -448), 64);
   }
+}
+
+TEST_P(Rope, SaturatedWritesAreCountedByEachHeadsScale) {
+  const Layer layer{.heads = 1, .kv_heads = 2, .slots = {0, -1, 1}};
+  Inputs inputs(layer, activation_dtype());
+  std::ranges::fill(inputs.qkv, 0);
+  std::ranges::fill(inputs.rotations, 1);       // turns (x, 0) into (x, x)
+  const float between = 448 * k_scale * 1.25F;  // the limits of the two heads
+  for (int token = 0; token < 3; ++token) {
+    float* keys = &inputs.qkv[token * layer.width() + layer.head_dim];
+    float* values = keys + 2 * layer.head_dim;
+    keys[3] = keys[layer.head_dim + 3] = -between;
+    values[0] = 448 * v_scale;
+    values[1] = values[40] = values[70] = 480 * v_scale;
+  }
+  RopeAndAppend args = upload_arguments(inputs);
+  args.saturated = indices(std::vector<std::int64_t>{100, 0});
+  ops->rope_and_append(args);
+  EXPECT_EQ(download(args.saturated.as<std::int64_t>(), 2), (std::vector<std::int64_t>{104, 6}));
+}
+
+TEST_P(Rope, AppliesTheScalesThatAProductLeft) {
+  if (on_cpu()) return;  // its products leave none
+  const Layer layer{.format = weight_dtype(), .bias = true};
+  Inputs inputs(layer, activation_dtype());
+  const RopeAndAppend plain = upload_arguments(inputs);
+  std::vector<float> rows(layer.tokens());
+  std::vector<float> columns(layer.width());
+  for (int i = 0; i < std::ssize(inputs.qkv); ++i) {
+    const float row = rows[i / layer.width()] = 0.5F / (1 << i / layer.width() % 3);
+    const float column = columns[i % layer.width()] = 0.5F / (1 << i % layer.width() % 5);
+    inputs.qkv[i] /= row * column;
+  }
+  RopeAndAppend scaled = upload_arguments(inputs);
+  scaled.qkv.row_scales = upload(rows);
+  scaled.qkv.column_scales = upload(columns);
+  ops->rope_and_append(plain);
+  ops->rope_and_append(scaled);
+  EXPECT_EQ(read(scaled.cache.k), read(plain.cache.k));
+  EXPECT_EQ(read(scaled.cache.v), read(plain.cache.v));
 }
 
 OCTAVO_TEST_ON(Rope, "cpu", "cuda");

@@ -1,0 +1,1 @@
+"""What each layer's cache holds, with what scales, and whether they were large enough."""

@@ -1,0 +1,81 @@
+"""Each layer's cache format: FP8 with its scales, or 16 bits where FP8 would do harm."""
+
+import logging
+from collections.abc import Collection
+
+from octavo._cache import scales
+from octavo._cache.keys import have_large_bias
+from octavo._core import engine as native
+from octavo._source import Source
+
+_log = logging.getLogger("octavo")
+
+
+class Fp8Cache:
+    """What an FP8 cache of either format needs to know of a model."""
+
+    def __init__(self, source: Source) -> None:
+        self._layers = range(source.config.num_layers)
+        self._skipped = _skipped_layers(source)
+        self._scales, self._origin = _choose_scales(source)
+        self._wide = source.dtype
+        unskipped = (layer for layer in self._layers if layer not in self._skipped)
+        self._biased = [layer for layer in unskipped if have_large_bias(source, layer)]
+
+    @property
+    def wide_layers(self) -> list[int]:
+        """Those that keep a 16-bit cache."""
+        return sorted({*self._skipped, *self._biased})
+
+    def formats(self, dtype: str, only: Collection[int] | None = None) -> list[native.CacheFormat]:
+        """`only` names the layers that get FP8, in place of all that should."""
+        narrow = set(self._layers) - set(self.wide_layers) if only is None else only
+        wide = native.CacheFormat(self._wide)
+        return [
+            native.CacheFormat(dtype, *self._scales[layer]) if layer in narrow else wide
+            for layer in self._layers
+        ]
+
+    def announce(self) -> None:
+        _log.info("KV scales: %s", self._origin)
+        share = len(self._layers) / (len(self._layers) + len(self.wide_layers))
+        for level, which, layers in (
+            (logging.INFO, "skipped layers", self._skipped),
+            (logging.WARNING, "layers whose K bias is too large for FP8", self._biased),
+        ):
+            if layers:
+                _log.log(
+                    level,
+                    "%s keep a %s cache (%s), "
+                    "which leaves %.0f%% of the tokens that FP8 alone would hold",
+                    *(which, self._wide, ", ".join(map(str, layers)), 100 * share),
+                )
+
+
+def _choose_scales(source: Source) -> tuple[list[scales.LayerScales], str]:
+    if (path := source.options.kv_scales) is not None:
+        return scales.from_file(path, source.config), f"from {path}"
+    if source.is_dummy:
+        ones = [1.0] * source.config.num_kv_heads
+        unscaled = scales.LayerScales(ones, ones, mixes_keys=True)
+        return [unscaled] * source.config.num_layers, "1, for random weights"
+    if stored := scales.from_checkpoint(source.weights, source.config):
+        return stored, "from the checkpoint"
+    return scales.from_bounds(source), "from the weights' bounds, which no text can exceed"
+
+
+def _skipped_layers(source: Source) -> list[int]:
+    windows = source.config.windows
+    skipped: set[int] = set()
+    for entry in source.options.kv_cache_dtype_skip_layers or ():
+        if isinstance(entry, str):
+            slides = entry == "sliding_window"
+            skipped.update(i for i, window in enumerate(windows) if bool(window) == slides)
+        elif entry < len(windows):
+            skipped.add(entry)
+        else:
+            raise ValueError(
+                f"kv_cache_dtype_skip_layers names layer {entry}, "
+                f"but the model's layers run from 0 to {len(windows) - 1}"
+            )
+    return sorted(skipped)

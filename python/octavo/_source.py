@@ -1,0 +1,108 @@
+"""A model's files, read as far as they are needed: for an engine, or for measuring the model."""
+
+import functools
+import logging
+
+from octavo._checkpoint.config import read_config
+from octavo._checkpoint.files import locate
+from octavo._checkpoint.weights import StoredTensor, map_weights
+from octavo._checks import INT32_MAX
+from octavo._core import engine as native
+from octavo._device import choose_device
+from octavo._options import EngineOptions
+from octavo._text.tokenizer import Tokenizer
+
+_log = logging.getLogger("octavo")
+
+
+class Source:
+    """Whatever can be refused is refused before the weights are downloaded, on their first use."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        _show_log_by_default()
+        self.options = options
+        self.device = choose_device(options.device)
+        self.files = locate(options.model, options.revision)
+        self.config = read_config(self.files, options.hf_overrides)
+        self.max_model_len = self._max_model_len()
+        self._check_quantization()
+        self.tokenizer = self._load_tokenizer()
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.options.load_format == "dummy"
+
+    @functools.cached_property
+    def weights(self) -> dict[str, StoredTensor]:
+        return {} if self.is_dummy else map_weights(self.files)
+
+    @functools.cached_property
+    def dtype(self) -> str:
+        """Of all that is not FP8."""
+        if self.options.dtype != "auto":
+            return "float16" if self.options.dtype == "half" else self.options.dtype
+        embeddings = self.weights.get("model.embed_tokens.weight")
+        saved = self.config.dtype or (embeddings.dtype if embeddings else "bfloat16")
+        if saved in ("bfloat16", "float16"):
+            return saved
+        _log.info("the checkpoint is %s: it runs as bfloat16", saved)
+        return "bfloat16"
+
+    def native_config(self, *, quantize: bool = False) -> native.ModelConfig:
+        """`quantize` asks for FP8 weights. What an FP8 checkpoint left in 16 bits stays so."""
+        config, stored = self.config, self.config.quantization
+        return native.ModelConfig(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            num_layers=config.num_layers,
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            norm_epsilon=config.norm_epsilon,
+            qkv_bias=config.qkv_bias,
+            qk_norm=config.qk_norm,
+            tied_embeddings=config.tied_embeddings,
+            windows=config.windows,
+            rope_inverse_frequencies=config.rope.inverse_frequencies,
+            rope_attention_factor=config.rope.attention_factor,
+            dtype=self.dtype,
+            quantize=self.is_dummy if stored else quantize,
+            rounding=stored.rounding if stored else "per_row",
+        )
+
+    def _max_model_len(self) -> int:
+        asked, limit = self.options.max_model_len, min(self.config.rope.max_positions, INT32_MAX)
+        if asked is not None and asked > limit:
+            raise ValueError(
+                f"max_model_len is {asked}, but the model has {limit} positions; "
+                "lower it, or set rope_scaling or max_position_embeddings in hf_overrides"
+            )
+        return asked or limit
+
+    def _check_quantization(self) -> None:
+        asked, stored = self.options.quantization, self.config.quantization
+        if asked not in (None, "fp8", stored and stored.method):
+            found = f"are in the {stored.method} format" if stored else "are not quantised"
+            raise ValueError(
+                f"quantization is {asked!r}, but the weights of {self.files.name} {found}; "
+                'use "fp8", or leave it out'
+            )
+
+    def _load_tokenizer(self) -> Tokenizer | None:
+        options = self.options
+        if options.skip_tokenizer_init:
+            return None
+        is_the_models = options.tokenizer is None or options.tokenizer == options.model
+        return Tokenizer(self.files if is_the_models else locate(options.tokenizer or ""))
+
+
+def _show_log_by_default() -> None:
+    """Start-up is reported on stderr, unless the program has set up logging of its own."""
+    if _log.level == logging.NOTSET:
+        _log.setLevel(logging.INFO)
+    if not _log.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("octavo: %(message)s"))
+        handler.addFilter(lambda _: not logging.getLogger().handlers)
+        _log.addHandler(handler)

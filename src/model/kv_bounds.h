@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "model/checkpoint.h"
+
+namespace octavo::model {
+
+/// A number for each KV head of one layer.
+struct PerHead {
+  std::vector<float> k;
+  std::vector<float> v;
+};
+
+/// For each layer, magnitudes that no key or value can exceed, whatever the tokens, but for
+/// rounding.
+///
+/// An RMS norm's output, before its gains, is at most √hidden_size long. So a channel is at most
+/// that × the length of (its row of weights × the gains) + |bias|, and a key's channel, however it
+/// is rotated and mixed, is at most its head's length.
+std::vector<PerHead> kv_bounds(const ModelConfig& config, const Checkpoint& checkpoint);
+
+}  // namespace octavo::model

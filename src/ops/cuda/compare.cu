@@ -1,0 +1,54 @@
+// How far two rows of logits are apart.
+
+#include <climits>
+
+#include "ops/cuda/block.cuh"
+#include "ops/cuda/kernels.h"
+
+namespace octavo::ops::cuda {
+namespace {
+
+constexpr int threads = 1024;
+
+/// The first of the largest logits.
+__device__ __forceinline__ int find_top(const float* row, int vocabulary) {
+  unsigned long long best = 0;  // ordered by the logit, and then against the index
+  for (int i = static_cast<int>(threadIdx.x); i < vocabulary; i += threads) {
+    const unsigned bits = __float_as_uint(row[i]);
+    const unsigned long long rank = bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+    best = max(best, rank << 32 | (INT_MAX - i));
+  }
+  return INT_MAX - static_cast<int>(reduce_block(best, Max{}) & UINT_MAX);
+}
+
+/// A block for each row.
+__global__ void __launch_bounds__(threads)
+    compare_kernel(const float* reference, const float* logits, const std::int32_t* targets,
+                   int vocabulary, Comparison* out) {
+  reference += std::int64_t{blockIdx.x} * vocabulary;
+  logits += std::int64_t{blockIdx.x} * vocabulary;
+  RowPair pair{.reference_top = find_top(reference, vocabulary),
+               .top = find_top(logits, vocabulary)};
+  for (int i = static_cast<int>(threadIdx.x); i < vocabulary; i += threads) {
+    const float expected = reference[i] - reference[pair.reference_top];
+    const float found = logits[i] - logits[pair.top];
+    pair.reference_mass += expf(expected);
+    pair.mass += expf(found);
+    pair.gap += expf(expected) * (expected - found);
+  }
+  pair.reference_mass = reduce_block(pair.reference_mass, Sum{});
+  pair.mass = reduce_block(pair.mass, Sum{});
+  pair.gap = reduce_block(pair.gap, Sum{});
+  if (threadIdx.x == 0) out[blockIdx.x] = pair.conclude(logits, targets[blockIdx.x]);
+}
+
+}  // namespace
+
+void compare(const TensorView& reference, const TensorView& logits, const TensorView& targets,
+             Comparison* out, cudaStream_t stream) {
+  compare_kernel<<<static_cast<unsigned>(logits.shape[0]), threads, 0, stream>>>(
+      reference.as<float>(), logits.as<float>(), targets.as<std::int32_t>(),
+      static_cast<int>(logits.shape[1]), out);
+}
+
+}  // namespace octavo::ops::cuda
