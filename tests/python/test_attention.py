@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from oracle import assert_near
 
 from octavo.attention import Attention, CacheSpec, KvCache, append, merge
 
@@ -71,12 +72,6 @@ class Scene:
             outs.append(torch.einsum("qhk,khd->qhd", scores.softmax(-1), v[slots]))
             lses.append(scores.logsumexp(-1))
         return torch.cat(outs), torch.cat(lses)
-
-
-def assert_near(actual, expected):
-    difference = torch.as_tensor(actual).cpu().float() - expected
-    assert difference.norm() <= 0.004 * expected.norm()
-    assert (difference.norm(dim=-1) <= 0.01 * expected.norm(dim=-1)).all()
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])

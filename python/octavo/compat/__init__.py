@@ -1,0 +1,1 @@
+"""Octavo's attention under other libraries' interfaces. Every module here needs PyTorch."""
