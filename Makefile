@@ -43,7 +43,7 @@ lint: .venv/installed-dev .venv/installed-lint googletest
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
-	$(SOURCES) '*.h' '*.cpp' '*.cuh' '*.cu' | xargs $(CLANG_FORMAT) --dry-run --Werror
+	$(SOURCES) '*.h' '*.c' '*.cpp' '*.cuh' '*.cu' | xargs $(CLANG_FORMAT) --dry-run --Werror
 	$(CONFIGURE) -B build/lint-cpu -DOCTAVO_TESTS=ON -DOCTAVO_CUDA=OFF
 	{ $(SOURCES) '*.cpp' ':!*/cuda/*'; $(SOURCES) '*/cuda/stub.cpp'; } \
 	  | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p build/lint-cpu
