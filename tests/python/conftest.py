@@ -32,14 +32,6 @@ def device(request):
     return request.param
 
 
-@pytest.fixture
-def score_device(device):
-    """A device whose kernels take a soft cap, ALiBi, sinks and a custom mask."""
-    if device == "cuda":
-        pytest.skip("the GPU kernels lack these options")
-    return device
-
-
 @pytest.fixture(scope="session")
 def hub_model():
     """The real model's folder. A test that uses it is marked `hub`."""

@@ -136,8 +136,8 @@ def test_fast_math_is_named_where_it_changes_the_answer(device):
     assert torch.equal(out, scene.planned().run(scene.q, scene.cache)) or "fast" in fast.kernels
 
 
-def test_score_options_reach_the_kernels(score_device):
-    scene = Scene(score_device, [(9, 50)])
+def test_score_options_reach_the_kernels(device):
+    scene = Scene(device, [(9, 50)])
     slopes, sinks = torch.linspace(0, 0.2, HEADS), torch.linspace(-1, 4, HEADS)
     tree = torch.rand(9, 9, generator=scene.generator) < 0.5
     k, v = (half[scene.slots[0]].repeat_interleave(4, dim=1) for half in scene.stored())
@@ -150,7 +150,7 @@ def test_score_options_reach_the_kernels(score_device):
     full = torch.cat([torch.ones(9, 41, dtype=torch.bool), tree], 1)
     for kind, mask in ("tree", tree), ("full", full):
         attention = scene.planned(causal=False, soft_cap=2, alibi_slopes=slopes, custom_mask=kind)
-        extras = {"sinks": sinks.to(score_device), "mask": mask.to(score_device)}
+        extras = {"sinks": sinks.to(device), "mask": mask.to(device)}
         assert_near(attention.run(scene.q, scene.cache, **extras), expected)
 
 

@@ -33,9 +33,9 @@ def test_varlen(device, options, meaning):
     assert_lse_near(lse, expected_lse.T)
 
 
-def test_soft_cap_and_alibi(score_device):
-    scene = Requests(score_device, MIXED)
-    slopes = torch.linspace(0, 0.3, 6, device=score_device)
+def test_soft_cap_and_alibi(device):
+    scene = Requests(device, MIXED)
+    slopes = torch.linspace(0, 0.3, 6, device=device)
     out = varlen(scene, softcap=2.0, alibi_slopes=slopes.repeat(5, 1))
     assert_near(out, scene.expected(causal=False, cap=2, slopes=slopes)[0])
 

@@ -97,9 +97,9 @@ def test_ragged(device, layout):
     scene.check(wrapper.forward_return_lse(scene.q, k, v, causal=True))
 
 
-def test_batch_attention(score_device):
-    scene = Scene(score_device)
-    wrapper = flashinfer.BatchAttention(device=score_device)
+def test_batch_attention(device):
+    scene = Scene(device)
+    wrapper = flashinfer.BatchAttention(device=device)
     batch = (scene.offsets(scene.queries), *scene.pages[:2], scene.ints(scene.keys))
     for cap in 0.0, 2.0:
         wrapper.plan(*batch, 6, 2, 64, 64, 16, True, logits_soft_cap=cap, kv_data_type=E4M3)
@@ -109,20 +109,20 @@ def test_batch_attention(score_device):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_custom_mask_replaces_the_causal_one(score_device, packed):
-    scene = Scene(score_device)
+def test_custom_mask_replaces_the_causal_one(device, packed):
+    scene = Scene(device)
     masks = [torch.rand(lengths) < 0.6 for lengths in MIXED]
-    flat = {"custom_mask": torch.cat([mask.flatten() for mask in masks]).to(score_device)}
+    flat = {"custom_mask": torch.cat([mask.flatten() for mask in masks]).to(device)}
     if packed:
         parts = [np.packbits(mask.numpy(), bitorder="little") for mask in masks]
-        flat = {"packed_custom_mask": torch.from_numpy(np.concatenate(parts)).to(score_device)}
-    sinks = torch.linspace(-1, 3, 6, device=score_device)
+        flat = {"packed_custom_mask": torch.from_numpy(np.concatenate(parts)).to(device)}
+    sinks = torch.linspace(-1, 3, 6, device=device)
     results = scene.prefill(causal=True, **flat).run_return_lse(scene.q, scene.cache, sinks=sinks)
     scene.check(results, causal=False, masks=masks, sinks=sinks)
 
 
-def test_alibi(score_device):
-    scene = Scene(score_device)
+def test_alibi(device):
+    scene = Scene(device)
     out = scene.prefill(causal=True, pos_encoding_mode="ALIBI").run(scene.q, scene.cache)
     assert_near(out, scene.expected(slopes=[1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8])[0])
 
@@ -270,12 +270,12 @@ def test_malformed_page_table(array, value, message):
         scene.prefill().run(scene.q, scene.cache)
 
 
-def test_example_agrees_with_itself_across_devices(score_device, tmp_path, monkeypatch, capsys):
+def test_example_agrees_with_itself_across_devices(device, tmp_path, monkeypatch, capsys):
     script = str(Path(__file__).parents[2] / "examples" / "flashinfer_batches.py")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [script, flashinfer.__name__, "cpu.pt", "--device", "cpu"])
     runpy.run_path(script, run_name="__main__")
-    sys.argv[2:] = ["again.pt", "--device", score_device, "--compare", "cpu.pt"]
+    sys.argv[2:] = ["again.pt", "--device", device, "--compare", "cpu.pt"]
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(script, run_name="__main__")
     assert "custom mask" in capsys.readouterr().out

@@ -46,9 +46,9 @@ def assert_same_states(model, call):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_tiny_models(score_device, name, padded):
-    model = tiny(name, score_device)
-    tokens = torch.randint(1, 99, (3, 21), device=score_device)
+def test_tiny_models(device, name, padded):
+    model = tiny(name, device)
+    tokens = torch.randint(1, 99, (3, 21), device=device)
     mask = torch.ones_like(tokens)
     if padded:
         mask[0, :5] = mask[1, -7:] = mask[2, 3:6] = 0
@@ -58,9 +58,9 @@ def test_tiny_models(score_device, name, padded):
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-def test_chunks_and_decodes_over_a_cache(score_device, static):
-    model = tiny("llama", score_device)
-    tokens = torch.randint(1, 99, (2, 21), device=score_device)
+def test_chunks_and_decodes_over_a_cache(device, static):
+    model = tiny("llama", device)
+    tokens = torch.randint(1, 99, (2, 21), device=device)
 
     def in_steps():
         cache = (
@@ -85,20 +85,20 @@ def test_refusals():
             model.float()(tokens)
 
 
-def test_real_model_generates_the_same_text(score_device, hub_model):
+def test_real_model_generates_the_same_text(device, hub_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(hub_model, padding_side="left")
     prompts = [
         "The capital of France is",
         "def fibonacci(n):",
         "Once upon a time, in a small village by the sea,",
     ]
-    batch = tokenizer(prompts, return_tensors="pt", padding=True).to(score_device)
+    batch = tokenizer(prompts, return_tensors="pt", padding=True).to(device)
     texts = []
     for implementation in "sdpa", "octavo":
         model = transformers.AutoModelForCausalLM.from_pretrained(
             hub_model, dtype=torch.float16, attn_implementation=implementation
         )
-        tokens = model.to(score_device).generate(**batch, max_new_tokens=24, do_sample=False)
+        tokens = model.to(device).generate(**batch, max_new_tokens=24, do_sample=False)
         texts.append(tokenizer.batch_decode(tokens, skip_special_tokens=True))
     assert texts[1] == texts[0]
     assert "Paris" in texts[1][0]

@@ -3,7 +3,7 @@ octavo_test(attention
     problem.cpp conformance.cpp c_api_test.cpp
     append_test.cpp cascade_test.cpp error_test.cpp fast_math_test.cpp mask_test.cpp number_test.cpp
     property_test.cpp ragged_test.cpp sanitize_test.cpp score_test.cpp shape_test.cpp state_test.cpp
-  LIBRARIES octavo::attention octavo::c OpenMP::OpenMP_CXX)
+  LIBRARIES octavo::attention octavo_c_calls OpenMP::OpenMP_CXX)
 
 # The run above takes the machine's widest instruction set; these take the narrower ones.
 foreach(isa baseline avx2)
