@@ -75,7 +75,8 @@ def _as_ragged(key: Tensor, value: Tensor) -> tuple[KvCache, int]:
     """K and V as one run of rows, and the rows from each request's first to the next one's."""
     batch, heads, keys, head_dim = key.shape
     pitch, rest = divmod(key.stride(0), max(key.stride(2), 1))
-    if key.stride() != value.stride() or key.stride(3) != 1 or rest != 0 or pitch < keys:
+    has_rows = key.stride(3) == 1 and key.stride(2) >= head_dim and rest == 0 and pitch >= keys
+    if not has_rows or key.stride() != value.stride():
         dense = torch.contiguous_format
         key, value = key.clone(memory_format=dense), value.clone(memory_format=dense)
         pitch = heads * keys

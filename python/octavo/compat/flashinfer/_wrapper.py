@@ -194,6 +194,10 @@ class Wrapper(Planner):
     def is_cuda_graph_enabled(self) -> bool:
         return self._graph_limits is not None
 
+    def workspace_size(self, *batch: Any, **options: Any) -> tuple[int, int]:
+        """No batch needs a byte of the caller's."""
+        return 0, 0
+
     def reset_workspace_buffer(
         self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor
     ) -> None:

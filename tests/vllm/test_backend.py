@@ -1,0 +1,149 @@
+"""vLLM on Octavo's back end, with every call of every layer held to plain PyTorch."""
+
+import pickle
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+import transformers
+import vllm
+from huggingface_hub import snapshot_download
+from oracle import assert_near, attend
+from vllm.platforms.interface import DeviceCapability
+from vllm.plugins import load_general_plugins
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from octavo.compat.vllm import register
+from octavo.compat.vllm.backend import OctavoBackend, OctavoImpl, OctavoMetadataBuilder
+
+FORMATS = {"auto": torch.bfloat16, "fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+SCALES = (0.5, 0.125)
+
+
+class Witness:
+    """Keeps each slot's key and value apart from vLLM's cache, and checks each forward."""
+
+    def __init__(self, monkeypatch, kv_cache_dtype, options_of=lambda layer: {}):
+        self.dtype = FORMATS[kv_cache_dtype]
+        self.options_of = options_of
+        self.query_lengths = []  # of each step
+        self.batches = {}  # by layer
+        self.slots = defaultdict(dict)  # by layer
+        build, update, forward = (
+            OctavoMetadataBuilder.build,
+            OctavoImpl.do_kv_cache_update,
+            OctavoImpl.forward,
+        )
+
+        def watched_build(builder, common_prefix_len, common_attn_metadata, **options):
+            self.batches.update(dict.fromkeys(builder.layer_names, common_attn_metadata))
+            self.query_lengths.append(common_attn_metadata.query_start_loc_cpu.diff().tolist())
+            return build(builder, common_prefix_len, common_attn_metadata, **options)
+
+        def watched_update(impl, layer, key, value, kv_cache, slot_mapping):
+            self.record(layer, key, value, slot_mapping)
+            update(impl, layer, key, value, kv_cache, slot_mapping)
+
+        def watched_forward(impl, layer, query, *arguments, **options):
+            out = forward(impl, layer, query, *arguments, **options)
+            assert_near(out, self.expected(layer, query))
+            return out
+
+        monkeypatch.setattr(OctavoMetadataBuilder, "build", watched_build)
+        monkeypatch.setattr(OctavoImpl, "do_kv_cache_update", watched_update)
+        monkeypatch.setattr(OctavoImpl, "forward", watched_forward)
+
+    def record(self, layer, key, value, slot_mapping):
+        layer._k_scale.fill_(SCALES[0])  # as a calibrated checkpoint would
+        layer._v_scale.fill_(SCALES[1])
+        scales = torch.tensor(SCALES)[:, None, None]
+        limit = torch.finfo(self.dtype).max
+        stored = (torch.stack([key, value], 1) / scales).clamp(-limit, limit).to(self.dtype)
+        self.slots[layer.layer_name].update(
+            zip(slot_mapping.tolist(), stored.float() * scales, strict=True)
+        )
+
+    def expected(self, layer, query):
+        batch, slots = self.batches[layer.layer_name], self.slots[layer.layer_name]
+        queries = query.split(batch.query_start_loc_cpu.diff().tolist())
+        freed = torch.zeros(2, layer.num_kv_heads, layer.head_size)  # behind a window
+        outs = []
+        for q, keys, pages in zip(
+            queries, batch.seq_lens, batch.block_table_tensor.tolist(), strict=True
+        ):
+            stored = [slots.get(pages[i // 16] * 16 + i % 16, freed) for i in range(keys)]
+            outs.append(attend(q, *torch.stack(stored, 1), **self.options_of(layer))[0])
+        return torch.cat(outs)
+
+    def saw_a_mixed_batch(self):
+        return any(min(lengths) == 1 < max(lengths) for lengths in self.query_lengths)
+
+
+def test_vllm_finds_the_plug_in():
+    load_general_plugins()
+    member = AttentionBackendEnum["OCTAVO"]
+    assert member.get_class() is OctavoBackend
+    assert register() is member
+
+
+def test_a_spawned_worker_can_read_its_configuration():
+    read = "import pickle, sys; print(pickle.load(sys.stdin.buffer).get_path())"
+    child = subprocess.run(
+        [sys.executable, "-c", read],
+        input=pickle.dumps(register()),
+        capture_output=True,
+        check=True,
+    )
+    assert child.stdout.endswith(b"OctavoBackend\n")
+
+
+def test_vllm_is_told_what_is_not_supported():
+    assert not OctavoBackend.supports_head_size(72)
+    assert not OctavoBackend.supports_kv_cache_dtype("nvfp4")
+    assert not OctavoBackend.supports_attn_type("encoder")
+    assert not OctavoBackend.supports_compute_capability(DeviceCapability(7, 5))
+
+
+@pytest.mark.parametrize("kv_cache_dtype", FORMATS)
+def test_real_model(make_llm, monkeypatch, kv_cache_dtype):
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
+    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    llm = make_llm(model, kv_cache_dtype=kv_cache_dtype)
+    witness = Witness(monkeypatch, kv_cache_dtype)
+    story = "Once upon a time, in a small village by the sea, there lived an old fisherman. " * 3
+    prompts = ["The capital of France is", story, story + "One, two, three, four,"]
+    outputs = llm.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=4))
+    assert outputs[0].outputs[0].text.startswith(" Paris")
+    assert outputs[2].outputs[0].text.startswith(" five")
+    assert outputs[2].num_cached_tokens > 0
+    assert witness.saw_a_mixed_batch()
+
+
+def test_windows_and_a_soft_cap(make_llm, monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    config = transformers.Gemma2Config(
+        vocab_size=99,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        initializer_range=0.2,
+        sliding_window=20,
+        attn_logit_softcapping=1.5,
+        query_pre_attn_scalar=16,
+    )
+    transformers.Gemma2ForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    llm = make_llm(tmp_path, kv_cache_dtype="fp8", skip_tokenizer_init=True)
+
+    def options_of(layer):
+        return {"scale": 0.25, "cap": 1.5, "window": 20 if "0" in layer.layer_name else 0}
+
+    witness = Witness(monkeypatch, "fp8", options_of)
+    prompts = [{"prompt_token_ids": torch.randint(99, (n,)).tolist()} for n in (3, 70, 30)]
+    llm.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
+    assert len(witness.slots) == 2
+    assert witness.saw_a_mixed_batch()
