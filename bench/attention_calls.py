@@ -67,6 +67,7 @@ def measure_host() -> None:
         "run into out": lambda: attention.run(q, cache, out),
         "run, allocating out": lambda: attention.run(q, cache),
         "octavo.compat.flashinfer's run": lambda: wrapper.run(q, pool),
+        "for scale, torch.neg into out": lambda: torch.neg(q, out=out),
     }.items():
         print(f"{name}: {host_microseconds(call):.1f} us on the host")
 

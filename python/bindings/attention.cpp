@@ -29,7 +29,7 @@ std::optional<int> cuda_index_of(Device device) {
 }
 
 BorrowedTensor borrow_optional(nb::handle array, const char* name, Access access) {
-  return array.is_none() ? BorrowedTensor() : BorrowedTensor(array, name, access);
+  return array.is_none() ? BorrowedTensor() : BorrowedTensor::for_call(array, name, access);
 }
 
 /// A `KvCache` that keeps its arrays alive.
@@ -78,9 +78,9 @@ class BorrowedCache {
 
 void append(const BorrowedCache& cache, nb::handle k, nb::handle v, nb::handle slots,
             std::uintptr_t stream) {
-  const BorrowedTensor keys(k, "attention.append: k", Access::read);
-  const BorrowedTensor values(v, "attention.append: v", Access::read);
-  const BorrowedTensor places(slots, "attention.append: slots", Access::read);
+  const auto keys = BorrowedTensor::for_call(k, "attention.append: k", Access::read);
+  const auto values = BorrowedTensor::for_call(v, "attention.append: v", Access::read);
+  const auto places = BorrowedTensor::for_call(slots, "attention.append: slots", Access::read);
   const nb::gil_scoped_release unlocked;
   attention::append(cache.view(), keys, values, places, stream_at(stream));
 }
@@ -95,7 +95,7 @@ void merge(const std::vector<std::pair<nb::object, nb::object>>& states, nb::han
     parts[i].lse =
         arrays.emplace_back(states[i].second, "attention.merge: a state's lse", Access::read);
   }
-  const BorrowedTensor output(out, "attention.merge: out", Access::write);
+  const auto output = BorrowedTensor::for_call(out, "attention.merge: out", Access::write);
   const BorrowedTensor sums = borrow_optional(lse, "attention.merge: lse", Access::write);
   const auto stream = nb::cast<std::uintptr_t>(choose_stream(cuda_index_of(output.device)));
   const nb::gil_scoped_release unlocked;
@@ -131,8 +131,8 @@ class LockedAttention {
   void run(nb::handle q, const BorrowedCache& cache, nb::handle out, nb::handle lse,
            nb::handle sinks, nb::handle mask, std::optional<float> softmax_scale,
            bool allow_padding, std::uintptr_t stream) {
-    const BorrowedTensor queries(q, "attention.run: q", Access::read);
-    const BorrowedTensor output(out, "attention.run: out", Access::write);
+    const auto queries = BorrowedTensor::for_call(q, "attention.run: q", Access::read);
+    const auto output = BorrowedTensor::for_call(out, "attention.run: out", Access::write);
     const BorrowedTensor sums = borrow_optional(lse, "attention.run: lse", Access::write);
     const BorrowedTensor sink_scores = borrow_optional(sinks, "attention.run: sinks", Access::read);
     const BorrowedTensor table = borrow_optional(mask, "attention.run: mask", Access::read);

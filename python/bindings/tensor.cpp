@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -40,17 +41,74 @@ DType dtype_of(nb::dlpack::dtype given, const char* name, std::optional<DType> h
        "bfloat16, float8_e4m3fn, float8_e5m2, int32, int64 and bool");
 }
 
-Device device_of(const nb::ndarray<nb::ro>& array, const char* name) {
-  switch (array.device_type()) {
+Device device_of(nb::dlpack::device device, const char* name) {
+  switch (device.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value: return Device::cpu();
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value: return Device::cuda(array.device_id());
+    case nb::device::cuda_managed::value: return Device::cuda(device.device_id);
     default: fail(name, " is neither in host memory nor on a CUDA device");
   }
 }
 
-nb::ndarray<nb::ro> import_array(nb::handle source, const char* name, Access access) {
+TensorView view_of(const nb::dlpack::dltensor& array, const char* name,
+                   std::optional<DType> holds) {
+  require(array.ndim <= TensorView::max_rank, name, " has ", array.ndim,
+          " axes, which is too many");
+  TensorView view{.data = static_cast<std::byte*>(array.data) + array.byte_offset,
+                  .dtype = dtype_of(array.dtype, name, holds),
+                  .device = device_of(array.device, name),
+                  .rank = std::max(array.ndim, 1),
+                  .shape = {1}};
+  std::copy_n(array.shape, array.ndim, view.shape.begin());
+  std::copy_n(array.strides, array.ndim, view.strides.begin());
+  return view;
+}
+
+/// DLPack's table of C functions, as far as it is used here.
+struct ExchangeApi {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  const void* older_table;
+  const void* owning_functions[3];
+  int (*describe)(void* array, nb::dlpack::dltensor* out);  ///< may be null
+};
+
+/// PyTorch's own exporters, which are several times quicker than its `__dlpack__` method. They
+/// are kept for the life of the process.
+struct Torch {
+  nb::handle tensor_type;
+  nb::handle to_dlpack;
+  const ExchangeApi* exchange = nullptr;  ///< null in older versions
+
+  /// Null unless `array` is a PyTorch tensor. The GIL guards what is found.
+  static const Torch* of(nb::handle array) {
+    static Torch torch;
+    if (!torch.tensor_type) torch = find();
+    const bool matches =
+        torch.tensor_type &&
+        PyObject_TypeCheck(array.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr()));
+    return matches ? &torch : nullptr;
+  }
+
+  static Torch find() {
+    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!module || !nb::hasattr(module, "to_dlpack")) return {};
+    Torch torch{nb::getattr(module, "Tensor").release(),
+                nb::getattr(module, "to_dlpack").release()};
+    const nb::object table =
+        nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api")) {
+      const auto* api = static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(table).data());
+      if (api->major_version == 1 && api->describe != nullptr) torch.exchange = api;
+    }
+    return torch;
+  }
+};
+
+nb::ndarray<nb::ro> import_array(nb::handle array, const char* name, Access access) {
+  const Torch* torch = Torch::of(array);
+  const nb::object source = torch != nullptr ? torch->to_dlpack(array) : nb::borrow(array);
   nb::ndarray<> writable;
   if (access == Access::write && nb::try_cast(source, writable, false) && writable.is_valid()) {
     return nb::ndarray<nb::ro>(writable);
@@ -82,22 +140,28 @@ std::vector<std::int32_t> narrow_indices(const T* data, std::int64_t count, std:
 BorrowedTensor::BorrowedTensor(nb::handle array, const char* name, Access access,
                                std::optional<DType> holds)
     : array_(import_array(array, name, access)) {
-  const auto axes = static_cast<int>(array_.ndim());
-  require(axes <= max_rank, name, " has ", axes, " axes, which is too many");
-  data = const_cast<void*>(array_.data());
-  dtype = dtype_of(array_.dtype(), name, holds);
-  device = device_of(array_, name);
-  rank = std::max(axes, 1);
-  shape[0] = 1;
-  for (int axis = 0; axis < axes; ++axis) {
-    shape[axis] = static_cast<std::int64_t>(array_.shape(axis));
-    strides[axis] = array_.stride(axis);
-  }
+  const nb::dlpack::dltensor described{.data = const_cast<void*>(array_.data()),
+                                       .device = {array_.device_type(), array_.device_id()},
+                                       .ndim = static_cast<std::int32_t>(array_.ndim()),
+                                       .dtype = array_.dtype(),
+                                       .shape = const_cast<std::int64_t*>(array_.shape_ptr()),
+                                       .strides = const_cast<std::int64_t*>(array_.stride_ptr())};
+  static_cast<TensorView&>(*this) = view_of(described, name, holds);
+}
+
+BorrowedTensor BorrowedTensor::for_call(nb::handle array, const char* name, Access access) {
+  const Torch* torch = Torch::of(array);
+  if (torch == nullptr || torch->exchange == nullptr) return {array, name, access};
+  nb::dlpack::dltensor described;
+  if (torch->exchange->describe(array.ptr(), &described) != 0) throw nb::python_error();
+  BorrowedTensor tensor;
+  static_cast<TensorView&>(tensor) = view_of(described, name, {});
+  return tensor;
 }
 
 std::vector<std::int32_t> copy_indices(nb::handle values, const char* name) {
   if (nb::ndarray_check(values)) {
-    const BorrowedTensor array(values, name, Access::read);
+    const auto array = BorrowedTensor::for_call(values, name, Access::read);
     const bool wide = array.dtype == DType::i64;
     require(array.rank == 1 && (wide || array.dtype == DType::i32) && !array.device.is_cuda(), name,
             " must be int32[n] or int64[n] on cpu, but it is ", array);

@@ -25,6 +25,9 @@ class BorrowedTensor : public TensorView {
   BorrowedTensor(nanobind::handle array, const char* name, Access access,
                  std::optional<DType> holds = {});
 
+  /// Quicker, for a view that ends before the Python call does.
+  static BorrowedTensor for_call(nanobind::handle array, const char* name, Access access);
+
  private:
   nanobind::ndarray<nanobind::ro> array_;
 };

@@ -51,17 +51,13 @@ def is_traced() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def export(tensor: object) -> object:
-    """PyTorch's own exporter is several times quicker than its `__dlpack__` method."""
-    return sys.modules["torch"].to_dlpack(tensor) if is_torch(tensor) else tensor
-
-
 def empty_like(rows: Any, operation: str) -> Any:
     """A dense output for `rows`, from their own library."""
-    if is_torch(rows):
-        torch = sys.modules["torch"]
-        dtype = torch.bfloat16 if rows.dtype == torch.float8_e4m3fn else None
-        return torch.empty_like(rows, dtype=dtype, memory_format=torch.contiguous_format)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(rows, torch.Tensor):
+        if rows.dtype is torch.float8_e4m3fn:
+            return rows.new_empty(rows.shape, dtype=torch.bfloat16)
+        return torch.empty_like(rows) if rows.is_contiguous() else rows.new_empty(rows.shape)
     if hasattr(rows, "__array_namespace__"):
         return rows.__array_namespace__().empty(rows.shape, dtype=rows.dtype, device=rows.device)
     raise TypeError(f"{operation}: cannot make an output like a {type(rows).__name__}; pass out")

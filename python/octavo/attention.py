@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from octavo._core import attention as _native
-from octavo._tensors import Stream, Streams, Tensor, empty_like, export, is_torch, is_traced
+from octavo._tensors import Stream, Streams, Tensor, empty_like, is_torch, is_traced
 
 __all__ = ["Attention", "CacheSpec", "KvCache", "Plan", "append", "merge"]
 
@@ -58,7 +58,7 @@ class KvCache:
         if dtype is not None and not isinstance(dtype, str):
             raise TypeError(f"kv_cache: dtype must be a name such as 'fp8_e4m3', not {dtype!r}")
         self._halves = (k, v)
-        self._scales = [float(s) if isinstance(s, numbers.Real) else s for s in (k_scale, v_scale)]
+        self._scales = [_scale(k_scale), _scale(v_scale)]
         self._head_major = layout == "HND"
         self._dtype = dtype
         self._native: _native.KvCache | None = None
@@ -66,7 +66,7 @@ class KvCache:
             self._borrow()
 
     def _borrow(self) -> _native.KvCache:
-        k, v, k_scale, v_scale = map(export, (*self._halves, *self._scales))
+        (k, v), (k_scale, v_scale) = self._halves, self._scales
         self._native = _native.KvCache(k, v, self._head_major, k_scale, v_scale, self._dtype)
         self._streams: Streams = Streams(self._native.spec.cuda_index, is_torch(self._halves[0]))
         return self._native
@@ -118,7 +118,7 @@ def append(cache: KvCache, k: Tensor, v: Tensor, slots: Tensor, *, stream: Strea
 
         return _torch_ops.append(cache, k, v, slots, stream)
     native = _native_cache(cache)
-    _native.append(native, export(k), export(v), export(slots), cache._streams.choose(stream))
+    _native.append(native, k, v, slots, cache._streams.choose(stream))
 
 
 def merge(
@@ -145,9 +145,9 @@ def merge(
         _torch_ops.merge(parts, out, lse, stream)
         return out
     _native.merge(
-        [(export(values), export(sums)) for values, sums in parts],
-        export(out),
-        export(lse),
+        [(values, sums) for values, sums in parts],
+        out,
+        lse,
         lambda cuda_index: Streams(cuda_index, is_torch(out)).choose(stream),
     )
     return out
@@ -259,10 +259,10 @@ class Attention:
                 query tokens, and they are read once for the whole batch.
         """
         return self._native.plan(
-            export(query_offsets),
-            export(kv_lengths),
-            export(page_offsets),
-            export(page_ids),
+            query_offsets,
+            kv_lengths,
+            page_offsets,
+            page_ids,
             _int32("shared_pages", shared_pages),
             self._streams.choose(stream),
         )
@@ -282,9 +282,9 @@ class Attention:
             kv_lengths: [requests], if only so many of each request's first rows are its keys.
         """
         return self._native.plan_ragged(
-            export(query_offsets),
-            export(kv_offsets),
-            export(kv_lengths),
+            query_offsets,
+            kv_offsets,
+            kv_lengths,
             self._streams.choose(stream),
         )
 
@@ -323,12 +323,12 @@ class Attention:
             _torch_ops.run(self._handle, cache, tensors, softmax_scale, allow_padding, stream)
             return out
         self._native.run(
-            export(q),
+            q,
             _native_cache(cache),
-            export(out),
-            None if lse is None else export(lse),
-            None if sinks is None else export(sinks),
-            None if mask is None else export(mask),
+            out,
+            lse,
+            sinks,
+            mask,
             softmax_scale,
             allow_padding,
             self._streams.choose(stream),
@@ -340,6 +340,10 @@ def _native_cache(cache: KvCache) -> _native.KvCache:
     if not isinstance(cache, KvCache):
         raise TypeError(f"attention: cache is a {type(cache).__name__}; wrap it as KvCache(k, v)")
     return cache._native or cache._borrow()
+
+
+def _scale(scale: float | Tensor) -> float | Tensor:
+    return float(scale) if isinstance(scale, (float, numbers.Real)) else scale
 
 
 def _int32(name: str, value: Any) -> int:
