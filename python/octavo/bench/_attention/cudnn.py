@@ -18,7 +18,12 @@ def version() -> str:
 
 
 def attempts(problem: Problem) -> list[Attempt]:
-    groups = [_calls_for(problem, group) for group in problem.groups]
+    """With query heads packed into rows, so that each key is read once, and without."""
+    return [_attempt(problem, packed) for packed in (True, False)]
+
+
+def _attempt(problem: Problem, packed: bool) -> Attempt:
+    groups = [_calls_for(problem, group, packed) for group in problem.groups]
     calls = [call for group in groups for call in group]
 
     def run(cache: Sequence[torch.Tensor]) -> None:
@@ -29,16 +34,18 @@ def attempts(problem: Problem) -> list[Attempt]:
         return torch.cat([_merge(group) for group in groups])
 
     cache = [half for call in calls for half in call.cache]
-    return [Attempt("dense BF16", cache, run, output)]
+    return Attempt("packed rows" if packed else "plain", cache, run, output)
 
 
 class _Call:
-    """Without a mask, the query heads of one KV head become rows, so each key is read once."""
+    """If `packed` and without a mask, the query heads of one KV head become rows."""
 
-    def __init__(self, q: torch.Tensor, cache: Sequence[torch.Tensor], causal: bool) -> None:
+    def __init__(
+        self, q: torch.Tensor, cache: Sequence[torch.Tensor], causal: bool, packed: bool
+    ) -> None:
         self.cache = [half.bfloat16().contiguous() for half in cache]
         self._shape = q.shape  # [requests, heads, tokens, head_dim]
-        self._q = q if causal else q.view(len(q), cache[0].shape[1], -1, q.shape[-1])
+        self._q = q.view(len(q), cache[0].shape[1], -1, q.shape[-1]) if packed and not causal else q
         self._causal = causal
 
     def run(self, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -52,14 +59,14 @@ class _Call:
         return out.reshape(self._shape), lse.reshape(*self._shape[:3], 1)
 
 
-def _calls_for(problem: Problem, group: Group) -> list[_Call]:
+def _calls_for(problem: Problem, group: Group, packed: bool) -> list[_Call]:
     copies, query_tokens, kv_tokens = group.requests
     q = problem.q[group.rows].unflatten(0, (copies, query_tokens)).transpose(1, 2).contiguous()
     cache = problem.gather(group.pages, kv_tokens)
     earlier = kv_tokens if query_tokens == 1 else kv_tokens - query_tokens
     parts = ((slice(earlier), False), (slice(earlier, None), True))
     return [
-        _Call(q, [half[:, :, keys] for half in cache], causal)
+        _Call(q, [half[:, :, keys] for half in cache], causal, packed)
         for keys, causal in parts
         if range(kv_tokens)[keys]
     ]

@@ -13,31 +13,23 @@ _Call = Callable[[Sequence[torch.Tensor]], Any]
 _WORKSPACE_BYTES = 512 << 20
 
 
-def attempts(problem: Problem) -> list[Attempt]:
-    """With 16-bit math: one call for the batch, or its decodes in a call of their own."""
+def attempts(problem: Problem, fp8_math: bool) -> list[Attempt]:
+    """One call for the batch, or its decodes in a call of their own.
+
+    With `fp8_math`, those ways are tried too. Their rounding of Q to FP8 is not timed.
+    """
     calls = _Calls(problem)
     decodes, chunks = _split(problem)
-    found = [calls.attempt({"prefill": calls.prefill(problem.groups, problem.q.dtype)})]
-    if decodes:
-        apart = {"decode": calls.decode(decodes)}
-        if chunks:
-            apart["prefill"] = calls.prefill(chunks, problem.q.dtype)
-        found.append(calls.attempt(apart))
-    return found
-
-
-def fp8_attempts(problem: Problem) -> list[Attempt]:
-    """With FP8 math, and decodes through XQA or not. The rounding of Q to FP8 is not timed."""
-    calls = _Calls(problem)
-    decodes, chunks = _split(problem)
-    fp8 = problem.cache[0].dtype
-    found = [calls.attempt({"FP8 prefill": calls.prefill(problem.groups, fp8)})]
-    if decodes:
-        apart = {"XQA": calls.xqa(decodes)}
-        if chunks:
-            apart["FP8 prefill"] = calls.prefill(chunks, fp8)
-        found.append(calls.attempt(apart))
-    return found
+    ways = [{"BatchAttention": calls.batch_attention(problem.groups)}]
+    maths = [("decode", calls.decode, "prefill", problem.q.dtype)]
+    if fp8_math:
+        maths.append(("XQA", calls.xqa, "FP8 prefill", problem.cache[0].dtype))
+    for decode_name, decode, prefill_name, query_dtype in maths:
+        ways.append({prefill_name: calls.prefill(problem.groups, query_dtype)})
+        if decodes:
+            rest = {prefill_name: calls.prefill(chunks, query_dtype)} if chunks else {}
+            ways.append({decode_name: decode(decodes), **rest})
+    return [calls.attempt(way) for way in ways]
 
 
 def _split(problem: Problem) -> tuple[list[Group], list[Group]]:
@@ -67,12 +59,28 @@ class _Calls:
 
         return Attempt(" + ".join(calls), self._problem.cache, run, output)
 
+    def batch_attention(self, groups: Sequence[Group]) -> _Call:
+        q, out = self._rows(groups)
+        heads, kv_heads, head_dim, page_size = self._shape
+        lengths = _each_request(groups, lambda group: group.requests.kv_tokens)
+        wrapper = self._library.BatchAttention("NHD")
+        wrapper.plan(
+            _query_offsets(groups),
+            *self._page_table(groups)[:2],
+            torch.tensor(lengths, dtype=torch.int32),
+            *(heads, kv_heads, head_dim, head_dim, page_size),
+            causal=True,
+            q_data_type=q.dtype,
+            kv_data_type=self._problem.cache[0].dtype,
+        )
+        return lambda cache: wrapper.run(q, tuple(cache), out=out)
+
     def prefill(self, groups: Sequence[Group], query_dtype: torch.dtype) -> _Call:
         q, out = self._rows(groups)
         q = q.to(query_dtype)
         wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace(), "NHD")
         wrapper.plan(
-            _offsets(_each_request(groups, lambda group: group.requests.query_tokens)),
+            _query_offsets(groups),
             *self._page_table(groups),
             *self._shape,
             causal=True,
@@ -129,6 +137,10 @@ class _Calls:
 
 def _each_request(groups: Sequence[Group], value: Callable[[Group], int]) -> list[int]:
     return [value(group) for group in groups for _ in range(group.requests.copies)]
+
+
+def _query_offsets(groups: Sequence[Group]) -> torch.Tensor:
+    return _offsets(_each_request(groups, lambda group: group.requests.query_tokens))
 
 
 def _offsets(sizes: Sequence[int]) -> torch.Tensor:

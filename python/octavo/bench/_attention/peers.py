@@ -1,5 +1,6 @@
 """Other libraries' attention, timed by the method of Octavo's own. Needs PyTorch."""
 
+import functools
 import importlib
 import statistics
 from collections.abc import Callable
@@ -43,7 +44,7 @@ def find_peers(fast: bool) -> tuple[list[Peer], list[str]]:
         version = importlib.import_module("flashinfer").__version__
     except (ImportError, OSError, RuntimeError) as error:
         return peers, [f"FlashInfer is not timed: {error}"]
-    attempts = flashinfer.fp8_attempts if fast else flashinfer.attempts
+    attempts = functools.partial(flashinfer.attempts, fp8_math=fast)
     return [Peer("FlashInfer", version, attempts), *peers], []
 
 
