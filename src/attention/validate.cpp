@@ -41,6 +41,17 @@ void check_kv_length(std::size_t request, std::int32_t kv_length) {
           " has a kv length of ", kv_length, ", outside 0 to 2^30");
 }
 
+/// As unsigned, so that a negative id is the largest. Without AVX2, this is much of a plan's time.
+#ifdef __x86_64__
+[[gnu::target_clones("avx2", "default")]]
+#endif
+std::uint32_t
+largest_of(std::span<const std::int32_t> ids) {
+  std::uint32_t largest = 0;
+  for (const std::int32_t id : ids) largest = std::max(largest, static_cast<std::uint32_t>(id));
+  return largest;
+}
+
 /// Returns the pages that a cache needs for the request.
 std::int64_t check_pages(std::size_t request, std::span<const std::int32_t> pages,
                          std::int32_t kv_length, const CacheSpec& spec) {
@@ -48,11 +59,9 @@ std::int64_t check_pages(std::size_t request, std::span<const std::int32_t> page
   require(kv_length <= std::ssize(pages) * spec.page_size, "attention.plan: request ", request,
           " has ", kv_length, " keys, but its ", pages.size(), " pages hold only ",
           std::ssize(pages) * spec.page_size);
-  // Pages past the last key are padding and never read. As unsigned, a negative id is too large.
+  // Pages past the last key are padding and never read.
   const auto used = pages.first(ceil_div(std::int64_t{kv_length}, spec.page_size));
-  std::uint32_t largest = 0;
-  for (const std::int32_t page : used)
-    largest = std::max(largest, static_cast<std::uint32_t>(page));
+  const std::uint32_t largest = largest_of(used);
   const auto id = static_cast<std::int32_t>(largest);
   require(spec.num_pages == 0 || largest < spec.num_pages, "attention.plan: request ", request,
           " names page ", id, ", but the cache has ", spec.num_pages, " pages");
