@@ -17,12 +17,17 @@ using device::cuda::attribute;
 using device::cuda::check;
 using device::cuda::DeviceScope;
 
-/// Loads the kernel, and returns how many of its blocks the device runs at once.
-int resident_blocks(const Kernel& kernel, int device) {
-  const DeviceScope scope(device);
+/// Onto the current device.
+void load(const Kernel& kernel) {
   check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(kernel.shared_bytes)),
         "attention: loading the kernel");
+}
+
+/// Loads the kernel, and returns how many of its blocks the device runs at once.
+int resident_blocks(const Kernel& kernel, int device) {
+  const DeviceScope scope(device);
+  load(kernel);
   int blocks = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel.entry, kernel.threads,
                                                       kernel.shared_bytes),
@@ -58,6 +63,12 @@ PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Optio
 std::size_t work_list_bytes(const PlannerModel& model, const Limits& limits) {
   return model.max_pieces(limits.max_requests, limits.max_query_tokens) * sizeof(Piece) +
          limits.max_page_ids * sizeof(std::int32_t);
+}
+
+Scoring scoring_of(const Options& options) {
+  const bool plain = options.soft_cap == 0 && options.alibi_slopes.empty() &&
+                     options.custom_mask == CustomMask::none;
+  return plain ? Scoring::plain : Scoring::general;
 }
 
 /// Absent if there are no values.
@@ -97,7 +108,8 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const CacheSpec& spec, const Options& options)
       : driver_(device::open(spec.device)),
-        kernel_(choose_kernel(spec, options)),
+        kernel_(choose_kernel(spec, options.math, scoring_of(options))),
+        sink_kernel_(choose_kernel(spec, options.math, Scoring::general)),
         model_(make_model(kernel_, spec, options)),
         work_list_(driver_, work_list_bytes(model_, options.limits)),
         narrow_(make_partials(model_.narrow_queues, kernel_.narrow)),
@@ -105,6 +117,7 @@ class CudaBackend final : public Backend {
         soft_cap_(options.soft_cap),
         alibi_slopes_(upload(*driver_, options.alibi_slopes)) {
     const DeviceScope scope(spec.device.index);
+    load(sink_kernel_);
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel_.entry), "attention: loading the kernel");
     name_ = concat("cuda ", kernel_.family, " sm_", attributes.ptxVersion,
@@ -157,13 +170,13 @@ class CudaBackend final : public Backend {
                   .tokens = static_cast<int>(std::min<std::int64_t>(call.q.shape[0], INT32_MAX)),
                   .group = Divisor(model_.group),
                   .mask = model_.mask,
-                  .scores = {soft_cap_, alibi_slopes_.as<float>(), call.mask},
-                  .sinks = call.sinks ? Rows{call.sinks.data, 0, call.sinks.strides[0]} : Rows{},
+                  .scores = {soft_cap_, alibi_slopes_.as<float>(), call.mask,
+                             Rows{call.sinks.data, 0, call.sinks.strides[0]}},
                   .softmax_scale = call.softmax_scale,
                   .cache = Pages::of("attention.run", call.cache),
                   .narrow = narrow_.view(),
                   .wide = wide_.view()};
-    launch(params, stream);
+    launch(call.sinks ? sink_kernel_ : kernel_, params, stream);
   }
 
  private:
@@ -172,23 +185,24 @@ class CudaBackend final : public Backend {
     return {*driver_, count * model_.team_size, tile.rows, kernel_.head_dim};
   }
 
-  void launch(Params& params, Stream stream) const {
+  void launch(const Kernel& kernel, Params& params, Stream stream) const {
     cudaLaunchAttribute early_start{};
     early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early_start.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{.gridDim = dim3(model_.team_size, model_.teams),
-                                    .blockDim = dim3(kernel_.threads),
-                                    .dynamicSmemBytes = kernel_.shared_bytes,
+                                    .blockDim = dim3(kernel.threads),
+                                    .dynamicSmemBytes = kernel.shared_bytes,
                                     .stream = device::cuda::native(stream),
                                     .attrs = &early_start,
-                                    .numAttrs = kernel_.starts_early ? 1U : 0U};
+                                    .numAttrs = kernel.starts_early ? 1U : 0U};
     std::array<void*, 1> arguments = {&params};
     const DeviceScope scope(driver_->device().index);
-    check(cudaLaunchKernelExC(&config, kernel_.entry, arguments.data()), "attention.run");
+    check(cudaLaunchKernelExC(&config, kernel.entry, arguments.data()), "attention.run");
   }
 
   std::shared_ptr<const device::Driver> driver_;
   Kernel kernel_;
+  Kernel sink_kernel_;  ///< for a run that is given sinks
   PlannerModel model_;
   device::StagedBuffer work_list_;  ///< the pieces, then the page ids
   PartialStore narrow_;

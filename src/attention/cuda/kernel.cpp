@@ -45,25 +45,23 @@ Kernel choose_family(const CacheSpec& spec, [[maybe_unused]] Math math) {
 }
 
 template <DType Format>
-Kernel choose_scoring(const CacheSpec& spec, const Options& options) {
-  const bool plain = options.soft_cap == 0 && options.alibi_slopes.empty() &&
-                     options.custom_mask == CustomMask::none;
-  return plain ? choose_family<Format, Scoring::plain>(spec, options.math)
-               : choose_family<Format, Scoring::general>(spec, options.math);
+Kernel choose_scoring(const CacheSpec& spec, Math math, Scoring scoring) {
+  return scoring == Scoring::plain ? choose_family<Format, Scoring::plain>(spec, math)
+                                   : choose_family<Format, Scoring::general>(spec, math);
 }
 
 }  // namespace
 
-Kernel choose_kernel(const CacheSpec& spec, const Options& options) {
+Kernel choose_kernel(const CacheSpec& spec, Math math, Scoring scoring) {
   const int multiple = 16 / size_of(spec.dtype);
   require(spec.head_dim <= 256 && spec.head_dim % multiple == 0, "attention: head_dim is ",
           spec.head_dim, ", but on a GPU a ", spec.dtype, " cache needs a multiple of ", multiple,
           " up to 256");
   switch (spec.dtype) {
-    case DType::e4m3: return choose_scoring<DType::e4m3>(spec, options);
-    case DType::e5m2: return choose_scoring<DType::e5m2>(spec, options);
-    case DType::bf16: return choose_scoring<DType::bf16>(spec, options);
-    default: return choose_scoring<DType::f16>(spec, options);
+    case DType::e4m3: return choose_scoring<DType::e4m3>(spec, math, scoring);
+    case DType::e5m2: return choose_scoring<DType::e5m2>(spec, math, scoring);
+    case DType::bf16: return choose_scoring<DType::bf16>(spec, math, scoring);
+    default: return choose_scoring<DType::f16>(spec, math, scoring);
   }
 }
 

@@ -22,8 +22,9 @@ struct Kernel {
   TileCost wide = {};
 };
 
-/// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another.
-Kernel choose_kernel(const CacheSpec& spec, const Options& options);
+/// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another. The
+/// choices for one cache have the same tiles and grid, so they can run each other's plans.
+Kernel choose_kernel(const CacheSpec& spec, Math math, Scoring scoring);
 
 /// How fast a queue is walked on an H100 with every multiprocessor full. Other GPUs rely on the
 /// ratios alone.

@@ -94,7 +94,7 @@ struct ResultTile {
 
 /// Delivers a warpgroup's rows, four channels at a time. They are part `part` of the `Parts` in a
 /// tile, each of `Rows` rows.
-template <int HeadDim, int Rows, int Parts = 1>
+template <int HeadDim, int Rows, Scoring Kind, int Parts = 1>
 class Delivery {
  public:
   static_assert(Parts <= max_tile_parts);
@@ -180,8 +180,8 @@ class Delivery {
     const Params& params = task_.params;
     const Task::Place place = task_.place(row);
     if (!place.exists) return;
-    if (const auto* sinks = static_cast<const float*>(params.sinks.data)) {
-      state.add_sink(sinks[params.sinks.offset(0, place.head)] * log2_e);
+    if (const auto& sinks = params.scores.sinks; Kind == Scoring::general && sinks.data) {
+      state.add_sink(static_cast<const float*>(sinks.data)[sinks.offset(0, place.head)] * log2_e);
     }
     auto* out = static_cast<std::uint16_t*>(params.out.data) +
                 params.out.offset(place.token, place.head) + channel;

@@ -49,7 +49,7 @@ struct NarrowTile {
       Warp<2>(task, shared).attend();
     }
     sync_group();  // every warp's results are written
-    const Delivery<head_dim, rows> delivery(task, task.params.narrow);
+    const Delivery<head_dim, rows, Kind> delivery(task, task.params.narrow);
     delivery.template put_all<1>([&](int row, int channel) {
       State<1> states[warps];
 #pragma unroll

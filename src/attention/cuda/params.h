@@ -86,6 +86,7 @@ struct ScoreOptions {
   float soft_cap = 0;
   const float* alibi_slopes = nullptr;  ///< [heads], or null
   MaskTable table = {};
+  Rows sinks = {};  ///< the same for every token; its data may be null
 };
 
 /// The one argument of an attention kernel.
@@ -100,7 +101,6 @@ struct Params {
   Divisor group = Divisor();
   Mask mask = {};
   ScoreOptions scores = {};
-  Rows sinks = {};  ///< the same for every token; its data may be null
   float softmax_scale = 0;
   Pages cache = {};
   Partials narrow = {};

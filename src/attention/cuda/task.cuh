@@ -47,7 +47,9 @@ struct Task {
     if constexpr (Kind == Scoring::general) {
       const ScoreOptions& options = params.scores;
       if (options.soft_cap > 0 || options.alibi_slopes != nullptr) return {};
-      keys.end = min(keys.end, options.table.first_key(piece.first_position));
+      if (options.table.data != nullptr) {
+        keys.end = min(keys.end, options.table.first_key(piece.first_position));
+      }
     }
     return keys;
   }

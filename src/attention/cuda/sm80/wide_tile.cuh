@@ -43,7 +43,7 @@ class WideTile {
   __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
     WideTile(task, shared).attend();
     sync_group();  // every warp's results are written
-    const Delivery<head_dim, rows> delivery(task, task.params.wide);
+    const Delivery<head_dim, rows, Kind> delivery(task, task.params.wide);
     delivery.template put_all<head_dim / 32>([&](int row, int channel) {
       return shared.results.template at<head_dim / 32>(row, channel);
     });

@@ -48,7 +48,8 @@ class Consumer {
   }
 
   __device__ __forceinline__ void deliver(const Task& task, Rows& softmax) const {
-    const Delivery<head_dim, consumer_rows, consumers> delivery(task, task.params.wide, index_);
+    const Delivery<head_dim, consumer_rows, Tile::scoring, consumers> delivery(
+        task, task.params.wide, index_);
     const float scale = task.params.cache.v_scale.at(task.kv_head);
     const int lane = lane_index() % 4;
     constexpr bool arranged = Tile::Values::change != Change::none;
