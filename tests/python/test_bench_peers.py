@@ -5,7 +5,7 @@ import torch
 
 from octavo._cli import main
 from octavo.attention import Attention, KvCache
-from octavo.bench._attention import chart
+from octavo.bench._attention import chart, peers
 from octavo.bench._attention.problem import Problem
 from octavo.bench._attention.workloads import Requests, Workload
 
@@ -38,24 +38,38 @@ def test_peers_compute_the_same_attention(math, limit, tmp_path, capsys):
     assert main(["bench", "attention", "--math", math, *map(str, files)]) == 0
 
     report = json.loads(out.read_text())
-    peers = report["results"][0]["peers"]
-    assert peers.keys() == report["peers"].keys() >= {"cuDNN"}
-    assert all(0 < peer.get("error", 1) < limit for peer in peers.values()), peers
-    assert "FlashInfer" in peers or "FlashInfer is not timed" in capsys.readouterr().err
+    timed = report["results"][0]["peers"]
+    assert timed.keys() == report["peers"].keys() >= {"cuDNN"}
+    assert all(0 < peer.get("error", 1) < limit for peer in timed.values()), timed
+    assert "FlashInfer" in timed or "FlashInfer is not timed" in capsys.readouterr().err
     assert plot.stat().st_size > 0
+
+
+def test_a_peers_fastest_right_way_counts_and_the_failures_are_named(monkeypatch):
+    monkeypatch.setattr(peers, "_time", lambda calls, ran, _: peers.Measurement(calls, *ran, 4))
+    ways = {
+        "slow": lambda: (3, 0.002),
+        "refused": lambda: int("x"),
+        "wrong": lambda: (1, float("nan")),
+        "quick": lambda: (2, 0.04),
+    }
+    best, failures = peers.measure(peers.Peer("peer", "1", lambda _: ways), None)
+    assert best.calls == "quick"
+    assert list(failures) == ["refused", "wrong"]
+    assert failures["refused"].startswith("ValueError")
 
 
 def test_the_chart_shows_ratios_and_leaves_out_failures(tmp_path):
     def result(name, flashinfer):
-        peers = {"FlashInfer": flashinfer, "cuDNN": {"time_us": 7}}
-        return {"name": name, "time_us": 8, "peers": peers}
+        timed = {"FlashInfer": flashinfer, "cuDNN": {"time_us": 7}}
+        return {"name": name, "time_us": 8, "peers": timed}
 
     report = {
         "device": "GPU",
         "kv_cache_dtype": "fp8_e4m3",
         "math": "exact",
         "peers": {"FlashInfer": "1.2", "cuDNN": "3.4"},
-        "results": [result("first", {"time_us": 10}), result("second", {"failure": "no"})],
+        "results": [result("first", {"time_us": 10}), result("second", {"failures": {}})],
     }
     chart.draw(report, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text()

@@ -118,12 +118,11 @@ def _find_peers(report: dict[str, Any]) -> dict[str, _PeerTimer]:
 
     def timer(peer: peers.Peer, workload: Workload) -> dict[str, Any]:
         cache = report["kv_cache_dtype"], report["head_dim"], report["page_size"]
-        try:
-            measured = peers.measure(peer, problem.Problem(workload, *cache, device="cuda"))
-        except Exception as error:  # a peer refuses a shape with whatever exception it likes
-            return {"failure": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+        measured, failures = peers.measure(peer, problem.Problem(workload, *cache, device="cuda"))
+        if measured is None:
+            return {"failures": failures}
         figures = _figures(workload, report, measured, peer.cache_element_bytes)
-        return {"calls": measured.calls, **figures}
+        return {"calls": measured.calls, **figures, "failures": failures}
 
     found, reasons = peers.find_peers(fast=report["math"] == "fast")
     for reason in reasons:
@@ -191,9 +190,11 @@ def _format(result: dict[str, Any]) -> str:
 
 
 def _format_peer(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
-    if "failure" in theirs:
-        return f"  failed: {theirs['failure']}"
-    return f"{_format(theirs)}  {theirs['time_us'] / ours['time_us']:.2f}x, {theirs['calls']}"
+    lines = [f"    {calls} failed: {why}" for calls, why in theirs["failures"].items()]
+    if "calls" not in theirs:
+        return "\n".join(["", *lines])
+    ratio = theirs["time_us"] / ours["time_us"]
+    return "\n".join([f"{_format(theirs)}  {ratio:.2f}x, {theirs['calls']}", *lines])
 
 
 def _save(report: dict[str, Any], path: Path | None) -> None:

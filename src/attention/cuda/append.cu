@@ -1,5 +1,6 @@
 #include "attention/backend.h"
 #include "attention/cuda/cache_write.cuh"
+#include "device/cuda/early_start.cuh"
 #include "device/cuda/runtime.h"
 
 namespace octavo::attention::cuda {
@@ -18,6 +19,7 @@ constexpr int threads = 128;
 
 /// A block for each token, a thread for each eight channels.
 __global__ void __launch_bounds__(threads) append_kernel(const AppendParams p) {
+  device::cuda::release_next_kernel();  // which is usually attention
   const int token = static_cast<int>(blockIdx.x);
   const std::int64_t slot = p.slots[token * p.slot_stride];
   const int width = p.cache.kv_heads * p.cache.head_dim;

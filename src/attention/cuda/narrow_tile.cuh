@@ -32,7 +32,7 @@ struct NarrowTile {
     alignas(128) std::byte values[warp_keys * row_bytes];
   };
   static constexpr int stages = (64 << 10) / (warps * sizeof(Stage));
-  static_assert(stages >= 1);
+  static_assert(stages >= 1 && (stages & (stages - 1)) == 0, "a power of two, as depths are");
 
   struct Shared {
     QueryTile<format, head_dim, rows> queries;
@@ -133,6 +133,7 @@ struct NarrowTile {
       commit_copies();
     }
 
+    /// A wait takes only a constant, so this waits for each depth down to the task's.
     template <int Depth = stages>
     __device__ __forceinline__ void await_oldest() const {
       if (depth_ <= Depth) wait_for_copies<2 * Depth - 1>();

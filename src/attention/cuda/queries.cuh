@@ -6,9 +6,6 @@
 
 namespace octavo::attention::cuda {
 
-/// A row's largest magnitude, or the sum of its magnitudes.
-enum class Norm : std::uint8_t { largest, sum };
-
 /// A task's queries in a warpgroup's registers, each row spread over a few lanes. Rows and channels
 /// that do not exist are zeros.
 template <int HeadDim, int Rows>
@@ -24,10 +21,10 @@ class QueryRows {
   }
 
   /// Calls `store(row, unit, words)` with each eight channels in `Math`. For FP16, a power of two
-  /// first brings a row's `By` into [2^Top, 2^(Top + 1)).
+  /// first brings a row's largest element into [2^Top, 2^(Top + 1)), where BF16 converts exactly.
   /// `scales[row]` will take the row's products, with keys `key_scale` times too small, to scores
   /// in base 2.
-  template <DType Math, Norm By, int Top, class Store>
+  template <DType Math, int Top, class Store>
   __device__ __forceinline__ void convert(const Task& task, float key_scale, float (&scales)[Rows],
                                           Store store) {
     const Params& params = task.params;
@@ -39,8 +36,8 @@ class QueryRows {
 #pragma unroll
       for (int r = 0; r < thread_rows; ++r) {
         // The biased exponent of the power of two that the row is divided by.
-        const float norm = By == Norm::largest ? largest(r, dtype) : sum(r, dtype);
-        const int exponent = Math == DType::f16 ? max((__float_as_int(norm) >> 23) - Top, 1) : 127;
+        const int exponent =
+            Math == DType::f16 ? max((__float_as_int(largest(r, dtype)) >> 23) - Top, 1) : 127;
 #pragma unroll
         for (int u = 0; u < thread_units; ++u) {
           Octet octet = Octet::unpack(dtype, units_[r][u]);
@@ -112,19 +109,6 @@ class QueryRows {
     return fmaxf(both.x, both.y);
   }
 
-  /// The sum of a row's magnitudes.
-  __device__ __forceinline__ float sum(int r, DType dtype) const {
-    float total = 0;
-#pragma unroll
-    for (const uint4& unit : units_[r]) {
-#pragma unroll
-      for (const float value : Octet::unpack(dtype, unit).values) total += fabsf(value);
-    }
-#pragma unroll
-    for (int bit = 1; bit < lanes; bit *= 2) total += __shfl_xor_sync(all_lanes, total, bit);
-    return total;
-  }
-
   uint4 units_[thread_rows][thread_units];
 };
 
@@ -138,7 +122,7 @@ struct QueryTile {
   float scales[Rows];
 
   __device__ __forceinline__ void fill(const Task& task, QueryRows<HeadDim, Rows> queries) {
-    queries.template convert<math_type(Format), Norm::largest, 14>(
+    queries.template convert<math_type(Format), 14>(
         task, widening_scale(Format), scales,
         [&](int row, int unit, uint4 words) { store(row, unit, words); });
   }

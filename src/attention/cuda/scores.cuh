@@ -18,25 +18,6 @@ __device__ __forceinline__ std::uint32_t seen_by(const Task& task, int row, int 
          ~columns_before<Run>(visible.begin - first_key);
 }
 
-template <int Keys>
-__device__ __forceinline__ void hide(float (&products)[Keys], std::uint32_t seen) {
-  static_assert(Keys <= 32);
-#pragma unroll
-  for (int k = 0; k < Keys; ++k) {
-    if ((seen & 1U << k) == 0) products[k] = -INFINITY;
-  }
-}
-
-template <int Pairs>
-__device__ __forceinline__ void hide(__half2 (&products)[Pairs], std::uint32_t seen) {
-  static_assert(Pairs <= 16);
-#pragma unroll
-  for (int p = 0; p < Pairs; ++p) {
-    if ((seen & 1U << 2 * p) == 0) products[p].x = __float2half(-INFINITY);
-    if ((seen & 2U << 2 * p) == 0) products[p].y = __float2half(-INFINITY);
-  }
-}
-
 /// Caps and biases a row's products, which `scale` takes to scores in base 2. Returns those of the
 /// keys in `seen` that the custom mask shows too.
 template <int Run, int Keys>
@@ -48,7 +29,7 @@ __device__ __forceinline__ std::uint32_t apply_options(float (&products)[Keys], 
   const auto offset_of = [](int k) { return k / Run * 8 + k % Run; };
   const float per_nat = __fdividef(log2_e, scale);
   if (options.soft_cap > 0) {
-    const float cap = options.soft_cap * per_nat;
+    const float cap = fminf(fmaxf(options.soft_cap * per_nat, 0x1p-100F), 0x1p100F);
     const float inverse = __fdividef(1, cap);
 #pragma unroll
     for (float& product : products) product = cap * tanhf(product * inverse);
@@ -72,16 +53,21 @@ __device__ __forceinline__ std::uint32_t apply_options(float (&products)[Keys], 
 
 /// For a step outside the task's `plain_keys`. `row_of(r)` is the piece's row behind the thread's
 /// r-th.
-template <Scoring Kind, int Run, int Rows, class Row, class RowOf>
-__device__ __forceinline__ void shape_scores(Row (&products)[Rows], const float (&scales)[Rows],
-                                             const Task& task, RowOf row_of, int first_key) {
+template <Scoring Kind, int Run, int Rows, int Keys, class RowOf>
+__device__ __forceinline__ void shape_scores(float (&products)[Rows][Keys],
+                                             const float (&scales)[Rows], const Task& task,
+                                             RowOf row_of, int first_key) {
+  static_assert(Keys <= 32);
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
     std::uint32_t seen = seen_by<Run>(task, row_of(r), first_key);
     if constexpr (Kind == Scoring::general) {
       seen = apply_options<Run>(products[r], scales[r], seen, task, row_of(r), first_key);
     }
-    hide(products[r], seen);
+#pragma unroll
+    for (int k = 0; k < Keys; ++k) {
+      if ((seen & 1U << k) == 0) products[r][k] = -INFINITY;
+    }
   }
 }
 

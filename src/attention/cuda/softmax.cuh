@@ -92,17 +92,33 @@ struct Softmax {
     float of[Rows];
   };
 
-  /// Adds sums whose weights had bases of their own. After them comes this thread's share of those
-  /// weights' total.
-  template <int Count>
-  __device__ __forceinline__ void add_apart(const float (&part)[Rows][Count], const Bases& own) {
+  /// Turns products into weights for FP8, whose range is too short for one base. These keys get
+  /// bases of their own, which are returned, and count for nothing until `add_apart`.
+  template <int Keys>
+  __device__ __forceinline__ Bases weigh_apart(float (&products)[Rows][Keys]) {
+    static_assert(RowLanes == 0b11);
+    Bases own;
     bool too_high = false;
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) too_high |= own.of[r] - bases[r] > highest_peak;
+    for (int r = 0; r < Rows; ++r) {
+      // Three shuffles side by side take less time than two in a row.
+      const float base = fmaxf(peak_of(products, r) - fresh_peak, lowest_base);
+      const auto other = [&](int bits) { return __shfl_xor_sync(all_lanes, base, bits); };
+      own.of[r] = fmaxf(fmaxf(base, other(1)), fmaxf(other(2), other(3)));
+      too_high |= own.of[r] - bases[r] > highest_peak;
+    }
     if (__any_sync(all_lanes, too_high)) {
 #pragma unroll
       for (int r = 0; r < Rows; ++r) raise_base(r, own.of[r]);
     }
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) exponentiate(products[r], r, own.of[r], products[r]);
+    return own;
+  }
+
+  /// Adds the sums under such weights. `part[r][Channels]` is this thread's share of their total.
+  template <int Count>
+  __device__ __forceinline__ void add_apart(const float (&part)[Rows][Count], const Bases& own) {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       const float factor = fast_exp2(own.of[r] - bases[r]);

@@ -4,6 +4,7 @@
 
 #include "attention/cuda/cache_write.cuh"
 #include "core/codec.h"
+#include "device/cuda/early_start.cuh"
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/row_io.cuh"
 
@@ -118,6 +119,7 @@ __device__ __forceinline__ void append(const RopeParams& p, Half target, std::in
 /// A block for each token (x) and run of heads (y), a thread for each `Partners`.
 __global__ void __launch_bounds__(threads)
     rope_and_append_kernel(const __grid_constant__ RopeParams p) {
+  device::cuda::release_next_kernel();  // which is attention
   const int head_dim = p.cache.head_dim;
   const int half = head_dim / 2;
   const int first_value_head = p.query_heads + p.cache.kv_heads;

@@ -25,15 +25,14 @@ TEST_P(Sanitize, EveryVariantWithScoreOptions) {
   for (const int head_dim : {64, 128, 256}) {
     for (const DType cache : cache_formats) {
       SCOPED_TRACE(concat(cache, ", head size ", head_dim));
-      expect_reference({.requests = {{1, 17}, {6, 150}, {70, 200}},
-                        .heads = 2,
-                        .kv_heads = 1,
-                        .head_dim = head_dim,
-                        .cache = cache,
-                        .soft_cap = 5,
-                        .alibi = true,
-                        .sinks = {1, -2},
-                        .custom_mask = CustomMask::full});
+      expect_reference_on_every_route({.heads = 2,
+                                       .kv_heads = 1,
+                                       .head_dim = head_dim,
+                                       .cache = cache,
+                                       .soft_cap = 5,
+                                       .alibi = true,
+                                       .sinks = {1, -2},
+                                       .custom_mask = CustomMask::full});
     }
   }
 }
@@ -46,6 +45,11 @@ TEST_P(Sanitize, FastMath) {
     c.requests = {{1, 17}, {70, 200}, {129, 129}};
     expect_counts(c);
   }
+}
+
+// With this many keys, a GPU's warps use only the start of their rings.
+TEST_P(Sanitize, LongDecode) {
+  expect_reference({.requests = {{1, 100000}}, .heads = 2, .kv_heads = 1, .head_dim = 128});
 }
 
 TEST_P(Sanitize, Fp8Queries) {

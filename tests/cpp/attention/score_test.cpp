@@ -13,7 +13,7 @@ OCTAVO_CONFORMANCE_SUITE(Scores);
 constexpr std::array custom_masks = {CustomMask::tree, CustomMask::full};
 
 TEST_P(Scores, SoftCap) {
-  for (const float cap : {0.5F, 5.0F, 50.0F}) {
+  for (const float cap : {0.5F, 5.0F, 50.0F, 3e38F}) {
     SCOPED_TRACE(concat("cap ", cap));
     expect_reference_on_every_route({.soft_cap = cap, .k_scale = 3, .per_head_scales = true});
   }

@@ -1,7 +1,7 @@
 """cuDNN's attention, through PyTorch.
 
-It takes neither pages nor FP8, so it gets dense BF16 copies of the keys and values, and calls of
-its own for each group of equal requests. Its causal mask suits only a whole prompt, so a chunk is
+PyTorch's call takes neither pages nor FP8, so it gets dense BF16 copies of the keys and values,
+once for each group of equal requests. Its causal mask suits only a whole prompt, so a chunk is
 two calls: over the earlier keys, and over its own. Their merge is not timed.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from octavo.bench._attention.problem import Attempt, Group, Problem
+from octavo.bench._attention.problem import Attempt, Group, Problem, Way
 
 
 def version() -> str:
@@ -17,9 +17,12 @@ def version() -> str:
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 
-def attempts(problem: Problem) -> list[Attempt]:
+def ways(problem: Problem) -> dict[str, Way]:
     """With query heads packed into rows, so that each key is read once, and without."""
-    return [_attempt(problem, packed) for packed in (True, False)]
+    return {
+        "packed rows": lambda: _attempt(problem, True),
+        "plain": lambda: _attempt(problem, False),
+    }
 
 
 def _attempt(problem: Problem, packed: bool) -> Attempt:
@@ -34,7 +37,7 @@ def _attempt(problem: Problem, packed: bool) -> Attempt:
         return torch.cat([_merge(group) for group in groups])
 
     cache = [half for call in calls for half in call.cache]
-    return Attempt("packed rows" if packed else "plain", cache, run, output)
+    return Attempt(cache, run, output)
 
 
 class _Call:

@@ -1,5 +1,6 @@
 """FlashInfer's attention, called as engines call it. Its kernels compile at first use."""
 
+import functools
 import importlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,34 +8,44 @@ from typing import Any
 
 import torch
 
-from octavo.bench._attention.problem import Attempt, Group, Problem
+from octavo.bench._attention.problem import Attempt, Group, Problem, Way
 
 _Call = Callable[[Sequence[torch.Tensor]], Any]
+_Planner = Callable[[Sequence[Group]], _Call]
 _WORKSPACE_BYTES = 512 << 20
 
 
-def attempts(problem: Problem, fp8_math: bool) -> list[Attempt]:
+def ways(problem: Problem, fp8_math: bool) -> dict[str, Way]:
     """One call for the batch, or its decodes in a call of their own.
 
-    With `fp8_math`, those ways are tried too. Their rounding of Q to FP8 is not timed.
+    `fp8_math` adds the ways that round Q to FP8. That rounding is not timed.
     """
     calls = _Calls(problem)
-    decodes, chunks = _split(problem)
-    ways = [{"BatchAttention": calls.batch_attention(problem.groups)}]
-    maths = [("decode", calls.decode, "prefill", problem.q.dtype)]
-    if fp8_math:
-        maths.append(("XQA", calls.xqa, "FP8 prefill", problem.cache[0].dtype))
-    for decode_name, decode, prefill_name, query_dtype in maths:
-        ways.append({prefill_name: calls.prefill(problem.groups, query_dtype)})
-        if decodes:
-            rest = {prefill_name: calls.prefill(chunks, query_dtype)} if chunks else {}
-            ways.append({decode_name: decode(decodes), **rest})
-    return [calls.attempt(way) for way in ways]
-
-
-def _split(problem: Problem) -> tuple[list[Group], list[Group]]:
     decodes = [group for group in problem.groups if group.requests.query_tokens == 1]
-    return decodes, problem.groups[len(decodes) :]
+    chunks = problem.groups[len(decodes) :]
+
+    def apart(decode: _Planner, prefill: _Planner) -> Way:
+        return lambda: calls.attempt(decode(decodes), *([prefill(chunks)] if chunks else []))
+
+    def together(planner: _Planner) -> Way:
+        return lambda: calls.attempt(planner(problem.groups))
+
+    found = {"BatchAttention": together(calls.batch_attention), "prefill": together(calls.prefill)}
+    scalar_decode = functools.partial(calls.decode, tensor_cores=False)
+    decoders: dict[str, _Planner] = {
+        "decode": calls.decode,
+        "decode without tensor cores": scalar_decode,
+    }
+    name, prefill = "prefill", functools.partial(calls.prefill, fp8=fp8_math)
+    if fp8_math:
+        name = "FP8 prefill"
+        found[name] = together(prefill)
+    if fp8_math or problem.cache[0].element_size() == 2:
+        decoders["XQA"] = calls.xqa
+    if decodes:
+        for first, decode in decoders.items():
+            found[f"{first} + {name}" if chunks else first] = apart(decode, prefill)
+    return found
 
 
 class _Calls:
@@ -47,9 +58,9 @@ class _Calls:
         _, self._page_size, kv_heads, head_dim = problem.cache[0].shape
         self._shape = (problem.q.shape[1], kv_heads, head_dim, self._page_size)
 
-    def attempt(self, calls: dict[str, _Call]) -> Attempt:
+    def attempt(self, *calls: _Call) -> Attempt:
         def run(cache: Sequence[torch.Tensor]) -> None:
-            for call in calls.values():
+            for call in calls:
                 call(cache)
 
         def output() -> torch.Tensor:
@@ -57,7 +68,7 @@ class _Calls:
             self._out.fill_(torch.nan)  # the next attempt must write it all again
             return out
 
-        return Attempt(" + ".join(calls), self._problem.cache, run, output)
+        return Attempt(self._problem.cache, run, output)
 
     def batch_attention(self, groups: Sequence[Group]) -> _Call:
         q, out = self._rows(groups)
@@ -75,25 +86,25 @@ class _Calls:
         )
         return lambda cache: wrapper.run(q, tuple(cache), out=out)
 
-    def prefill(self, groups: Sequence[Group], query_dtype: torch.dtype) -> _Call:
+    def prefill(self, groups: Sequence[Group], fp8: bool = False) -> _Call:
         q, out = self._rows(groups)
-        q = q.to(query_dtype)
+        q = q.to(self._problem.cache[0].dtype) if fp8 else q
         wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace(), "NHD")
         wrapper.plan(
             _query_offsets(groups),
             *self._page_table(groups),
             *self._shape,
             causal=True,
-            q_data_type=query_dtype,
+            q_data_type=q.dtype,
             kv_data_type=self._problem.cache[0].dtype,
             o_data_type=out.dtype,
         )
         return lambda cache: wrapper.run(q, tuple(cache), out=out)
 
-    def decode(self, groups: Sequence[Group]) -> _Call:
+    def decode(self, groups: Sequence[Group], tensor_cores: bool = True) -> _Call:
         q, out = self._rows(groups)
         wrapper = self._library.BatchDecodeWithPagedKVCacheWrapper(
-            self._workspace(), "NHD", use_tensor_cores=True
+            self._workspace(), "NHD", use_tensor_cores=tensor_cores
         )
         wrapper.plan(
             *self._page_table(groups),

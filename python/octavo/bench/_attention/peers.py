@@ -9,19 +9,21 @@ from dataclasses import dataclass
 import torch
 
 from octavo.bench._attention import cudnn, flashinfer
-from octavo.bench._attention.problem import Attempt, Problem
+from octavo.bench._attention.problem import Attempt, Problem, Way
 
 _WANTED_CACHE_BYTES = 2**30
 _WARM_UP_REPLAYS = 3
 _REPLAYS = 20
+_WRONG = 0.1
+"""An error well past that of FP8 math."""
 
 
 @dataclass(frozen=True)
 class Peer:
     name: str
     version: str
-    attempts: Callable[[Problem], list[Attempt]]
-    """The ways in which its users would run a problem. The fastest counts."""
+    ways: Callable[[Problem], dict[str, Way]]
+    """How its users would run a problem, by name."""
     cache_element_bytes: int | None = None
     """If it reads a copy of the cache in another format."""
 
@@ -39,20 +41,32 @@ def find_peers(fast: bool) -> tuple[list[Peer], list[str]]:
     """The peers of `exact` or of `fast` math, and a reason for each that is missing."""
     if not torch.cuda.is_available():
         return [], ["no peer is timed: this PyTorch cannot use the GPU"]
-    peers = [Peer("cuDNN", cudnn.version(), cudnn.attempts, cache_element_bytes=2)]
+    peers = [Peer("cuDNN", cudnn.version(), cudnn.ways, cache_element_bytes=2)]
     try:
         version = importlib.import_module("flashinfer").__version__
     except (ImportError, OSError, RuntimeError) as error:
         return peers, [f"FlashInfer is not timed: {error}"]
-    attempts = functools.partial(flashinfer.attempts, fp8_math=fast)
-    return [Peer("FlashInfer", version, attempts), *peers], []
+    ways = functools.partial(flashinfer.ways, fp8_math=fast)
+    return [Peer("FlashInfer", version, ways), *peers], []
 
 
-def measure(peer: Peer, problem: Problem) -> Measurement:
-    return min((_time(a, problem) for a in peer.attempts(problem)), key=lambda m: m.run_seconds)
+def measure(peer: Peer, problem: Problem) -> tuple[Measurement | None, dict[str, str]]:
+    """The fastest way that gives the right result, if any does, and why others did not."""
+    measured, failures = [], {}
+    for calls, way in peer.ways(problem).items():
+        try:
+            measurement = _time(calls, way(), problem)
+        except Exception as error:  # a peer refuses a shape with whatever exception it likes
+            failures[calls] = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            continue
+        if measurement.error < _WRONG:
+            measured.append(measurement)
+        else:
+            failures[calls] = f"its error is {measurement.error:.0%}"
+    return min(measured, key=lambda m: m.run_seconds, default=None), failures
 
 
-def _time(attempt: Attempt, problem: Problem) -> Measurement:
+def _time(calls: str, attempt: Attempt, problem: Problem) -> Measurement:
     cache_bytes = sum(tensor.nbytes for tensor in attempt.cache)
     count = min(max(-(-_WANTED_CACHE_BYTES // cache_bytes), 4), 32)
     caches = [[tensor.clone() for tensor in attempt.cache] for _ in range(count)]
@@ -72,4 +86,4 @@ def _time(attempt: Attempt, problem: Problem) -> Measurement:
     torch.cuda.synchronize()
     milliseconds = statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
     error = problem.error_of(attempt.output())
-    return Measurement(attempt.calls, milliseconds / 1e3 / count, error, count)
+    return Measurement(calls, milliseconds / 1e3 / count, error, count)

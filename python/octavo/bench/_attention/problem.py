@@ -14,13 +14,16 @@ _SAMPLED_TOKENS = 8
 
 @dataclass(frozen=True)
 class Attempt:
-    """One way to run a problem. Only `run` is timed, each time on another copy of `cache`."""
+    """Planned calls for a problem. Only `run` is timed, each time on another copy of `cache`."""
 
-    calls: str
     cache: Sequence[torch.Tensor]
     run: Callable[[Sequence[torch.Tensor]], None]
     output: Callable[[], torch.Tensor]
     """Of the latest run: [tokens, heads, head_dim]."""
+
+
+Way = Callable[[], Attempt]
+"""Plans one way to run a problem, or raises whatever its library does to refuse it."""
 
 
 @dataclass(frozen=True)

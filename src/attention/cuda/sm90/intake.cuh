@@ -16,8 +16,7 @@ __device__ __forceinline__ int row_of(int r) {
 template <class Tile>
 class Intake {
  public:
-  using Scores = std::conditional_t<Tile::fp8_sums, __half2[2][Tile::key_step / 8],
-                                    float[2][Tile::key_step / 4]>;
+  using Scores = float[2][Tile::key_step / 4];
 
   __device__ __forceinline__ Intake(typename Tile::Shared& shared, int consumer)
       : shared_(shared), consumer_(consumer) {

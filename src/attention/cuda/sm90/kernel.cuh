@@ -7,6 +7,7 @@
 #include "attention/cuda/narrow_tile.cuh"
 #include "attention/cuda/sm90/consumer.cuh"
 #include "attention/cuda/sm90/producer.cuh"
+#include "device/cuda/early_start.cuh"
 
 namespace octavo::attention::cuda::sm90 {
 
@@ -28,12 +29,12 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
 
   // The plan was copied before the previous kernel began, so it can be read while that one ends.
   // So can the cache, into L2: what that kernel still writes arrives there too.
-  release_next_kernel();
+  device::cuda::release_next_kernel();
   const PendingPiece narrow = open_queue(params, group);
   const PendingPiece wide = open_queue(params, groups);
   const Piece first = narrow.get().rows > 0 || group > 0 ? narrow.get() : wide.get();
   if (first.rows > 0) prefetch_first_keys<Narrow::row_bytes>(Task::of(params, first));
-  await_previous_kernel();
+  device::cuda::await_previous_kernel();
 
   for_each_task(params, narrow,
                 [&](const Task& task) { Narrow::compute(task, shared.narrow[group]); });
@@ -66,7 +67,7 @@ Kernel describe() {
   using Narrow = NarrowTile<Format, HeadDim, Kind>;
   using Wide = WideTile<Format, HeadDim, Mode, Kind>;
   static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
-  constexpr float wide_rate = Wide::fp8_sums ? 6900 : Wide::fast ? 5800 : 5000;
+  constexpr float wide_rate = Wide::fp8_sums ? 6400 : Wide::fast ? 5800 : 5000;
   return {.family = "wgmma",
           .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
           .threads = groups * group_threads,

@@ -35,8 +35,7 @@ struct Cursor {
   }
 };
 
-/// Queries rounded to e4m3, for products over keys that then need no widening. A row's
-/// magnitudes sum to under 2^6, so its product with any key is under 2^15 and fits FP16.
+/// Queries rounded to e4m3, for products over keys that then need no widening.
 template <int HeadDim>
 struct Fp8QueryTile {
   using Layout = TileLayout<consumer_rows, HeadDim>;
@@ -49,11 +48,10 @@ struct Fp8QueryTile {
     const auto round = [](std::uint32_t low, std::uint32_t high) {
       return __nv_fp8x4_e4m3(bits_as<__half2>(low), bits_as<__half2>(high)).__x;
     };
-    queries.template convert<DType::f16, Norm::sum, 5>(
-        task, 1, scales, [&](int row, int unit, uint4 words) {
-          *reinterpret_cast<uint2*>(rows + Layout::offset(row, unit / 2) + unit % 2 * 8) = {
-              round(words.x, words.y), round(words.z, words.w)};
-        });
+    queries.template convert<DType::f16, 7>(task, 1, scales, [&](int row, int unit, uint4 words) {
+      *reinterpret_cast<uint2*>(rows + Layout::offset(row, unit / 2) + unit % 2 * 8) = {
+          round(words.x, words.y), round(words.z, words.w)};
+    });
   }
 };
 

@@ -52,6 +52,18 @@ __device__ __forceinline__ void store_four_matrices(SharedAddress row, const Fra
                : "memory");
 }
 
+/// Rounds four numbers to e4m3, the first into the lowest byte.
+__device__ __forceinline__ std::uint32_t pack_e4m3(const float* four) {
+  std::uint32_t word;
+  asm("{ .reg .b16 low, high;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  return word;
+}
+
 /// Waits at a hardware barrier until another warpgroup has come to it.
 __device__ __forceinline__ void sync_two_groups(int barrier) {
   asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory");
@@ -70,16 +82,6 @@ __device__ __forceinline__ void shrink_registers() {
 template <int Count>
 __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
-}
-
-/// Lets the next kernel in the stream start its own set-up.
-__device__ __forceinline__ void release_next_kernel() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-}
-
-/// Waits until the previous kernel in the stream has ended and its writes are visible.
-__device__ __forceinline__ void await_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 }  // namespace octavo::attention::cuda::sm90

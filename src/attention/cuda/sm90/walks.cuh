@@ -2,7 +2,6 @@
 
 // A consumer's two ways through a task's keys, of which there is at least one.
 
-#include "attention/cuda/sm90/fp8_weights.cuh"
 #include "attention/cuda/sm90/intake.cuh"
 
 namespace octavo::attention::cuda::sm90 {
@@ -81,8 +80,8 @@ class DirectWalk {
 };
 
 /// With FP8 weights. The tensor cores keep few bits of their sums, so each step is summed apart,
-/// and added in FP32 while the next step's scores are made. Those are FP16, which leaves the
-/// registers to make a step's weights while the previous step is summed.
+/// and added in FP32 while the next step's scores are made. Taking turns at the scores keeps the
+/// consumers' exponentials from meeting.
 template <class Tile>
 class Fp8Walk {
  public:
@@ -93,39 +92,31 @@ class Fp8Walk {
     const KeyRange keys = task.piece.keys;
     const KeyRange plain = task.plain_keys<Tile::scoring>(0, consumer_rows);
     Scores scores;
-    Part part = {};
-    Bases earlier = {-INFINITY, -INFINITY};  // those of `part`
+    Part part;
+    typename ConsumerRows<Tile>::Bases bases;
 
     intake_.await_keys();
     intake_.await_turn();
     intake_.start_scores(scores);
-    intake_.template finish_scores<0>(scores, softmax_.scales, task, keys.begin, plain);
-    intake_.pass_turn();
-    Bases bases = weigh_apart(scores, softmax_);
-    Weights weights = pack(scores);
-    int key = keys.begin + Tile::key_step;
-    if (key < keys.end) intake_.await_keys();
-    while (key < keys.end) {
-      intake_.await_turn();
-      intake_.start_scores(scores);
-      softmax_.add_apart(part, earlier);
-      pin(softmax_.sums);
-      start_sums(weights, part);
-      intake_.template finish_scores<1>(scores, softmax_.scales, task, key, plain);
-      intake_.pass_turn();
-      earlier = bases;
-      bases = weigh_apart(scores, softmax_);
-      pin(scores);
-      key += Tile::key_step;
-      // Here, it also keeps the assembler from awaiting the sums before it makes the weights.
-      if (key < keys.end) intake_.await_keys();
-      await_products<0>(part);
-      intake_.release_values();
-      weights = pack(scores);  // no sooner: the products were reading these registers
-    }
-    softmax_.add_apart(part, earlier);
     intake_.await_values();
-    start_sums(weights, part);
+    for (int key = keys.begin;;) {
+      intake_.template finish_scores<0>(scores, softmax_.scales, task, key, plain);
+      intake_.pass_turn();
+      bases = softmax_.weigh_apart(scores);
+      pack(scores);
+      start_sums(part);
+      key += Tile::key_step;
+      if (key >= keys.end) break;
+
+      intake_.await_keys();
+      intake_.await_turn();
+      await_products<0>(part);
+      intake_.start_scores(scores);
+      intake_.release_values();
+      intake_.await_values();  // here, it also keeps the assembler from adding between the products
+      softmax_.add_apart(part, bases);
+      pin(softmax_.sums);
+    }
     await_products<0>(part);
     intake_.release_values();
     softmax_.add_apart(part, bases);
@@ -133,38 +124,33 @@ class Fp8Walk {
 
  private:
   using Scores = typename Intake<Tile>::Scores;
-  using Bases = typename ConsumerRows<Tile>::Bases;
   using Part = float[2][(Tile::head_dim + total_channels) / 4];
-  struct Weights {
-    Fragment of[Tile::key_step / 32];
-  };
 
-  __device__ __forceinline__ static Weights pack(const Scores& weights) {
-    Weights packed;
+  __device__ __forceinline__ void pack(const Scores& weights) {
 #pragma unroll
     for (int key = 0; key < Tile::key_step; key += 32) {
-      const __half2* top = &weights[0][key / 8];
-      const __half2* bottom = &weights[1][key / 8];
-      packed.of[key / 32] = {{pack_codes(top[0], top[1]), pack_codes(bottom[0], bottom[1]),
-                              pack_codes(top[2], top[3]), pack_codes(bottom[2], bottom[3])}};
-      pin(packed.of[key / 32]);
+      const float* top = &weights[0][key / 4];
+      const float* bottom = &weights[1][key / 4];
+      weights_[key / 32] = {
+          {pack_e4m3(top), pack_e4m3(bottom), pack_e4m3(top + 4), pack_e4m3(bottom + 4)}};
+      pin(weights_[key / 32]);
     }
-    return packed;
   }
 
-  __device__ __forceinline__ void start_sums(const Weights& weights, Part& part) const {
+  __device__ __forceinline__ void start_sums(Part& part) const {
     const Operand<typename Tile::Values::Layout> values(intake_.values());
     begin_products();
-    multiply_fp8_registers<false>(weights.of[0], values.columns_from(0), part);
+    multiply_fp8_registers<false>(weights_[0], values.columns_from(0), part);
 #pragma unroll
     for (int key = 32; key < Tile::key_step; key += 32) {
-      multiply_fp8_registers<true>(weights.of[key / 32], values.columns_from(key), part);
+      multiply_fp8_registers<true>(weights_[key / 32], values.columns_from(key), part);
     }
     commit_products();
   }
 
   Intake<Tile>& intake_;
   ConsumerRows<Tile>& softmax_;
+  Fragment weights_[Tile::key_step / 32];
 };
 
 }  // namespace octavo::attention::cuda::sm90

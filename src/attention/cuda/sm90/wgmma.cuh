@@ -44,22 +44,11 @@ __device__ __forceinline__ void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ std::uint32_t& word_of(__half2& pair) {
-  return reinterpret_cast<std::uint32_t&>(pair);
-}
-
 /// Stops the compiler from moving the use or the making of these values across this point.
 template <int Columns>
 __device__ __forceinline__ void pin(float (&values)[2][Columns]) {
 #pragma unroll
   for (int i = 0; i < 2 * Columns; ++i) asm volatile("" : "+f"(values[i % 2][i / 2])::"memory");
-}
-
-template <int Columns>
-__device__ __forceinline__ void pin(__half2 (&pairs)[2][Columns]) {
-#pragma unroll
-  for (int i = 0; i < 2 * Columns; ++i)
-    asm volatile("" : "+r"(word_of(pairs[i % 2][i / 2]))::"memory");
 }
 
 __device__ __forceinline__ void pin(Fragment& fragment) {
@@ -68,8 +57,8 @@ __device__ __forceinline__ void pin(Fragment& fragment) {
 }
 
 /// Waits until at most the `Pending` latest groups of products are unfinished; then `result` is.
-template <int Pending, class Result>
-__device__ __forceinline__ void await_products(Result& result) {
+template <int Pending, int Columns>
+__device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
   pin(result);
 }
@@ -81,9 +70,6 @@ __device__ __forceinline__ void await_products(Result& result) {
   OCTAVO_SUMS_4(d, c), OCTAVO_SUMS_4(d, c + 2), OCTAVO_SUMS_4(d, c + 4), OCTAVO_SUMS_4(d, c + 6)
 #define OCTAVO_SUMS_32(d, c) OCTAVO_SUMS_16(d, c), OCTAVO_SUMS_16(d, c + 8)
 #define OCTAVO_SUMS_64(d, c) OCTAVO_SUMS_32(d, c), OCTAVO_SUMS_32(d, c + 16)
-#define OCTAVO_PAIRS_2(d, c) "+r"(word_of(d[0][c])), "+r"(word_of(d[1][c]))
-#define OCTAVO_PAIRS_8(d, c) \
-  OCTAVO_PAIRS_2(d, c), OCTAVO_PAIRS_2(d, c + 1), OCTAVO_PAIRS_2(d, c + 2), OCTAVO_PAIRS_2(d, c + 3)
 #define OCTAVO_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -130,20 +116,6 @@ __device__ __forceinline__ void multiply_shared(std::uint64_t a, std::uint64_t b
   }
 }
 
-/// The same in e4m3, with sums in FP16: half the registers.
-template <DType Format, bool Add>
-__device__ __forceinline__ void multiply_shared(std::uint64_t a, std::uint64_t b,
-                                                __half2 (&result)[2][16]) {
-  static_assert(Format == DType::e4m3);
-  // clang-format off
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f16.e4m3.e4m3 "
-               "{" OCTAVO_NAMES_32 "}, %32, %33, %34, 1, 1;"
-               : OCTAVO_PAIRS_8(result, 0), OCTAVO_PAIRS_8(result, 4),
-                 OCTAVO_PAIRS_8(result, 8), OCTAVO_PAIRS_8(result, 12)
-               : "l"(a), "l"(b), "n"(int{Add}));
-  // clang-format on
-}
-
 /// result += A × B over 16 rows of B, for up to 128 of its columns: the thread's from `First` on.
 template <DType Math, int First, int Columns>
 __device__ __forceinline__ void multiply_registers(const Fragment& a, std::uint64_t b,
@@ -179,8 +151,6 @@ __device__ __forceinline__ void multiply_fp8_registers(const Fragment& a, std::u
 #undef OCTAVO_FROM_SHARED
 #undef OCTAVO_NAMES_64
 #undef OCTAVO_NAMES_32
-#undef OCTAVO_PAIRS_8
-#undef OCTAVO_PAIRS_2
 #undef OCTAVO_SUMS_64
 #undef OCTAVO_SUMS_32
 #undef OCTAVO_SUMS_16
