@@ -99,6 +99,11 @@ def cases(flashinfer, device):
     mask[-257] = True  # the request with one key sees it
     yield "custom mask, soft cap", prefill(batch, custom_mask=mask.to(device), logits_soft_cap=2.0)
 
+    single = flashinfer.BatchAttention(device=device)
+    table = (batch.qo_indptr, *batch.table[:2], batch.kv_indptr.diff())
+    single.plan(*table, HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM, 16, causal=True, **batch.types)
+    yield "BatchAttention", single.run(batch.q, batch.cache, k_scale=0.5, v_scale=2.0)
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
