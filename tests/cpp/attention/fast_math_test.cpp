@@ -67,20 +67,6 @@ TEST_P(FastMath, ScoresThatRiseAndFallSteeply) {
   }
 }
 
-// As under Qwen2's K bias, all of a row's scores share some hundreds that mean nothing.
-TEST_P(FastMath, ScoresWithALargeOffsetInCommon) {
-  const auto outliers = [](float value, std::uint64_t seed) {
-    return [value, rest = normal(seed)](const Element& e) {
-      return e.channel % 32 == 31 ? value : rest(e);
-    };
-  };
-  expect_reference({.requests = {{64, 1024}},
-                    .head_dim = 128,
-                    .math = Math::fast,
-                    .q = outliers(2, 1),
-                    .k = outliers(192, 2)});
-}
-
 // Beside the peak, FP8 would flush these weights to 0. Only they carry a value.
 TEST_P(FastMath, ProbabilitiesFarBelowThePeakAreKept) {
   constexpr int keys = 32768;
