@@ -125,8 +125,8 @@ void make_engine_config(EngineConfig* self, const std::string& device,
                         std::vector<CacheFormat> cache_formats, int max_model_len,
                         std::optional<int> max_num_batched_tokens, int max_num_seqs,
                         bool enable_chunked_prefill, bool enable_prefix_caching, int page_size,
-                        std::optional<int> num_pages, double gpu_memory_utilization,
-                        bool fast_math) {
+                        std::optional<int> num_pages, double gpu_memory_utilization, bool fast_math,
+                        bool enforce_eager) {
   new (self) EngineConfig{.device = parse_device(device),
                           .cache_formats = std::move(cache_formats),
                           .max_model_len = max_model_len,
@@ -137,7 +137,8 @@ void make_engine_config(EngineConfig* self, const std::string& device,
                           .page_size = page_size,
                           .num_pages = num_pages,
                           .gpu_memory_utilization = gpu_memory_utilization,
-                          .attention_math = math_for(fast_math)};
+                          .attention_math = math_for(fast_math),
+                          .enforce_eager = enforce_eager};
 }
 
 void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_t seed,
@@ -227,7 +228,7 @@ void bind_inputs(nb::module_& module) {
            "max_num_seqs"_a = config.max_num_seqs, "enable_chunked_prefill"_a = true,
            "enable_prefix_caching"_a = true, "page_size"_a = config.page_size,
            "num_pages"_a = nb::none(), "gpu_memory_utilization"_a = config.gpu_memory_utilization,
-           "fast_math"_a = false);
+           "fast_math"_a = false, "enforce_eager"_a = false);
 
   nb::class_<Submission>(module, "Request")
       .def("__init__", make_submission, nb::kw_only(), "id"_a, "prompt"_a, "seed"_a,

@@ -91,6 +91,7 @@ def _start_engine(source: Source, formats: list[native.CacheFormat]) -> native.E
         num_pages=options.num_gpu_blocks_override,
         gpu_memory_utilization=options.gpu_memory_utilization,
         fast_math=options.attention_math == "fast",
+        enforce_eager=options.enforce_eager,
     )
     model = source.native_config(quantize=options.quantization is not None)
     return native.Engine(model, config, None if source.is_dummy else source.weights)
@@ -109,8 +110,6 @@ def _announce(model: Model, options: EngineOptions, family: str) -> None:
         _log.info("the cache is smaller than max_model_len (%d), and caps it", model.max_model_len)
     if options.attention_math == "fast" and "fast" not in info.kernels:
         _log.info("attention is exact: fast math needs a Hopper GPU and an e4m3 cache")
-    if options.enforce_eager is False:
-        _log.info("enforce_eager=False allows CUDA graphs, but this version captures none")
     if options.trust_remote_code:
         _log.info("trust_remote_code has no effect: no model's code is ever run")
 

@@ -78,7 +78,7 @@ class EngineOptions:
     )
     seed: int = _option(0, "integer", "seeds the requests that have no seed of their own")
 
-    enforce_eager: bool | None = _option(None, "flag", "never capture steps in CUDA graphs")
+    enforce_eager: bool = _option(False, "flag", "never capture steps in CUDA graphs")
     trust_remote_code: bool = _option(False, "flag", "accepted; no model's code is ever run")
     tensor_parallel_size: int = _option(1, "count", "only 1 is supported")
 

@@ -23,6 +23,8 @@ struct EngineConfig {
   /// The share of a GPU's total memory, or of the host's available memory, to use at most.
   double gpu_memory_utilization = 0.9;
   attention::Math attention_math = attention::Math::exact;
+  /// A GPU queues each kernel itself, and captures no graphs. The answers are the same.
+  bool enforce_eager = false;
   PrefixHash prefix_hash = hash_page;
 
   /// The most tokens in a step: `max_num_batched_tokens`, or a default that suits the device.

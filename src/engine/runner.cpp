@@ -69,6 +69,12 @@ Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
   const int num_pages =
       budget.count_pages(model, shard, decoder_->weight_bytes() + activation_bytes() + workspace);
   cache_ = std::make_unique<model::Cache>(model, shard, cache_options(config, num_pages), *driver_);
+  if (config.device.is_cuda() && !config.enforce_eager) {
+    prepare({});  // attention does not run without a plan
+    layer_graphs_ = capture(&Runner::queue_layers, config.token_budget(), keep_going);
+    sampler_graphs_ =
+        capture(&Runner::queue_sampler, static_cast<int>(logits_.shape[0]), keep_going);
+  }
   driver_->synchronize(*stream_);
 }
 
@@ -107,7 +113,13 @@ Info Runner::info() const {
 }
 
 void Runner::prepare(const Step& step) {
-  inputs_->upload(step, *stream_);
+  const auto padded = [&](int count, std::int64_t limit) {
+    return config_.device.is_cuda() ? bucket_of(count, static_cast<int>(limit)) : count;
+  };
+  rows_ = step.rows;
+  padded_rows_ = padded(step.rows, logits_.shape[0]);
+  padded_tokens_ = padded(step.tokens, config_.token_budget());
+  inputs_->upload(step, padded_tokens_, padded_rows_, *stream_);
   cache_->plan(inputs_->batch(), *stream_);
 }
 
@@ -115,38 +127,60 @@ bool Runner::launch(const model::KeepGoing& keep_going,
                     const std::function<void()>& before_sampling) {
   bool launched = false;
   ops_->run_step([&] {
-    if (!queue_layers(keep_going)) return;
+    if (!queue(&Runner::queue_layers, layer_graphs_, padded_tokens_, keep_going)) return;
     if (before_sampling) {
       layers_done_->record(*stream_);
       before_sampling();
     }
-    launched = queue_sampler(keep_going);
+    launched = queue(&Runner::queue_sampler, sampler_graphs_, padded_rows_, keep_going);
   });
+  if (launched) queue_download();
   return launched;
 }
 
-bool Runner::queue_layers(const model::KeepGoing& keep_going) {
-  const model::Inputs inputs = inputs_->model_inputs();
+Graphs Runner::capture(Stage stage, int limit, const model::KeepGoing& keep_going) {
+  Graphs graphs;
+  for (int count = 0; count < limit;) {
+    require<Error>(keep_going(), "engine: interrupted");
+    count = bucket_of(count + 1, limit);
+    graphs[count] = driver_->capture(*stream_, [&] { (this->*stage)(count, [] { return true; }); });
+  }
+  return graphs;
+}
+
+bool Runner::queue(Stage stage, const Graphs& graphs, int count,
+                   const model::KeepGoing& keep_going) {
+  const auto graph = graphs.find(count);
+  if (graph == graphs.end()) return (this->*stage)(count, keep_going);
+  if (!keep_going()) return false;
+  graph->second(*stream_);
+  return true;
+}
+
+bool Runner::queue_layers(int tokens, const model::KeepGoing& keep_going) {
+  const model::Inputs inputs = inputs_->model_inputs(tokens);
   ops_->fill_placeholders(inputs.tokens, static_cast<const ops::Sample*>(samples_.get()));
   return decoder_->forward(inputs, *cache_, keep_going);
 }
 
-bool Runner::queue_sampler(const model::KeepGoing& keep_going) {
+bool Runner::queue_sampler(int rows, const model::KeepGoing& keep_going) {
   auto* samples = static_cast<ops::Sample*>(samples_.get());
-  const TensorView rows = inputs_->rows();
-  for (std::int64_t first = 0; first < rows.shape[0]; first += logits_.shape[0]) {
+  for (std::int64_t first = 0; first < rows; first += logits_.shape[0]) {
     if (!keep_going()) return false;
-    const std::int64_t count = std::min(logits_.shape[0], rows.shape[0] - first);
+    const std::int64_t count = std::min(logits_.shape[0], rows - first);
     const TensorView logits = logits_.slice(0, 0, count);
-    decoder_->logits(rows.slice(0, first, count), logits);
+    decoder_->logits(inputs_->rows(rows).slice(0, first, count), logits);
     ops_->sample(logits, scratch_.slice(0, 0, count), inputs_->rules() + first, samples + first);
   }
-
-  Download& download = downloads_[launched_++ % downloads_.size()];
-  download.rows = rows.shape[0];
-  driver_->copy(download.pinned.get(), samples, download.rows * sizeof(ops::Sample), *stream_);
-  download.done->record(*stream_);
   return true;
+}
+
+void Runner::queue_download() {
+  Download& download = downloads_[launched_++ % downloads_.size()];
+  download.rows = rows_;
+  driver_->copy(download.pinned.get(), samples_.get(), download.rows * sizeof(ops::Sample),
+                *stream_);
+  download.done->record(*stream_);
 }
 
 std::span<const ops::Sample> Runner::collect() {

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "device/communicator.h"
+#include "engine/buckets.h"
 #include "engine/config.h"
 #include "engine/step.h"
 #include "engine/step_inputs.h"
@@ -63,9 +64,15 @@ class Runner {
     std::size_t rows = 0;
   };
 
-  bool queue_layers(const model::KeepGoing& keep_going);
-  /// The output head, the sampler, and the download of its samples.
-  bool queue_sampler(const model::KeepGoing& keep_going);
+  /// One of the next two: it queues the work of so many tokens or rows, unless it is cut short.
+  using Stage = bool (Runner::*)(int count, const model::KeepGoing& keep_going);
+  bool queue_layers(int tokens, const model::KeepGoing& keep_going);
+  /// The output head and the sampler.
+  bool queue_sampler(int rows, const model::KeepGoing& keep_going);
+  Graphs capture(Stage stage, int limit, const model::KeepGoing& keep_going);
+  /// Replays the stage's graph for `count`, if there is one.
+  bool queue(Stage stage, const Graphs& graphs, int count, const model::KeepGoing& keep_going);
+  void queue_download();
   void allocate_sampler(int vocab_size);
   std::size_t activation_bytes() const;
 
@@ -83,6 +90,12 @@ class Runner {
   device::Allocation samples_;
   std::array<Download, 2> downloads_;
   std::unique_ptr<device::Event> layers_done_ = driver_->make_event();
+  Graphs layer_graphs_;
+  Graphs sampler_graphs_;  ///< for at most one slab
+  // Of the prepared step.
+  int rows_ = 0;
+  int padded_rows_ = 0;
+  int padded_tokens_ = 0;
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
 };

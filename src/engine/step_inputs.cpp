@@ -63,7 +63,7 @@ StepInputs::StepInputs(std::shared_ptr<const device::Driver> driver, int max_tok
       edits_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)),
       masks_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)) {}
 
-void StepInputs::upload(const Step& step, Stream stream) {
+void StepInputs::upload(const Step& step, int tokens, int rows, Stream stream) {
   const Arrays staged(fixed_.stage(), capacity_);
   int first = 0;
   for (const Chunk& chunk : step.chunks) {
@@ -71,12 +71,15 @@ void StepInputs::upload(const Step& step, Stream stream) {
     write_rules(chunk, first, staged);
     first += chunk.end - chunk.begin;
   }
+  std::fill(staged.tokens + step.tokens, staged.tokens + tokens, 0);
+  std::fill(staged.positions + step.tokens, staged.positions + tokens, 0);
+  std::fill(staged.slots + step.tokens, staged.slots + tokens, -1);
+  std::fill(staged.rows + step.rows, staged.rows + rows, 0);
+  std::fill(staged.rules + step.rows, staged.rules + rows, ops::SampleRule{.given_token = 0});
   upload_edits(step, staged.rules, stream);
   place_masks(step, staged.rules, stream);
-  fixed_.upload(fixed_.size() - (capacity_ - step.rows) * sizeof(ops::SampleRule), stream);
+  fixed_.upload(fixed_.size() - (capacity_ - rows) * sizeof(ops::SampleRule), stream);
   describe_batch(step);
-  num_tokens_ = step.tokens;
-  num_rows_ = step.rows;
 }
 
 void StepInputs::write_tokens(const Chunk& chunk, int first, const Arrays& staged) const {
@@ -180,15 +183,15 @@ void StepInputs::describe_batch(const Step& step) {
   }
 }
 
-model::Inputs StepInputs::model_inputs() const {
+model::Inputs StepInputs::model_inputs(int tokens) const {
   const Device device = driver_->device();
-  return {.tokens = TensorView::dense(on_device_.tokens, DType::i32, device, {num_tokens_}),
-          .positions = TensorView::dense(on_device_.positions, DType::i32, device, {num_tokens_}),
-          .slots = TensorView::dense(on_device_.slots, DType::i64, device, {num_tokens_})};
+  return {.tokens = TensorView::dense(on_device_.tokens, DType::i32, device, {tokens}),
+          .positions = TensorView::dense(on_device_.positions, DType::i32, device, {tokens}),
+          .slots = TensorView::dense(on_device_.slots, DType::i64, device, {tokens})};
 }
 
-TensorView StepInputs::rows() const {
-  return TensorView::dense(on_device_.rows, DType::i32, driver_->device(), {num_rows_});
+TensorView StepInputs::rows(int count) const {
+  return TensorView::dense(on_device_.rows, DType::i32, driver_->device(), {count});
 }
 
 }  // namespace octavo::engine

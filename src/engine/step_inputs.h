@@ -21,15 +21,16 @@ class StepInputs {
  public:
   StepInputs(std::shared_ptr<const device::Driver> driver, int max_tokens, int page_size);
 
-  /// Queues the upload of `step`, which must be the one scheduled last.
-  void upload(const Step& step, Stream stream);
+  /// Queues the upload of `step`, which must be the one scheduled last, padded to so many tokens
+  /// and rows. Padding writes nothing to the cache, and draws nothing.
+  void upload(const Step& step, int tokens, int rows, Stream stream);
   /// Queues the upload of its grammars' masks, which only the sampler reads.
   void upload_masks(const Step& step, Stream stream);
 
   // Of the step uploaded last.
-  model::Inputs model_inputs() const;
-  /// int32 [rows]: the tokens of the step that need logits.
-  TensorView rows() const;
+  model::Inputs model_inputs(int tokens) const;
+  /// int32 [count]: the tokens of the step that need logits.
+  TensorView rows(int count) const;
   const ops::SampleRule* rules() const { return on_device_.rules; }
   attention::Batch batch() const { return {query_offsets_, kv_lengths_, page_offsets_, page_ids_}; }
 
@@ -70,8 +71,6 @@ class StepInputs {
   std::unique_ptr<device::StagedBuffer> masks_;
   std::vector<std::size_t> masked_chunks_;  ///< indices into the step, in the order of `masks_`
   std::size_t mask_words_ = 0;
-  int num_tokens_ = 0;
-  int num_rows_ = 0;
   // The host's description of the batch, for the attention planner.
   std::vector<std::int32_t> query_offsets_;
   std::vector<std::int32_t> kv_lengths_;

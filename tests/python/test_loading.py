@@ -154,10 +154,7 @@ def test_start_up_names_the_kernels_and_the_cache(tiny_model, device, caplog):
 
 
 def test_start_up_explains_what_has_no_effect(tiny_model, caplog):
-    load(tiny_model, enforce_eager=True)
-    assert "enforce_eager" not in caplog.text
-    load(tiny_model, enforce_eager=False, trust_remote_code=True)
-    assert "captures none" in caplog.text
+    load(tiny_model, trust_remote_code=True)
     assert "no model's code is ever run" in caplog.text
 
 

@@ -75,6 +75,7 @@ class EngineConfig:
         # The share of a GPU's total memory, or of the host's available memory, to use at most.
         gpu_memory_utilization: float = 0.9,
         fast_math: bool = False,  # attention may multiply in FP8
+        enforce_eager: bool = False,
     ) -> None: ...
 
 @final

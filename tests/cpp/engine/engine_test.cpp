@@ -197,6 +197,7 @@ TEST_P(EngineOn, LoadingCanBeInterrupted) {
 }
 
 TEST_P(EngineOn, AStepCanBeGivenUpBetweenLayers) {
+  config.enforce_eager = true;
   Runner runner(tiny.config, config, &tiny.checkpoint, [] { return true; });
   Scheduler scheduler(config, {.pages = 64});
   scheduler.add(std::make_shared<Request>(ask(0, 5, 5), RequestLimits{104, 256, 256}));
@@ -204,6 +205,57 @@ TEST_P(EngineOn, AStepCanBeGivenUpBetweenLayers) {
   int layers = 0;
   EXPECT_FALSE(runner.launch([&] { return ++layers < 2; }));
   EXPECT_EQ(layers, 2);
+}
+
+TEST_P(EngineOn, GraphsGiveTheBitsOfEagerSteps) {
+  std::vector<Submission> submissions;
+  for (const int length : {1, 3, 150, 9, 40, 17, 2, 64, 33, 5, 70}) {
+    const auto id = static_cast<RequestId>(submissions.size());
+    SamplingParams params{.seed = id, .max_tokens = 2 + length % 13, .logprobs = 3};
+    if (length % 10 == 0) params.prompt_logprobs = 1;
+    submissions.push_back({id, random_tokens(length, length), params});
+  }
+  config.max_num_batched_tokens = 141;
+  for (const auto rounding : {ops::Rounding::none, ops::Rounding::per_row}) {
+    tiny.config.quantize = rounding != ops::Rounding::none;
+    tiny.config.rounding = rounding;
+    const auto answers = [&](bool is_eager) {
+      config.enforce_eager = is_eager;
+      Engine engine(tiny.config, config, &tiny.checkpoint);
+      return generate(engine, submissions);
+    };
+    Answers expected = answers(true);
+    for (const auto& [id, answer] : answers(false)) expect_identical(answer, expected[id]);
+  }
+}
+
+TEST_P(EngineOn, PaddingLeavesTheCacheAlone) {
+  Runner runner(tiny.config, config, &tiny.checkpoint, [] { return true; });
+  const auto driver = device::open(device);
+  const TensorView keys = runner.cache().layer(0).k;
+  std::vector<std::uint8_t> bytes(2 * keys.elements());
+  driver->fill(keys.data, 0xff, bytes.size(), {});  // NaN, which no key or value is
+  driver->synchronize({});
+
+  Scheduler scheduler(config, {.pages = 64});
+  scheduler.add(std::make_shared<Request>(ask(0, 3, 5), RequestLimits{104, 256, 256}));
+  runner.prepare(scheduler.schedule());
+  ASSERT_TRUE(runner.launch([] { return true; }));
+  EXPECT_EQ(runner.collect().size(), 1);
+  driver->copy(bytes.data(), keys.data, bytes.size(), {});
+  driver->synchronize({});
+  EXPECT_EQ(std::ssize(bytes) - std::ranges::count(bytes, 0xff),
+            3 * 2 * tiny.config.num_kv_heads * tiny.config.head_dim);
+}
+
+TEST(Buckets, WasteLittleAndHoldTheirOwnSizes) {
+  constexpr int limit = 5000;
+  for (int count = 0; count <= limit; ++count) {
+    const int size = bucket_of(count, limit);
+    ASSERT_GE(size, count);
+    ASSERT_LE(size, std::min(limit, count + std::max(7, count / 16)));
+    ASSERT_EQ(bucket_of(size, limit), size);
+  }
 }
 
 TEST_P(EngineOn, BadOptionsAreRefusedByName) {

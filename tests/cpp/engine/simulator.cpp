@@ -59,8 +59,8 @@ void Simulator::finish() {
 }
 
 std::vector<ops::Sample> Simulator::run(const Step& step) {
-  inputs_.upload(step, {});
-  const model::Inputs inputs = inputs_.model_inputs();
+  inputs_.upload(step, step.tokens, step.rows, {});
+  const model::Inputs inputs = inputs_.model_inputs(step.tokens);
   const attention::Batch batch = inputs_.batch();
   auto* tokens = inputs.tokens.as<std::int32_t>();
   std::vector<std::uint64_t> seen_by_token;
@@ -87,7 +87,7 @@ std::vector<ops::Sample> Simulator::run(const Step& step) {
 
   std::vector<ops::Sample> samples(step.rows);
   for (int row = 0; row < step.rows; ++row) {
-    const int i = inputs_.rows().as<std::int32_t>()[row];
+    const int i = inputs_.rows(step.rows).as<std::int32_t>()[row];
     const ops::SampleRule& rule = inputs_.rules()[row];
     const std::uint64_t seen = seen_by_token.at(i);
     samples[row].token =
