@@ -48,9 +48,17 @@ class Source:
         _log.info("the checkpoint is %s: it runs as bfloat16", saved)
         return "bfloat16"
 
+    @functools.cached_property
+    def has_fp8_weights(self) -> bool:
+        """A folder that was widened and saved again may still say so in its config."""
+        if self.is_dummy:
+            return self.config.quantization is not None
+        return any(tensor.dtype == "fp8_e4m3" for tensor in self.weights.values())
+
     def native_config(self, *, quantize: bool = False) -> native.ModelConfig:
         """`quantize` asks for FP8 weights. What an FP8 checkpoint left in 16 bits stays so."""
-        config, stored = self.config, self.config.quantization
+        config = self.config
+        stored = config.quantization if self.has_fp8_weights else None
         return native.ModelConfig(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
@@ -67,7 +75,7 @@ class Source:
             rope_inverse_frequencies=config.rope.inverse_frequencies,
             rope_attention_factor=config.rope.attention_factor,
             dtype=self.dtype,
-            quantize=self.is_dummy if stored else quantize,
+            quantize=self.is_dummy if self.has_fp8_weights else quantize,
             rounding=stored.rounding if stored else "per_row",
         )
 

@@ -10,6 +10,10 @@ from checkpoints import CONFIG, edit_json, write_json
 from fp8_checkpoints import FORMATS, edit_quantization, edit_tensors, save_fp8_model
 from running import complete, ids, load, one_line_error
 
+from octavo._checkpoint.config import read_config
+from octavo._checkpoint.files import locate
+from octavo._checkpoint.quantization import Quantization
+
 K_PROJ = "model.layers.1.self_attn.k_proj"
 K_SCALE = "model.layers.1.self_attn.k_scale"
 
@@ -103,15 +107,46 @@ def test_ordinary_variants_of_a_folder_give_the_same_answer(make, name, variant)
     assert answer(VARIANTS[variant](folder)) == expected
 
 
-def test_modelopt_may_describe_itself_in_the_config(make):
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"quant_method": "modelopt", "kv_cache_scheme": {"type": "float", "num_bits": 8}},
+        {"quant_library": "modelopt", "kv_cache_scheme": "FP8"},
+    ],
+)
+def test_modelopt_may_describe_itself_in_the_config(make, scheme):
     folder = make("modelopt")
     expected = answer(folder)
     (folder / "hf_quant_config.json").unlink()
-    scheme = {"quant_method": "modelopt", "quant_algo": "FP8"}
-    edit_json(folder / "config.json", quantization_config=scheme)
+    edit_json(folder / "config.json", quantization_config=scheme | {"quant_algo": "FP8"})
     assert answer(folder, quantization="modelopt") == expected
     with one_line_error(ValueError, "compressed-tensors", "modelopt format"):
         load_fp8(folder, quantization="compressed-tensors")
+
+
+def test_compressed_tensors_may_nest_its_description(make):
+    folder, form = make("compressed-weights-only"), FORMATS["compressed-weights-only"]
+    nested = {"quant_method": "compressed-tensors", "quantization_config": form.config}
+    edit_json(folder / "config.json", quantization_config=nested)
+    assert read_config(locate(folder)).quantization == Quantization("compressed-tensors", "none")
+
+
+def test_kv_scales_may_be_the_projections_output_scales(make):
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith(("k_scale", "v_scale"))]:
+            tensors[name.removesuffix("_scale") + "_proj.output_scale"] = tensors.pop(name)
+
+    folder = make("autofp8")
+    expected = answer(folder)
+    edit_tensors(folder, rename)
+    assert answer(folder) == expected
+
+
+def test_16_bit_weights_under_an_fp8_config_are_quantised_on_request(wide, tmp_path):
+    folder = shutil.copytree(wide, tmp_path / "widened")
+    edit_json(folder / "config.json", quantization_config=FORMATS["autofp8"].config)
+    assert answer(folder) == answer(wide)
+    assert answer(folder, quantization="fp8") == answer(wide, quantization="fp8") != answer(wide)
 
 
 SPOILERS = {
@@ -173,7 +208,9 @@ def _group(**weights):
         ("compressed", _group(strategy="group"), "group"),
         ("compressed", {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme"),
         ("compressed", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ("compressed", {"quantization_config": _group(type="int")}, "8-bit int"),
         ("block", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ("block", {"quant_method": "modelopt", "kv_cache_scheme": "NVFP4"}, "NVFP4"),
     ],
 )
 def test_another_scheme_is_refused_by_name(make, name, changes, word):

@@ -27,7 +27,8 @@ def read_quantization(config: Fields, modelopt_file: Fields) -> Quantization | N
         return _modelopt(modelopt_file.nested("quantization"))
     if not scheme.values:
         return None
-    match scheme.text("quant_method").lower().replace("_", "-"):
+    # Early releases of ModelOpt wrote quant_library.
+    match scheme.text("quant_method", scheme.get("quant_library")).lower().replace("_", "-"):
         case "fp8":
             return _fp8(scheme)
         case "compressed-tensors":
@@ -58,6 +59,8 @@ def _fp8(scheme: Fields) -> Quantization:
 def _compressed_tensors(scheme: Fields) -> Quantization | None:
     if scheme.nested("sparsity_config").text("format", "dense") != "dense":
         scheme.nested("sparsity_config").refuse("format", "use a dense checkpoint")
+    if scheme.has("quantization_config"):  # As some releases of transformers saved it.
+        return _compressed_tensors(scheme.nested("quantization_config"))
     if scheme.get("transform_config"):
         scheme.refuse("transform_config", "use a checkpoint without rotations")
     if scheme.has("kv_cache_scheme"):
@@ -100,8 +103,11 @@ def _require_e4m3(numbers: Fields) -> None:
 
 
 def _modelopt(scheme: Fields) -> Quantization | None:
-    if scheme.text("kv_cache_quant_algo", "FP8").upper() != "FP8":
-        scheme.refuse("kv_cache_quant_algo", WAY_OUT)
+    for key in ("kv_cache_quant_algo", "kv_cache_scheme"):
+        if isinstance(scheme.get(key), dict):
+            _require_e4m3(scheme.nested(key))
+        elif scheme.text(key, "FP8").upper() != "FP8":
+            scheme.refuse(key, WAY_OUT)
     match scheme.text("quant_algo", "").upper():
         case "":
             return None
