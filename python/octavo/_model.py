@@ -110,6 +110,8 @@ def _announce(model: Model, options: EngineOptions, family: str) -> None:
         _log.info("the cache is smaller than max_model_len (%d), and caps it", model.max_model_len)
     if options.attention_math == "fast" and "fast" not in info.kernels:
         _log.info("attention is exact: fast math needs a Hopper GPU and an e4m3 cache")
+    if options.kv_cache_dtype_skip_layers and options.kv_cache_dtype == "auto":
+        _log.info("kv_cache_dtype_skip_layers has no effect: no layer has an FP8 cache")
     if options.trust_remote_code:
         _log.info("trust_remote_code has no effect: no model's code is ever run")
 

@@ -8,6 +8,7 @@ from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer
 from fp8_checkpoints import FORMATS, save_fp8_model
 from fp8_oracle import Oracle
 from test_key_bias import make_qwen2
+from test_kv_scales import scales_file
 
 from octavo._cli import main
 
@@ -71,6 +72,8 @@ def test_the_report_has_every_part(model_copy, evaluate, device, capsys):
     assert 0 < kl["fp8-weights"] < kl["fp8-both"]
     first, biased = result["layer_kl_divergence"]
     assert biased > first
+    assert (result["format"], result["format_version"]) == ("octavo-eval", 1)
+    assert result["layers_in_16_bits"] == [1]
     assert [each["depth"] for each in result["retrieval"]["fp8-both"]] == [0, 0.25, 0.5, 0.75, 1]
     assert not any(each["found"] for each in result["retrieval"]["16-bit"])
     out = capsys.readouterr().out
@@ -79,8 +82,28 @@ def test_the_report_has_every_part(model_copy, evaluate, device, capsys):
 
 def test_a_trained_model_finds_planted_facts(hub_model, evaluate):
     flags = ["--max-model-len", 300, "--num-tokens", 299, "--settings", "e4m3-cache", "--no-layers"]
-    for found in evaluate(hub_model, *flags)["retrieval"].values():
-        assert sum(each["found"] for each in found) >= 3
+    retrieval = evaluate(hub_model, *flags)["retrieval"]
+    for name in ("16-bit", "e4m3-cache"):
+        assert sum(each["found"] for each in retrieval[name]) >= 3
+
+
+def test_scales_and_skipped_layers_reach_the_runs(tiny_model, tmp_path, evaluate):
+    def divergence(*flags):
+        result = evaluate(tiny_model, *SCORES_ONLY, "--settings", "e4m3-cache", *flags)
+        return result["scores"]["e4m3-cache"]["overall"]["kl_divergence"]
+
+    clips = scales_file(tmp_path, lambda content: content["layers"][1].update(v=[1e-9, 1e-9]))
+    usual = divergence()
+    assert divergence("--kv-scales", clips) > 10 * usual
+    assert 0 < divergence("--kv-scales", clips, "--kv-cache-dtype-skip-layers", 1) < 2 * usual
+    assert divergence("--kv-cache-dtype-skip-layers", 0, 1) == 0
+
+
+@pytest.mark.parametrize(("tokens", "says"), [(100, True), (300, False)])
+def test_it_says_when_the_text_ends_before_the_window(tiny_model, evaluate, caplog, tokens, says):
+    flags = ["--settings", "e4m3-cache", "--max-model-len", 200, "--num-tokens", tokens]
+    assert evaluate(tiny_model, *SCORES_ONLY, *flags)
+    assert ("of 200 positions are measured" in caplog.text) == says
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,19 @@ def test_calibration_scales_each_head_by_its_peak(tiny_model, tmp_path, device, 
     assert len({scale for layer in layers for scale in layer["k"] + layer["v"]}) > 4
 
     llm = load(tiny_model, device=device, kv_cache_dtype="fp8", kv_scales=out)
-    assert f"KV scales: from {out}" in caplog.text
+    assert f"KV scales: from {out}, calibrated on {tiny_model}" in caplog.text
     tokens = llm._model.tokenizer.encode([text.read_text()])[0][:256]
     peaks = stored_peaks(tiny_model, tokens, device, kv_scales=out)
     assert peaks == pytest.approx(448 / 4, rel=0.1 if has_text else 0.5)
+
+
+@pytest.mark.parametrize(("command", "flag"), [("calibrate", "--output"), ("eval", "--json")])
+def test_a_result_never_overwrites_the_text(tiny_model, tmp_path, capsys, command, flag):
+    text = tmp_path / "text.txt"
+    text.write_text("the cat sat on the mat")
+    assert main([command, str(tiny_model), "--text", str(text), flag, str(text)]) == 1
+    assert "would overwrite" in capsys.readouterr().err
+    assert text.read_text() == "the cat sat on the mat"
 
 
 def test_a_file_wins_over_the_checkpoint(wide, tmp_path):
@@ -141,6 +150,8 @@ def test_the_default_saturates_nothing_in_a_real_model(real_weights, device, cap
     [
         (lambda content: content.pop("format"), ["not a file of KV scales"]),
         (lambda content: content.update(format_version=2), ["format_version", "version 1"]),
+        (lambda content: content.pop("format_version"), ["format_version is missing"]),
+        (lambda content: content.update(format_version=True), ["format_version", "true"]),
         (lambda content: content["layers"].pop(), ["2 layers"]),
         (lambda content: content["layers"][1].update(k=[1]), ["layer 1", "2 scales"]),
         (lambda content: content["layers"][1].update(v=[1, 0]), ["v of layer 1", "0"]),
@@ -172,6 +183,14 @@ def test_skipped_layers_keep_16_bits(model_copy, caplog, layers):
         cache_bytes(kv_cache_dtype="fp8", kv_cache_dtype_skip_layers=layers) == 0.75 * cache_bytes()
     )
     assert "skipped layers keep a float16 cache (1), which leaves 67%" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cache", "words"), [("auto", "has no effect"), ("fp8", "no sliding_window layer")]
+)
+def test_start_up_says_when_there_is_nothing_to_skip(tiny_model, caplog, cache, words):
+    load(tiny_model, kv_cache_dtype=cache, kv_cache_dtype_skip_layers="sliding_window")
+    assert words in caplog.text
 
 
 def test_skipping_every_layer_gives_the_16_bit_answer(tiny_model):

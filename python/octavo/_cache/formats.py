@@ -17,7 +17,7 @@ class Fp8Cache:
     def __init__(self, source: Source) -> None:
         self._layers = range(source.config.num_layers)
         self._skipped = _skipped_layers(source)
-        self._scales, self._origin = _choose_scales(source)
+        self._scales, self.origin_of_scales = _choose_scales(source)
         self._wide = source.dtype
         unskipped = (layer for layer in self._layers if layer not in self._skipped)
         self._biased = [layer for layer in unskipped if have_large_bias(source, layer)]
@@ -37,7 +37,7 @@ class Fp8Cache:
         ]
 
     def announce(self) -> None:
-        _log.info("KV scales: %s", self._origin)
+        _log.info("KV scales: %s", self.origin_of_scales)
         share = len(self._layers) / (len(self._layers) + len(self.wide_layers))
         for level, which, layers in (
             (logging.INFO, "skipped layers", self._skipped),
@@ -54,7 +54,8 @@ class Fp8Cache:
 
 def _choose_scales(source: Source) -> tuple[list[scales.LayerScales], str]:
     if (path := source.options.kv_scales) is not None:
-        return scales.from_file(path, source.config), f"from {path}"
+        read, model = scales.from_file(path, source.config)
+        return read, f"from {path}" + (f", calibrated on {model}" if model else "")
     if source.is_dummy:
         ones = [1.0] * source.config.num_kv_heads
         unscaled = scales.LayerScales(ones, ones, mixes_keys=True)
@@ -70,7 +71,10 @@ def _skipped_layers(source: Source) -> list[int]:
     for entry in source.options.kv_cache_dtype_skip_layers or ():
         if isinstance(entry, str):
             slides = entry == "sliding_window"
-            skipped.update(i for i, window in enumerate(windows) if bool(window) == slides)
+            layers = [i for i, window in enumerate(windows) if bool(window) == slides]
+            if not layers:
+                _log.warning("kv_cache_dtype_skip_layers: this model has no %s layer", entry)
+            skipped.update(layers)
         elif entry < len(windows):
             skipped.add(entry)
         else:

@@ -87,14 +87,17 @@ def _stored(weights: Mapping[str, StoredTensor], name: str, heads: int) -> list[
     return scales * (heads // len(scales))
 
 
-def from_file(path: str | os.PathLike[str], config: ModelConfig) -> list[LayerScales]:
+def from_file(path: str | os.PathLike[str], config: ModelConfig) -> tuple[list[LayerScales], str]:
+    """Also the model that the file says it was made for, if any. Others of its shape fit too."""
     way_out = "write one for this model with `octavo calibrate`"
     if not Path(path).expanduser().is_file():
         raise FileNotFoundError(f"kv_scales: there is no file {path}; {way_out}")
     file = Fields.read(Path(path).expanduser())
     if file.get("format") != _FORMAT:
         file.fail(f"it is not a file of KV scales; {way_out}")
-    if file.get("format_version") != _FORMAT_VERSION:
+    if not file.has("format_version"):
+        file.fail(f"format_version is missing; {way_out}")
+    if file.integer("format_version") != _FORMAT_VERSION:
         file.refuse("format_version", f"this Octavo reads version {_FORMAT_VERSION}")
     layers = file.get("layers")
     if not isinstance(layers, list) or len(layers) != config.num_layers:
@@ -109,12 +112,13 @@ def from_file(path: str | os.PathLike[str], config: ModelConfig) -> list[LayerSc
                 file.fail(f"{half} of layer {layer} holds {scale!r}, not a positive finite number")
         return list(map(float, scales))
 
-    return [
+    found = [
         LayerScales(
             read(i, "k"), read(i, "v"), Fields(layer, f"{path}: layer {i}").flag("mixes_keys")
         )
         for i, layer in enumerate(layers)
     ]
+    return found, file.text("model", "")
 
 
 def write_file(path: Path, scales: list[LayerScales], **notes: Any) -> None:

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    text = read_text(args.text) if args.text else None
+    text = read_text(args.text, args.output) if args.text else None
     source = Source(engine_options(args))
     length = min(args.max_model_len or _USUAL_WINDOW, source.max_model_len)
     if text is None:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from octavo._quality.settings import NAMES, Settings
 from octavo._quality.text import Encoder, read_text
 from octavo._source import Source
 
+_log = logging.getLogger("octavo")
+
+_FORMAT = "octavo-eval"
 _FORMAT_VERSION = 1
 _USUAL_TOKENS = 32_768
 _LAYER_TOKENS = 512
@@ -45,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    text = read_text(args.text)
+    text = read_text(args.text, args.json)
     source = Source(engine_options(args))
     encoder, length = Encoder(source), source.max_model_len
     windows = encoder.windows(text, length, args.num_tokens or max(_USUAL_TOKENS, length))
@@ -54,6 +58,11 @@ def run(args: argparse.Namespace) -> int:
     settings = Settings(source, args.settings, max(len(windows[0]), len(haystack.tokens)))
     if args.retrieval and not searches:
         settings.left_out["retrieval"] = f"its facts do not fit in {length} tokens"
+    if len(windows[0]) < length:
+        _log.info(
+            "only %d of %d positions are measured; the rest need more text, or more --num-tokens",
+            *(len(windows[0]), length),
+        )
 
     runs = (1 + len(settings.trials)) * (len(windows) + searches)
     runs += args.layers * source.config.num_layers
@@ -72,11 +81,15 @@ def run(args: argparse.Namespace) -> int:
         print(f"\n{name} is left out: {why}")
     if args.json:
         result = {
+            "format": _FORMAT,
             "format_version": _FORMAT_VERSION,
             "octavo_version": octavo.__version__,
             "model": args.model,
+            "text": str(args.text),
             "device": source.device,
-            "wide_layers": settings.cache.wide_layers,
+            "dtype": source.dtype,
+            "kv_scales": settings.cache.origin_of_scales,
+            "layers_in_16_bits": settings.cache.wide_layers,
             "scores": scores,
             "layer_kl_divergence": layers,
             "retrieval": retrieval,

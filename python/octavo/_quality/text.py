@@ -27,10 +27,16 @@ class Encoder:
         return [window for window in windows if len(window) >= 2]
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line ends. Blank space at either end does not count."""
+def read_text(path: Path, output: Path | None) -> str:
+    """UTF-8, UTF-16 or UTF-32, with any line ends. Blank space at either end does not count.
+
+    `output` is the file that the command will write.
+    """
+    path = path.expanduser()
     if not path.exists():
         raise FileNotFoundError(f"--text: there is no file {path}")
+    if output and output.is_file() and output.samefile(path):
+        raise ValueError(f"the result would overwrite the text in {path}; name another file")
     data = path.read_bytes()
     try:
         text = data.decode(json.detect_encoding(data))
