@@ -8,9 +8,10 @@ import random
 import pytest
 import torch
 import transformers
-from fp8_checkpoints import FORMATS, KV_HEADS, edit_tensors, quantize, save_fp8_model
+from fp8_checkpoints import FORMATS, KV_HEADS, SHAPE, edit_tensors, quantize, save_fp8_model
 from fp8_oracle import CACHE_TYPES, Oracle
 from running import ids, load
+from test_accuracy import Case, save_random_model
 
 from octavo import SamplingParams
 from octavo._cache.formats import Fp8Cache
@@ -46,6 +47,11 @@ def device_of(machine):
     return "cpu" if machine == "cpu" else "cuda"
 
 
+def bound_on(machine):
+    """The CPU's activations are FP32, so it must beat the yardstick."""
+    return 1 if machine == "cpu" else 2
+
+
 def rounding_on(machine, rounding):
     """Where weights are widened, activations are not rounded."""
     is_widened = machine in ("cpu", "ampere") or (machine, rounding) == ("ada", "per_group")
@@ -78,12 +84,22 @@ def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantiz
 
 @pytest.mark.parametrize("cache", ["auto", *CACHE_TYPES])
 def test_each_format_with_each_cache(checkpoint, machine, cache):
-    assert worst_ratio(checkpoint, machine, FORMATS[checkpoint.name].rounding, cache) <= 2
+    assert worst_ratio(checkpoint, machine, FORMATS[checkpoint.name].rounding, cache) <= bound_on(
+        machine
+    )
 
 
 @pytest.mark.parametrize("cache", ["auto", *CACHE_TYPES])
 def test_quantising_while_loading(wide, machine, cache):
-    assert worst_ratio(wide, machine, "per_row", cache, quantize=True) <= 2
+    assert worst_ratio(wide, machine, "per_row", cache, quantize=True) <= bound_on(machine)
+
+
+@pytest.mark.parametrize("cache", ["auto", *CACHE_TYPES])
+@pytest.mark.parametrize(("family", "name"), [("qwen2", "autofp8"), ("qwen3", "block")])
+def test_biases_norms_and_tied_embeddings(tmp_path, family, name, cache):
+    save_random_model(Case(family, SHAPE | {"tie_word_embeddings": True}, {}), tmp_path / "wide")
+    save_fp8_model(tmp_path / "wide", tmp_path / family, FORMATS[name])
+    assert worst_ratio(tmp_path / family, "cpu", FORMATS[name].rounding, cache) <= bound_on("cpu")
 
 
 def test_an_fp8_output_head(wide, machine, tmp_path):
@@ -93,7 +109,7 @@ def test_an_fp8_output_head(wide, machine, tmp_path):
 
     save_fp8_model(wide, tmp_path / "head", FORMATS["compressed"])
     edit_tensors(tmp_path / "head", quantize_head)
-    assert worst_ratio(tmp_path / "head", machine, "per_row", "auto") <= 2
+    assert worst_ratio(tmp_path / "head", machine, "per_row", "auto") <= bound_on(machine)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +153,7 @@ def test_the_stored_codes_carry_the_checkpoints_kv_scales(checkpoint, machine, c
 def test_checkpoints_that_compressed_tensors_wrote(wide, machine, tmp_path, scheme, rounding):
     save_with_compressed_tensors(wide, tmp_path / scheme, scheme)
     for cache in ("auto", *CACHE_TYPES):
-        assert worst_ratio(tmp_path / scheme, machine, rounding, cache) <= 2
+        assert worst_ratio(tmp_path / scheme, machine, rounding, cache) <= bound_on(machine)
 
 
 def save_with_compressed_tensors(wide, folder, scheme):
