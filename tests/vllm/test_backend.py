@@ -4,16 +4,26 @@ import pickle
 import subprocess
 import sys
 from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 import vllm
 from huggingface_hub import snapshot_download
-from oracle import assert_near, attend
+from oracle import Requests, assert_near, attend
+from vllm.config import AttentionConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.layers.attention.chunked_local_attention import (
+    create_chunked_local_attention_backend,
+)
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from octavo.compat.vllm import register
 from octavo.compat.vllm.backend import OctavoBackend, OctavoImpl, OctavoMetadataBuilder
@@ -88,6 +98,13 @@ def test_vllm_finds_the_plug_in():
     assert register() is member
 
 
+def test_the_command_line_takes_the_flags():
+    flags = ["--attention-backend", "OCTAVO", "-cc.cudagraph_mode=FULL"]
+    arguments = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    assert AttentionConfig(backend=arguments.attention_backend).backend is register()
+    assert arguments.compilation_config.cudagraph_mode.name == "FULL"
+
+
 def test_a_spawned_worker_can_read_its_configuration():
     read = "import pickle, sys; print(pickle.load(sys.stdin.buffer).get_path())"
     child = subprocess.run(
@@ -121,7 +138,9 @@ def test_real_model(make_llm, monkeypatch, kv_cache_dtype):
     assert witness.saw_a_mixed_batch()
 
 
-def test_windows_and_a_soft_cap(make_llm, monkeypatch, tmp_path):
+@pytest.fixture(scope="module")
+def gemma(make_llm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gemma")
     torch.manual_seed(0)
     config = transformers.Gemma2Config(
         vocab_size=99,
@@ -136,14 +155,74 @@ def test_windows_and_a_soft_cap(make_llm, monkeypatch, tmp_path):
         attn_logit_softcapping=1.5,
         query_pre_attn_scalar=16,
     )
-    transformers.Gemma2ForCausalLM(config).bfloat16().save_pretrained(tmp_path)
-    llm = make_llm(tmp_path, kv_cache_dtype="fp8", skip_tokenizer_init=True)
+    transformers.Gemma2ForCausalLM(config).bfloat16().save_pretrained(folder)
+    return make_llm(folder, kv_cache_dtype="fp8", skip_tokenizer_init=True)
 
+
+def test_windows_and_a_soft_cap(gemma, monkeypatch):
     def options_of(layer):
         return {"scale": 0.25, "cap": 1.5, "window": 20 if "0" in layer.layer_name else 0}
 
     witness = Witness(monkeypatch, "fp8", options_of)
     prompts = [{"prompt_token_ids": torch.randint(99, (n,)).tolist()} for n in (3, 70, 30)]
-    llm.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
+    gemma.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
     assert len(witness.slots) == 2
     assert witness.saw_a_mixed_batch()
+
+
+def run_by_hand(llm, backend, lengths, padding_rows=0):
+    """One step of the last layer's shape, with ALiBi, sinks and per-head scales, as vLLM feeds a
+    CUDA graph. Returns the requests, the output and the options that it should agree with."""
+    config = llm.llm_engine.vllm_config
+    name, layer = list(config.compilation_config.static_forward_context.items())[-1]
+    scene = Requests("cpu", lengths, torch.float8_e4m3fn)
+    slopes, sinks = torch.linspace(0, 0.2, 6), torch.linspace(-1, 3, 6).bfloat16()
+    scales = SimpleNamespace(_k_scale=torch.tensor([0.5, 2.0]), _v_scale=torch.tensor([4.0, 0.25]))
+    impl = OctavoImpl(6, 64, 0.125, 2, slopes.tolist(), kv_cache_dtype="fp8", sinks=sinks)
+    spec = AttentionSpec(block_size=16, num_kv_heads=2, head_size=64, dtype=torch.uint8)
+    with mock.patch.object(layer, "impl", impl):
+        builder = backend.get_builder_cls()(spec, [name], config, torch.device("cpu"))
+
+    def padded(rows, value):
+        return torch.cat([rows, rows.new_full((padding_rows, *rows.shape[1:]), value)])
+
+    new = [slots[len(slots) - n :] for slots, n in zip(scene.slots, scene.queries, strict=True)]
+    new = torch.cat(new)
+    pool = torch.cat([scene.k_pages.float(), scene.v_pages.float()], -1).flatten(0, 1)
+    k, v = pool[new].chunk(2, -1)
+    k, v = k * scales._k_scale[:, None], v * scales._v_scale[:, None]
+    pool[new] = torch.nan
+    cache = pool.to(torch.float8_e4m3fn).view(torch.uint8).unflatten(0, (-1, 16)).transpose(1, 2)
+    offsets = scene.offsets(scene.queries)
+    batch = CommonAttentionMetadata(
+        query_start_loc=offsets,
+        query_start_loc_cpu=offsets,
+        seq_lens=scene.ints(scene.keys),
+        num_reqs=len(lengths),
+        num_actual_tokens=len(new) + padding_rows,
+        max_query_len=max(scene.queries),
+        max_seq_len=max(scene.keys),
+        block_table_tensor=scene.table,
+        slot_mapping=padded(new, -1),
+    )
+    metadata = builder.build_for_cudagraph_capture(batch)
+    q, k, v = (padded(rows.bfloat16(), torch.nan) for rows in (scene.q, k, v))
+    impl.do_kv_cache_update(scales, k, v, cache, batch.slot_mapping)
+    out = impl.forward(scales, q, k, v, cache, metadata, torch.empty_like(q))
+    options = {"k_scale": scales._k_scale, "v_scale": scales._v_scale}
+    return scene, out[: len(new)], options | {"slopes": slopes, "sinks": sinks}
+
+
+def test_padding_requests_and_rows(gemma):
+    lengths = [(1, 128), (17, 40), (0, 0), (0, 0)]
+    scene, out, options = run_by_hand(gemma, OctavoBackend, lengths, padding_rows=6)
+    assert_near(out, scene.expected(**options)[0])
+
+
+def test_chunked_local_attention_makes_more_requests_than_the_scheduler(gemma):
+    lengths = [(4, 98), (4, 34), (12, 70), (1, 128)]
+    backend = create_chunked_local_attention_backend(OctavoBackend, 32)
+    scene, out, options = run_by_hand(gemma, backend, lengths)
+    chunks = [torch.arange(keys) // 32 for _, keys in lengths]
+    masks = [chunk[-n:, None] == chunk for chunk, n in zip(chunks, scene.queries, strict=True)]
+    assert_near(out, scene.expected(masks=masks, **options)[0])

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -15,7 +17,7 @@ from vllm.v1.attention.backend import (
 )
 
 from octavo.attention import Attention, CacheSpec, KvCache, append
-from octavo.compat._arguments import format_of, page_lists, refuse
+from octavo.compat._arguments import format_of, refuse
 from octavo.compat._settings import Limits, Settings
 
 __all__ = ["OctavoBackend"]
@@ -123,12 +125,13 @@ class OctavoMetadataBuilder(AttentionMetadataBuilder):
         )
         scheduler = vllm_config.scheduler_config
         padded = vllm_config.compilation_config.max_cudagraph_capture_size or 0
-        requests = max(scheduler.max_num_seqs, padded)
+        # A draft model adds a token to each request, and may run a little past the model's length.
+        tokens = max(scheduler.max_num_batched_tokens + scheduler.max_num_seqs, padded)
+        pages = self._pages(vllm_config.model_config.max_model_len) + 1
         limits = Limits(
-            max_requests=requests,
-            max_query_tokens=max(scheduler.max_num_batched_tokens, padded),
-            # A draft may run a little past the model's length.
-            max_page_ids=requests * (self._pages(vllm_config.model_config.max_model_len) + 1),
+            max_requests=tokens,  # chunked local attention cuts a request into one for each chunk
+            max_query_tokens=tokens,
+            max_page_ids=scheduler.max_num_seqs * pages,
         )
         settings = {impl.settings for impl in impls}
         self._attentions = {each: each.make(spec, limits) for each in settings}
@@ -143,15 +146,18 @@ class OctavoMetadataBuilder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         if batch.causal is not True:
             raise NotImplementedError(f"{_NAME} is always causal")
-        query_offsets = batch.query_start_loc[: batch.num_reqs + 1].cpu()
-        lengths = batch.seq_lens[: batch.num_reqs].cpu()
-        pages = self._pages(int(lengths.max())) if batch.num_reqs else 0
-        table = batch.block_table_tensor[: batch.num_reqs, :pages].cpu()
+        with gpu_sync_allowed():
+            query_offsets = batch.query_start_loc[: batch.num_reqs + 1].cpu().numpy()
+            lengths = batch.seq_lens[: batch.num_reqs].cpu().numpy()
+            pages = self._pages(lengths)
+            table = batch.block_table_tensor[: batch.num_reqs, : pages.max(initial=0)].cpu().numpy()
+        used = np.arange(table.shape[1]) < pages[:, None]
+        lists = (np.cumsum([0, *pages.tolist()]), table[used])
         for attention in self._attentions.values():
-            attention.plan(query_offsets, lengths, *page_lists(table))
+            attention.plan(query_offsets, lengths, *lists)
         return OctavoMetadata(self._attentions, batch.num_actual_tokens)
 
-    def _pages(self, tokens: int) -> int:
+    def _pages(self, tokens: Any) -> Any:
         return -(-tokens // self._page_size)
 
 
