@@ -60,7 +60,7 @@ typedef struct octavo_tensor {
   octavo_device device;
   int32_t rank;
   int64_t shape[4];
-  int64_t strides[4]; /* in elements; all 0 for a dense row-major tensor */
+  int64_t strides[4]; /* in elements; all 0 means dense and row-major, never a broadcast */
 } octavo_tensor;
 
 typedef struct octavo_kv_cache {

@@ -78,8 +78,8 @@ def test_decode_with_e5m2_pages_of_one_token_and_a_padding_request(device):
 def test_decode_verifies_several_tokens(device):
     scene = Scene(device, [(3, keys) for _, keys in MIXED])
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(scene.workspace)
-    lengths = scene.ints(scene.keys)
-    wrapper.plan(*scene.pages, *scene.shape, **scene.types, q_len_per_req=3, seq_lens=lengths)
+    options = {"seq_lens": scene.ints(scene.keys).view(torch.uint32), "fixed_split_size": -1}
+    wrapper.plan(*scene.pages, *scene.shape, **scene.types, q_len_per_req=3, **options)
     out, lse = torch.empty_like(scene.q), torch.empty(15, 6, device=device)
     assert wrapper.run(scene.q, scene.cache, out=out, lse=lse) is out
     scene.check((out, lse))
@@ -243,6 +243,7 @@ def test_merge(device, count):
         ({"custom_mask": torch.ones(3).bool()}, {}, ValueError, "the mask has 3 bits"),
         ({"q_data_type": "float16"}, {}, ValueError, "q is torch.bfloat16"),
         ({"kv_data_type": E5M2}, {}, ValueError, "the plan is for fp8_e5m2"),
+        ({}, {"q_scale": torch.ones(6)}, NotImplementedError, "q_scale for each head"),
         ({}, {"window_left": 3}, ValueError, "window_left is 3"),
         ({}, {"kv_cache_sf": torch.ones(1)}, NotImplementedError, "kv_cache_sf"),
     ],

@@ -42,6 +42,8 @@ class Batch:
         has_pages = offsets.diff() > 0  # padding requests have none, and any last_page_len
         lengths = get_seq_lens(offsets.long(), last, page_size) * has_pages
         if seq_lens is not None:
+            if seq_lens.dtype == torch.uint32:  # the type that FlashInfer asks for
+                seq_lens = seq_lens.view(torch.int32)
             given = to_host(seq_lens.flatten(), "plan: seq_lens")
             if given.shape != lengths.shape or (given * has_pages != lengths).any():
                 raise ValueError("plan: seq_lens disagree with the page table")

@@ -154,6 +154,8 @@ class Planner:
         if scoring.pos_encoding_mode == "ALIBI":  # FlashInfer's scores differ by a constant a row
             refuse("run with ALIBI", return_lse=lse, sinks=sinks)
 
+        if isinstance(scales[0], Tensor) and scales[0].numel() != 1:
+            raise NotImplementedError("run: Octavo does not support a q_scale for each head")
         q_scale, k_scale, v_scale = (1.0 if scale is None else scale for scale in scales)
         sm_scale = shape.head_dim**-0.5 if scoring.sm_scale is None else scoring.sm_scale
         self._attention.run(
@@ -205,6 +207,10 @@ class Wrapper(Planner):
 
     def end_forward(self) -> None:
         """There is nothing to end."""
+
+
+def refuse_fixed_splits(fixed_split_size: int | None) -> None:
+    refuse("plan", fixed_split_size=fixed_split_size not in (None, -1))  # both leave it open
 
 
 def require_one_head_dim(head_dim_qk: int, head_dim_vo: int | None) -> None:

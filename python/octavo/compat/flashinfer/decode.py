@@ -8,7 +8,7 @@ from torch import Tensor
 
 from octavo.compat._arguments import refuse
 from octavo.compat.flashinfer._batch import Batch, DType, Shape, data_types
-from octavo.compat.flashinfer._wrapper import Scale, Scoring, Wrapper
+from octavo.compat.flashinfer._wrapper import Scale, Scoring, Wrapper, refuse_fixed_splits
 from octavo.compat.flashinfer.page import Layout, PagedCache, split_cache
 
 __all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
@@ -60,12 +60,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         *,
         window_right: int = 0,
     ) -> None:
-        refuse(
-            "plan",
-            block_tables=block_tables,
-            fixed_split_size=fixed_split_size,
-            window_right=window_right,
-        )
+        refuse("plan", block_tables=block_tables, window_right=window_right)
+        refuse_fixed_splits(fixed_split_size)
         if q_len_per_req < 1:
             raise ValueError(f"plan: q_len_per_req is {q_len_per_req}")
         qo_indptr = torch.arange(len(last_page_len) + 1, device="cpu") * q_len_per_req

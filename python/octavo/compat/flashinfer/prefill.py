@@ -8,7 +8,13 @@ from torch import Tensor
 
 from octavo.compat._arguments import refuse, to_host, with_equal_strides
 from octavo.compat.flashinfer._batch import Batch, DType, Shape, data_types
-from octavo.compat.flashinfer._wrapper import Scale, Scoring, Wrapper, require_one_head_dim
+from octavo.compat.flashinfer._wrapper import (
+    Scale,
+    Scoring,
+    Wrapper,
+    refuse_fixed_splits,
+    require_one_head_dim,
+)
 from octavo.compat.flashinfer.page import Layout, PagedCache, split_cache
 
 __all__ = ["BatchPrefillWithPagedKVCacheWrapper", "BatchPrefillWithRaggedKVCacheWrapper"]
@@ -79,8 +85,8 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             max_item_len_ptr=max_item_len_ptr,
             seq_lens_q=seq_lens_q,
             block_tables=block_tables,
-            fixed_split_size=fixed_split_size,
         )
+        refuse_fixed_splits(fixed_split_size)
         require_one_head_dim(head_dim_qk, head_dim_vo)
         table = (paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len)
         types = data_types(q_data_type, kv_data_type, o_data_type)
@@ -225,12 +231,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             token_pos_in_items_ptr=token_pos_in_items_ptr,
             token_pos_in_items_len=token_pos_in_items_len,
             max_item_len_ptr=max_item_len_ptr,
-            fixed_split_size=fixed_split_size,
             seq_lens=seq_lens,
             seq_lens_q=seq_lens_q,
             v_indptr=v_indptr,
             o_indptr=o_indptr,
         )
+        refuse_fixed_splits(fixed_split_size)
         require_one_head_dim(head_dim_qk, head_dim_vo)
         if o_data_type is None and q_data_type in ("float8_e4m3fn", torch.float8_e4m3fn):
             o_data_type = torch.bfloat16
