@@ -126,7 +126,7 @@ void make_engine_config(EngineConfig* self, const std::string& device,
                         std::optional<int> max_num_batched_tokens, int max_num_seqs,
                         bool enable_chunked_prefill, bool enable_prefix_caching, int page_size,
                         std::optional<int> num_pages, double gpu_memory_utilization, bool fast_math,
-                        bool enforce_eager) {
+                        bool enforce_eager, int tensor_parallel_size, bool ranks_share_gpu) {
   new (self) EngineConfig{.device = parse_device(device),
                           .cache_formats = std::move(cache_formats),
                           .max_model_len = max_model_len,
@@ -138,7 +138,9 @@ void make_engine_config(EngineConfig* self, const std::string& device,
                           .num_pages = num_pages,
                           .gpu_memory_utilization = gpu_memory_utilization,
                           .attention_math = math_for(fast_math),
-                          .enforce_eager = enforce_eager};
+                          .enforce_eager = enforce_eager,
+                          .tensor_parallel_size = tensor_parallel_size,
+                          .ranks_share_gpu = ranks_share_gpu};
 }
 
 void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_t seed,
@@ -228,7 +230,8 @@ void bind_inputs(nb::module_& module) {
            "max_num_seqs"_a = config.max_num_seqs, "enable_chunked_prefill"_a = true,
            "enable_prefix_caching"_a = true, "page_size"_a = config.page_size,
            "num_pages"_a = nb::none(), "gpu_memory_utilization"_a = config.gpu_memory_utilization,
-           "fast_math"_a = false, "enforce_eager"_a = false);
+           "fast_math"_a = false, "enforce_eager"_a = false, "tensor_parallel_size"_a = 1,
+           "ranks_share_gpu"_a = false);
 
   nb::class_<Submission>(module, "Request")
       .def("__init__", make_submission, nb::kw_only(), "id"_a, "prompt"_a, "seed"_a,

@@ -22,7 +22,7 @@ def choose_device(requested: str) -> Literal["cpu", "cuda"]:
     except RuntimeError as error:
         raise RuntimeError(f"{error}; {_USE_CPU}") from None
     if count > 0:
-        preload_cublaslt()
+        preload("libcublasLt.so.13")
         return "cuda"
     if requested == "auto":
         return "cpu"
@@ -33,14 +33,14 @@ def choose_device(requested: str) -> Literal["cpu", "cuda"]:
     )
 
 
-def preload_cublaslt() -> None:
-    """The engine opens cuBLASLt by name. That finds the `cuda` extra's only if it is loaded."""
+def preload(name: str) -> None:
+    """The engine opens libraries by name. That finds the `cuda` extra's only if it is loaded."""
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():
-        for library in Path(folder).glob("*/lib/libcublasLt.so.13"):
+        for library in Path(folder).glob(f"*/lib/{name}"):
             try:
                 ctypes.CDLL(str(library))
             except OSError as error:
-                _log.warning("passing over a cuBLASLt that does not load: %s", error)
+                _log.warning("passing over a %s that does not load: %s", name, error)
             else:
                 return

@@ -9,6 +9,7 @@ from octavo._cache.formats import Fp8Cache
 from octavo._cache.saturation import SaturationWatch
 from octavo._core import engine as native
 from octavo._options import EngineOptions
+from octavo._ranks import describe_ranks, share_one_gpu
 from octavo._sampling import SamplingParams, recommended_sampling
 from octavo._source import Source
 from octavo._text.tokenizer import Tokenizer
@@ -71,7 +72,7 @@ def load_model(options: EngineOptions) -> Model:
         recommended_sampling=sampling,
         saturation=SaturationWatch(engine, config.num_kv_heads * config.head_dim),
     )
-    _announce(model, options, config.family)
+    _announce(model, source)
     if fp8_cache:
         fp8_cache.announce()
     return model
@@ -92,12 +93,15 @@ def _start_engine(source: Source, formats: list[native.CacheFormat]) -> native.E
         gpu_memory_utilization=options.gpu_memory_utilization,
         fast_math=options.attention_math == "fast",
         enforce_eager=options.enforce_eager,
+        tensor_parallel_size=options.tensor_parallel_size,
+        ranks_share_gpu=share_one_gpu(),
     )
     model = source.native_config(quantize=options.quantization is not None)
     return native.Engine(model, config, None if source.is_dummy else source.weights)
 
 
-def _announce(model: Model, options: EngineOptions, family: str) -> None:
+def _announce(model: Model, source: Source) -> None:
+    options, family = source.options, source.config.family
     info = model.engine.info()
     kind = ("random " if options.load_format == "dummy" else "") + model.engine.weight_kinds()
     _log.info(
@@ -105,6 +109,8 @@ def _announce(model: Model, options: EngineOptions, family: str) -> None:
     )
     build = "" if _core.built_with_cuda() else " (this build has no CUDA)"
     _log.info("kernels: %s on %s%s", info.kernels, info.device_name, build)
+    if options.tensor_parallel_size > 1:
+        _log.info("ranks: %s", describe_ranks(options.tensor_parallel_size, source.device))
     _log.info("cache: %s", model.describe_cache())
     if info.token_capacity < model.max_model_len:
         _log.info("the cache is smaller than max_model_len (%d), and caps it", model.max_model_len)

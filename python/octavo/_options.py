@@ -80,7 +80,7 @@ class EngineOptions:
 
     enforce_eager: bool = _option(False, "flag", "never capture steps in CUDA graphs")
     trust_remote_code: bool = _option(False, "flag", "accepted; no model's code is ever run")
-    tensor_parallel_size: int = _option(1, "count", "only 1 is supported")
+    tensor_parallel_size: int = _option(1, "count", "GPUs, or CPU ranks, that share the model")
 
     @classmethod
     def from_keywords(cls, model: Any, keywords: Mapping[str, Any]) -> "EngineOptions":
@@ -105,11 +105,6 @@ class EngineOptions:
             raise ValueError(
                 f"quantization={self.quantization!r} is not supported; "
                 'use "fp8", on a 16-bit or an FP8 checkpoint'
-            )
-        if self.tensor_parallel_size != 1:
-            raise ValueError(
-                f"tensor_parallel_size={self.tensor_parallel_size} is not supported: "
-                "a model runs on one device; leave it out"
             )
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init exclude each other; leave one out")

@@ -10,6 +10,7 @@ from octavo._checks import INT32_MAX
 from octavo._core import engine as native
 from octavo._device import choose_device
 from octavo._options import EngineOptions
+from octavo._ranks import prepare_ranks
 from octavo._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("octavo")
@@ -26,6 +27,7 @@ class Source:
         self.config = read_config(self.files, options.hf_overrides)
         self.max_model_len = self._max_model_len()
         self._check_quantization()
+        prepare_ranks(options.tensor_parallel_size, self.config, self.device)
         self.tokenizer = self._load_tokenizer()
 
     @property

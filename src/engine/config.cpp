@@ -15,12 +15,18 @@ int EngineConfig::token_budget() const {
 
 int EngineConfig::max_running() const { return std::min(max_num_seqs, token_budget()); }
 
+int EngineConfig::ranks_per_device() const {
+  return device.is_cuda() && !ranks_share_gpu ? 1 : tensor_parallel_size;
+}
+
 void validate(const EngineConfig& config, const model::ModelConfig& model) {
   constexpr int max_size = 1 << 24;
-  const std::pair<const char*, int> sizes[] = {{"max_model_len", config.max_model_len},
-                                               {"max_num_batched_tokens", config.token_budget()},
-                                               {"max_num_seqs", config.max_num_seqs},
-                                               {"block_size", config.page_size}};
+  const std::pair<const char*, int> sizes[] = {
+      {"max_model_len", config.max_model_len},
+      {"max_num_batched_tokens", config.token_budget()},
+      {"max_num_seqs", config.max_num_seqs},
+      {"tensor_parallel_size", config.tensor_parallel_size},
+      {"block_size", config.page_size}};
   for (const auto& [name, size] : sizes) {
     require(size > 0 && size <= max_size, "engine: ", name, " is ", size, ", outside 1 to 2^24");
   }
@@ -33,6 +39,7 @@ void validate(const EngineConfig& config, const model::ModelConfig& model) {
           "max_num_batched_tokens (", config.token_budget(), ") to max_model_len (",
           config.max_model_len, "), or leave it unset");
 
+  model::validate_ranks(model, config.tensor_parallel_size);
   model::validate(config.cache_formats, model);
 }
 

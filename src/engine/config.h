@@ -1,8 +1,11 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "device/group.h"
 #include "engine/prefix_cache.h"
 #include "model/cache.h"
 #include "model/config.h"
@@ -26,11 +29,16 @@ struct EngineConfig {
   /// A GPU queues each kernel itself, and captures no graphs. The answers are the same.
   bool enforce_eager = false;
   PrefixHash prefix_hash = hash_page;
+  int tensor_parallel_size = 1;  ///< above 1, rank r takes GPU r
+  bool ranks_share_gpu = false;  ///< unless all take `device`, for testing
+  /// If set, it links the ranks in place of the device's usual way.
+  std::function<std::unique_ptr<device::Group>()> make_group = {};
 
   /// The most tokens in a step: `max_num_batched_tokens`, or a default that suits the device.
   int token_budget() const;
   /// The most requests that run at once. Each needs a token of every step's budget.
   int max_running() const;
+  int ranks_per_device() const;
 };
 
 /// Throws `InvalidArgument`, naming the option, unless `config` can run `model`.

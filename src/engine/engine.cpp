@@ -2,6 +2,7 @@
 
 #include <exception>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "core/check.h"
@@ -33,12 +34,13 @@ Engine::Engine(const model::ModelConfig& model, const EngineConfig& config,
 void Engine::work(const model::ModelConfig& model, const EngineConfig& config,
                   const model::Checkpoint* checkpoint, std::promise<Info> loaded) {
   bool is_loaded = false;
+  std::optional<Ranks> ranks;  // callers hear of a failure first: ending the ranks may take long
   try {
-    Runner runner(model, config, checkpoint, [&] { return !mailbox_.is_closed(); });
-    Loop loop(config, runner, mailbox_);
-    weight_kinds_ = runner.decoder().weight_kinds();
-    saturation_ = std::make_unique<model::Saturation>(runner.cache().saturation());
-    loaded.set_value(runner.info());
+    ranks.emplace(model, config, checkpoint, [&] { return !mailbox_.is_closed(); });
+    Loop loop(config, *ranks, mailbox_);
+    weight_kinds_ = ranks->decoder().weight_kinds();
+    saturations_ = ranks->saturations();
+    loaded.set_value(ranks->info());
     is_loaded = true;
     loop.run();
   } catch (const std::exception& error) {
@@ -54,6 +56,18 @@ void Engine::add(std::vector<Submission> submissions) {
     requests.push_back(std::make_shared<Request>(std::move(submission), limits_));
   }
   mailbox_.add(requests);
+}
+
+std::vector<model::Saturation::Counts> Engine::saturated() const {
+  std::vector<model::Saturation::Counts> total;
+  for (const model::Saturation& saturation : saturations_) {
+    const auto layers = saturation.read();
+    total.resize(layers.size());
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      total[i] = {total[i][0] + layers[i][0], total[i][1] + layers[i][1]};
+    }
+  }
+  return total;
 }
 
 void Engine::close() {

@@ -41,21 +41,21 @@ class Engine {
   const std::string& weight_kinds() const { return weight_kinds_; }
   Stats stats() const { return mailbox_.stats(); }
   /// For each layer, the elements so far that were too large for its cache.
-  std::vector<model::Saturation::Counts> saturated() const { return saturation_->read(); }
+  std::vector<model::Saturation::Counts> saturated() const;
 
   /// Drops every request, stops the thread at the next layer, and frees the device's memory.
   void close();
 
  private:
-  /// The whole life of the thread. It loads the model too, so that only one thread ever uses the
-  /// device, and there is only one pool of OpenMP workers.
+  /// The whole life of the thread. It loads the model too, so that only one thread runs each
+  /// rank, and it has only one pool of OpenMP workers.
   void work(const model::ModelConfig& model, const EngineConfig& config,
             const model::Checkpoint* checkpoint, std::promise<Info> loaded);
 
   Mailbox mailbox_;
   Info info_;
   std::string weight_kinds_;
-  std::unique_ptr<const model::Saturation> saturation_;
+  std::vector<model::Saturation> saturations_;
   RequestLimits limits_;
   std::once_flag joined_;
   std::thread thread_;

@@ -26,11 +26,11 @@ bool lacks_mask(const Chunk& chunk) {
 
 }  // namespace
 
-Loop::Loop(const EngineConfig& config, Runner& runner, Mailbox& mailbox)
+Loop::Loop(const EngineConfig& config, Ranks& ranks, Mailbox& mailbox)
     : launch_blocks_(!config.device.is_cuda()),
-      runner_(runner),
+      ranks_(ranks),
       mailbox_(mailbox),
-      scheduler_(config, pool_size(config, runner.info().num_pages, runner.info().cache_bytes)),
+      scheduler_(config, pool_size(config, ranks.info().num_pages, ranks.info().cache_bytes)),
       quick_workers_(mask_threads()),
       slow_workers_(mask_threads() / 2) {
   publish();
@@ -52,7 +52,7 @@ void Loop::advance() {
     commit();
     return;
   }
-  runner_.prepare(next);
+  ranks_.prepare(next);
   // The CPU has finished the step in flight, whose tokens should not wait for the next to run.
   if (launch_blocks_) commit();
   const auto keep_going = [&] {
@@ -60,15 +60,15 @@ void Loop::advance() {
     return !mailbox_.is_closed() && next.is_wanted();
   };
   const bool launched = next.is_constrained()
-                            ? runner_.launch(keep_going, [&] { supply_masks(next); })
-                            : runner_.launch(keep_going);
+                            ? ranks_.launch(keep_going, [&] { supply_masks(next); })
+                            : ranks_.launch(keep_going);
   commit();
   if (launched) in_flight_ = std::move(next);
 }
 
 void Loop::commit() {
   if (const Step step = std::exchange(in_flight_, {}); !step.empty()) {
-    scheduler_.commit(step, runner_.collect());
+    scheduler_.commit(step, ranks_.collect());
     post_masks(step);
   }
   publish();
@@ -91,11 +91,11 @@ void Loop::post_masks(const Step& step) {
 void Loop::supply_masks(Step& next) {
   commit();  // the masks depend on the tokens of the step in flight
   while (std::ranges::any_of(next.chunks, lacks_mask) &&
-         (Clock::now() < masks_posted_ + mask_patience || runner_.is_running_layers())) {
+         (Clock::now() < masks_posted_ + mask_patience || ranks_.is_running_layers())) {
     std::this_thread::sleep_for(mask_poll_interval);
   }
   scheduler_.settle_masks(next);
-  runner_.upload_masks(next);
+  ranks_.upload_masks(next);
 }
 
 void Loop::read_mail() {

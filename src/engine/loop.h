@@ -5,7 +5,7 @@
 #include "engine/config.h"
 #include "engine/mailbox.h"
 #include "engine/mask_workers.h"
-#include "engine/runner.h"
+#include "engine/ranks.h"
 #include "engine/scheduler.h"
 
 namespace octavo::engine {
@@ -13,7 +13,7 @@ namespace octavo::engine {
 /// The engine's thread: schedule, run, commit, with two steps in flight.
 class Loop {
  public:
-  Loop(const EngineConfig& config, Runner& runner, Mailbox& mailbox);
+  Loop(const EngineConfig& config, Ranks& ranks, Mailbox& mailbox);
 
   /// Returns once the mailbox is closed.
   void run();
@@ -29,7 +29,7 @@ class Loop {
   void publish();
 
   bool launch_blocks_;  ///< as it does on the CPU
-  Runner& runner_;
+  Ranks& ranks_;
   Mailbox& mailbox_;
   Scheduler scheduler_;
   Step in_flight_;  ///< launched and not yet committed; may be empty

@@ -30,6 +30,8 @@ std::string readable(double bytes) {
 MemoryBudget::MemoryBudget(EngineConfig config, device::MemoryInfo memory)
     : config_(std::move(config)) {
   const bool is_gpu = config_.device.is_cuda();
+  memory.free /= config_.ranks_per_device();
+  memory.total /= config_.ranks_per_device();
   const auto whole = static_cast<double>(is_gpu ? memory.total : memory.free);
   usable_ = minus(memory.free, is_gpu ? gpu_margin : 0);
   allowed_ = std::min(usable_, static_cast<std::size_t>(config_.gpu_memory_utilization * whole));
@@ -37,8 +39,9 @@ MemoryBudget::MemoryBudget(EngineConfig config, device::MemoryInfo memory)
 
 void MemoryBudget::check_weights(std::size_t bytes) const {
   require<OutOfMemory>(bytes <= usable_, "engine: the weights need ", readable(bytes), ", but ",
-                       config_.device, " has ", readable(usable_),
-                       " to give; free some memory or use a smaller model");
+                       config_.device, " has ", readable(usable_), " to give; ",
+                       config_.device.is_cuda() ? "raise tensor_parallel_size, " : "",
+                       "free some memory or use a smaller model");
   require<OutOfMemory>(bytes <= allowed_, "engine: the weights need ", readable(bytes),
                        ", but gpu_memory_utilization ", config_.gpu_memory_utilization, " allows ",
                        readable(allowed_), " on ", config_.device,

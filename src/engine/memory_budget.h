@@ -12,7 +12,7 @@ namespace octavo::engine {
 /// not fit, it throws an `OutOfMemory` that names the way out.
 class MemoryBudget {
  public:
-  /// `memory` is the device's before anything is loaded.
+  /// `memory` is the device's before anything is loaded. Ranks that share it get equal parts.
   MemoryBudget(EngineConfig config, device::MemoryInfo memory);
 
   void check_weights(std::size_t bytes) const;

@@ -38,17 +38,20 @@ model::CacheOptions cache_options(const EngineConfig& config, int num_pages) {
 }  // namespace
 
 Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
-               const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going)
+               device::Communicator& communicator, const model::Checkpoint* checkpoint,
+               const model::KeepGoing& keep_going)
     : config_(config),
       driver_(device::open(config.device)),
       stream_(driver_->make_stream()),
-      ops_(ops::make_ops(config.device, model.dtype, *stream_)) {
+      ops_(ops::make_ops(config.device, model.dtype, *stream_)),
+      communicator_(communicator) {
   // Whatever can be refused without the weights is refused before they load. A cache of one page
   // shows whether attention takes this shape, and how much workspace it needs.
   require(!config.device.is_cuda() || model.head_dim % 16 == 0, "engine: head_dim is ",
           model.head_dim, ", but on a GPU it must be a multiple of 16; use the CPU");
   const model::Shard shard(model, communicator_.rank(), communicator_.size());
   const MemoryBudget budget(config, driver_->memory());
+  communicator_.meet();  // ranks that share a device have all seen its memory unspent
   budget.check_weights(model::survey_weights(model, shard, checkpoint));
   const std::size_t workspace =
       model::Cache(model, shard, cache_options(config, 1), *driver_).workspace_bytes();
@@ -59,21 +62,26 @@ Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
     decoder_ = std::make_unique<model::Decoder>(model, std::move(weights), rank,
                                                 config.token_budget(), config.max_model_len);
     inputs_ = std::make_unique<StepInputs>(driver_, config.token_budget(), config.page_size);
-    allocate_sampler(model.vocab_size);
+    if (has_sampler()) allocate_sampler(model.vocab_size);
   } catch (const OutOfMemory&) {
     fail<OutOfMemory>("engine: ", config.device, " has no room for a step of ",
                       config.token_budget(),
                       " tokens; lower max_num_batched_tokens or max_model_len");
   }
 
-  const int num_pages =
-      budget.count_pages(model, shard, decoder_->weight_bytes() + activation_bytes() + workspace);
+  const auto num_pages = static_cast<int>(communicator_.least(
+      budget.count_pages(model, shard, decoder_->weight_bytes() + activation_bytes() + workspace)));
   cache_ = std::make_unique<model::Cache>(model, shard, cache_options(config, num_pages), *driver_);
+  if (config.device.is_cuda() && communicator_.size() > 1) {
+    communicator_.all_reduce(decoder_->states(), *stream_);  // NCCL connects on first use
+  }
   if (config.device.is_cuda() && !config.enforce_eager) {
     prepare({});  // attention does not run without a plan
     layer_graphs_ = capture(&Runner::queue_layers, config.token_budget(), keep_going);
-    sampler_graphs_ =
-        capture(&Runner::queue_sampler, static_cast<int>(logits_.shape[0]), keep_going);
+    if (has_sampler()) {
+      sampler_graphs_ =
+          capture(&Runner::queue_sampler, static_cast<int>(logits_.shape[0]), keep_going);
+    }
   }
   driver_->synchronize(*stream_);
 }
@@ -96,8 +104,9 @@ void Runner::allocate_sampler(int vocab_size) {
 }
 
 std::size_t Runner::activation_bytes() const {
-  return decoder_->activation_bytes() + inputs_->bytes() + logits_.bytes() + scratch_.bytes() +
-         config_.token_budget() * sizeof(ops::Sample);
+  const std::size_t common = decoder_->activation_bytes() + inputs_->bytes();
+  if (!has_sampler()) return common;
+  return common + logits_.bytes() + scratch_.bytes() + config_.token_budget() * sizeof(ops::Sample);
 }
 
 Info Runner::info() const {
@@ -127,7 +136,10 @@ bool Runner::launch(const model::KeepGoing& keep_going,
                     const std::function<void()>& before_sampling) {
   bool launched = false;
   ops_->run_step([&] {
-    if (!queue(&Runner::queue_layers, layer_graphs_, padded_tokens_, keep_going)) return;
+    const auto all_go_on = [&] { return communicator_.all(keep_going()); };
+    if (!queue(&Runner::queue_layers, layer_graphs_, padded_tokens_, all_go_on)) return;
+    communicator_.meet();  // no rank blocks in a CUDA call while another has yet to queue its sums
+    if (!has_sampler()) return;
     if (before_sampling) {
       layers_done_->record(*stream_);
       before_sampling();
@@ -159,7 +171,9 @@ bool Runner::queue(Stage stage, const Graphs& graphs, int count,
 
 bool Runner::queue_layers(int tokens, const model::KeepGoing& keep_going) {
   const model::Inputs inputs = inputs_->model_inputs(tokens);
-  ops_->fill_placeholders(inputs.tokens, static_cast<const ops::Sample*>(samples_.get()));
+  if (has_sampler()) {
+    ops_->fill_placeholders(inputs.tokens, static_cast<const ops::Sample*>(samples_.get()));
+  }
   return decoder_->forward(inputs, *cache_, keep_going);
 }
 

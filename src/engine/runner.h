@@ -28,13 +28,14 @@ struct Info {
   int max_num_batched_tokens = 0;
 };
 
-/// Owns the device: the model, the cache and the sampler. Runs steps in order, at most two ahead of
-/// `collect`.
+/// Owns one rank's share of the model and the cache, and on rank 0 the sampler. Runs steps in
+/// order, at most two ahead of `collect`. All ranks must construct, prepare and launch together.
 class Runner {
  public:
   /// Loads the model, with random weights if `checkpoint` is null, and sizes the cache.
   Runner(const model::ModelConfig& model, const EngineConfig& config,
-         const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going);
+         device::Communicator& communicator, const model::Checkpoint* checkpoint,
+         const model::KeepGoing& keep_going);
   ~Runner();
 
   Info info() const;
@@ -44,7 +45,7 @@ class Runner {
   /// Takes all that it needs from the step's requests, which may change afterwards.
   void prepare(const Step& step);
   /// Queues the prepared step; the CPU runs it. Returns false if `keep_going` cut it short, and
-  /// there is then nothing to collect.
+  /// there is then nothing to collect. Nor is there ever on a rank other than 0.
   ///
   /// A constrained step needs `before_sampling`. It is called once the layers are queued, and may
   /// call the next three.
@@ -73,6 +74,7 @@ class Runner {
   /// Replays the stage's graph for `count`, if there is one.
   bool queue(Stage stage, const Graphs& graphs, int count, const model::KeepGoing& keep_going);
   void queue_download();
+  bool has_sampler() const { return communicator_.rank() == 0; }
   void allocate_sampler(int vocab_size);
   std::size_t activation_bytes() const;
 
@@ -80,7 +82,7 @@ class Runner {
   std::shared_ptr<const device::Driver> driver_;
   std::shared_ptr<const Stream> stream_;
   std::unique_ptr<ops::Ops> ops_;
-  device::SoleRank communicator_;
+  device::Communicator& communicator_;
   std::unique_ptr<model::Decoder> decoder_;
   std::unique_ptr<model::Cache> cache_;
   std::unique_ptr<StepInputs> inputs_;

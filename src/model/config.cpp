@@ -43,11 +43,15 @@ void validate(const ModelConfig& config) {
           config.dtype, ", but weights are held in bfloat16 or float16");
 }
 
-Shard::Shard(const ModelConfig& config, int rank, int ranks) {
+void validate_ranks(const ModelConfig& config, int ranks) {
   require(config.num_heads % ranks == 0 && config.intermediate_size % ranks == 0 &&
               (config.num_kv_heads % ranks == 0 || ranks % config.num_kv_heads == 0),
           "model: ", ranks, " ranks cannot share ", config.num_heads, " heads, ",
           config.num_kv_heads, " KV heads and ", config.intermediate_size, " MLP channels equally");
+}
+
+Shard::Shard(const ModelConfig& config, int rank, int ranks) : has_tables(rank == 0) {
+  validate_ranks(config, ranks);
   const Range own{.begin = rank, .count = 1};
   heads = own * (config.num_heads / ranks);
   kv_heads = {rank * config.num_kv_heads / ranks, std::max(1, config.num_kv_heads / ranks)};

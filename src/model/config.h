@@ -31,6 +31,8 @@ struct ModelConfig {
 
 /// Throws `InvalidArgument`, naming the field, unless `config` describes a model.
 void validate(const ModelConfig& config);
+/// Throws `InvalidArgument` if the model cannot be shared equally among `ranks`.
+void validate_ranks(const ModelConfig& config, int ranks);
 
 /// The indices [begin, begin + count).
 struct Range {
@@ -40,14 +42,14 @@ struct Range {
   Range operator*(int factor) const { return {begin * factor, count * factor}; }
 };
 
-/// One rank's share of every layer. Embeddings, norms and the output head are whole on each rank.
+/// One rank's share of every layer. Norms are whole on each rank.
 struct Shard {
-  /// Throws `InvalidArgument` if the model cannot be shared equally among `ranks`.
   Shard(const ModelConfig& config, int rank, int ranks);
 
   Range heads;
-  Range kv_heads;  ///< repeated on several ranks when there are fewer than ranks
-  Range channels;  ///< of the MLP
+  Range kv_heads;   ///< repeated on several ranks when there are fewer than ranks
+  Range channels;   ///< of the MLP
+  bool has_tables;  ///< the embeddings and the output head, which rank 0 alone holds
 };
 
 }  // namespace octavo::model

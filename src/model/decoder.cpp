@@ -60,7 +60,7 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
   const std::int64_t tokens = inputs.tokens.shape[0];
   const TensorView residual = residual_.slice(0, 0, tokens);
   const TensorView hidden = hidden_.slice(0, 0, tokens);
-  rank_.ops.embed(*weights_.embedding, inputs.tokens, residual);
+  embed(inputs.tokens, residual);
   ops::Result update;
   for (int index = 0; index < config_.num_layers; ++index) {
     if (!keep_going()) return false;
@@ -69,6 +69,15 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
   }
   rank_.ops.add_and_norm(residual, update, weights_.final_norm, config_.norm_epsilon, hidden);
   return true;
+}
+
+void Decoder::embed(const TensorView& tokens, const TensorView& out) {
+  if (weights_.embedding) {
+    rank_.ops.embed(*weights_.embedding, tokens, out);
+  } else {
+    rank_.driver.fill(out.data, 0, out.elements() * size_of(out.dtype), rank_.stream);
+  }
+  sum_over_ranks(out);
 }
 
 ops::Result Decoder::attention_block(int index, const ops::Result& update, const Inputs& inputs,

@@ -29,7 +29,8 @@ class Decoder {
   /// Runs every layer, and appends the tokens to `cache`, which must be planned for them. Returns
   /// false if `keep_going`, which is asked before each layer, cut it short.
   bool forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going);
-  /// Fills float32 `out` [rows, vocabulary] for the int32 `rows` of the last `forward`.
+  /// Fills float32 `out` [rows, vocabulary] for the int32 `rows` of the last `forward`. Only a
+  /// shard with the tables can.
   void logits(const TensorView& rows, const TensorView& out);
   /// The last `forward`'s output, [max_tokens or more, hidden_size], and the logits of such rows.
   TensorView states() const { return hidden_; }
@@ -42,6 +43,9 @@ class Decoder {
   std::size_t activation_bytes() const;
 
  private:
+  /// The other ranks add zeros to rank 0's embeddings, and so need neither the table nor the
+  /// tokens.
+  void embed(const TensorView& tokens, const TensorView& out);
   // Each block adds `update`, the previous block's output, to `residual_`, and returns its own,
   // which lies in `hidden_`. That way the sum is fused with the norm.
   ops::Result attention_block(int index, const ops::Result& update, const Inputs& inputs,

@@ -109,8 +109,8 @@ Weights assemble(const ModelConfig& config, const Shard& shard, Source& source) 
 
   // The largest go first: a tensor is in memory twice while it loads.
   Weights weights;
-  weights.embedding = table("model.embed_tokens", Use::embedding);
-  if (!config.tied_embeddings) weights.head = table("lm_head", Use::head);
+  if (shard.has_tables) weights.embedding = table("model.embed_tokens", Use::embedding);
+  if (shard.has_tables && !config.tied_embeddings) weights.head = table("lm_head", Use::head);
   for (int index = 0; index < config.num_layers; ++index) {
     const std::string root = concat("model.layers.", index, '.');
     const std::string attention = root + "self_attn.";
@@ -206,7 +206,7 @@ struct Loader {
     return loaded;
   }
 
-  /// Ranks agree on a matrix that they all hold, and differ on the shares of one that they split.
+  /// Ranks differ on their shares of a matrix.
   std::unique_ptr<ops::Matrix> random_matrix(Parts parts,
                                              const std::optional<ops::Fp8Format>& fp8) const {
     const Part& first = *parts.begin();

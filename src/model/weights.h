@@ -26,8 +26,8 @@ struct LayerWeights {
 
 /// One shard's weights, on its device.
 struct Weights {
-  std::unique_ptr<ops::Matrix> embedding;
-  std::unique_ptr<ops::Matrix> head;  ///< null if tied to `embedding`
+  std::unique_ptr<ops::Matrix> embedding;  ///< null unless `Shard::has_tables`
+  std::unique_ptr<ops::Matrix> head;       ///< null also if tied to `embedding`
   std::vector<LayerWeights> layers;
   device::Tensor final_norm;
   std::size_t bytes = 0;

@@ -13,6 +13,7 @@ function(octavo_test name)
 endfunction()
 
 add_subdirectory(core)
+add_subdirectory(device)
 add_subdirectory(planner)
 add_subdirectory(attention)
 if(OCTAVO_ENGINE)

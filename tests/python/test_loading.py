@@ -223,7 +223,7 @@ def test_too_little_memory(tiny_model, device, options):
     "option",
     [
         {"quantization": "awq"},
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 3},
         {"dtype": "float32"},
         {"kv_cache_dtype": "int8"},
         {"load_format": "gguf"},

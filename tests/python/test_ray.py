@@ -136,8 +136,9 @@ def server(tiny_model):
 
 
 def loads(client):
-    """The requests that each replica runs."""
-    families = prometheus.text_string_to_metric_families(client.fetch("/metrics")[1].decode())
+    """The requests that each replica runs. Nothing, if the one that was asked died meanwhile."""
+    status, text = client.fetch("/metrics")
+    families = prometheus.text_string_to_metric_families(text.decode() if status == 200 else "")
     running = [each for each in families if each.name == "vllm:num_requests_running"]
     return {sample.labels["replica"]: sample.value for each in running for sample in each.samples}
 
@@ -218,6 +219,7 @@ def test_a_replica_asks_for_a_gpu_unless_it_is_for_the_cpu():
     on_gpu = built(deployment_config={"ray_actor_options": {"num_cpus": 4}})
     assert on_gpu.init_args[0].device == "cuda"
     assert (on_gpu.ray_actor_options["num_gpus"], on_gpu.ray_actor_options["num_cpus"]) == (1, 4)
+    assert built(tensor_parallel_size=4).ray_actor_options["num_gpus"] == 4
     assert built(device="cpu").ray_actor_options["num_gpus"] == 0
 
 

@@ -76,6 +76,8 @@ class EngineConfig:
         gpu_memory_utilization: float = 0.9,
         fast_math: bool = False,  # attention may multiply in FP8
         enforce_eager: bool = False,
+        tensor_parallel_size: int = 1,
+        ranks_share_gpu: bool = False,  # for testing; else rank r takes GPU r
     ) -> None: ...
 
 @final

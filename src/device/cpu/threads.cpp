@@ -110,6 +110,8 @@ int thread_count() {
   return std::min(omp_get_max_threads(), limit);
 }
 
+void share_threads(int sharers) { omp_set_num_threads(std::max(1, thread_count() / sharers)); }
+
 void with_team(int threads, const std::function<void()>& work) {
   if (threads == 1 || current_team()) return work();
   Team team(threads);

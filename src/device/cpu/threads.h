@@ -10,6 +10,8 @@ namespace octavo::device {
 
 /// OpenMP's thread count. Unless OMP_NUM_THREADS is set, a container's CPU quota caps it.
 int thread_count();
+/// Leaves the calling thread an equal share of that, for work beside `sharers` - 1 others like it.
+void share_threads(int sharers);
 
 /// Runs `work` on this thread, while the rest of an OpenMP team stands by for its `parallel_for`s.
 ///

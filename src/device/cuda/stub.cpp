@@ -3,6 +3,7 @@
 #include "device/cuda/stub.h"
 
 #include "device/driver.h"
+#include "device/group.h"
 
 namespace octavo::device {
 
@@ -11,5 +12,9 @@ bool built_with_cuda() { return false; }
 int cuda_device_count() { return 0; }
 
 std::shared_ptr<const Driver> open_cuda(int /*index*/) { fail_without_cuda(); }
+
+std::unique_ptr<Group> make_nccl_group(int /*size*/) { fail_without_cuda(); }
+
+std::unique_ptr<Group> make_one_gpu_group(int /*index*/, int /*size*/) { fail_without_cuda(); }
 
 }  // namespace octavo::device

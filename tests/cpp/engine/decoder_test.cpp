@@ -4,9 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <barrier>
 #include <cmath>
-#include <future>
 #include <numeric>
 
 #include "engine/tiny_model.h"
@@ -164,52 +162,6 @@ TEST_P(DecoderOn, LogitsAgreeWithTheCpusInBothWeightTypes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, DecoderOn, each_device(), device_label);
-
-/// One of two threads that sum host tensors.
-class PairedRank final : public device::Communicator {
- public:
-  struct Link {
-    std::barrier<> barrier{2};
-    std::array<std::vector<float>, 2> terms;
-  };
-
-  PairedRank(Link& link, int rank) : link_(link), rank_(rank) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return 2; }
-  void all_reduce(const TensorView& tensor, Stream /*stream*/) override {
-    auto* values = tensor.as<float>();
-    link_.terms[rank_].assign(values, values + tensor.elements());
-    link_.barrier.arrive_and_wait();  // both terms are written
-    std::ranges::transform(link_.terms[0], link_.terms[1], values, std::plus());
-    link_.barrier.arrive_and_wait();  // and read, so they may be replaced
-  }
-
- private:
-  Link& link_;
-  int rank_;
-};
-
-TEST(Decoder, TwoRanksGiveTheLogitsOfOne) {
-  const Tokens prompt = random_tokens(40, 0);
-  for (const auto& [num_kv_heads, is_fp8] :
-       {std::pair(4, false), {2, false}, {1, false}, {2, true}, {1, true}}) {
-    TinyModel tiny(num_kv_heads);
-    if (is_fp8) tiny.quantize();
-    PairedRank::Link link;
-    const auto run = [&](int rank) {
-      PairedRank communicator(link, rank);
-      return Rig(tiny.config, &tiny.checkpoint, Device::cpu(), communicator).prefill(prompt);
-    };
-    auto second = std::async(std::launch::async, run, 1);
-    const std::vector<float> logits = run(0);
-    EXPECT_EQ(logits, second.get());
-    device::SoleRank sole;
-    EXPECT_THAT(logits,
-                Pointwise(FloatNear(2e-3F),
-                          Rig(tiny.config, &tiny.checkpoint, Device::cpu(), sole).prefill(prompt)));
-  }
-}
 
 TEST(Decoder, RanksThatDoNotDivideTheModelAreRefused) {
   EXPECT_THAT([] { model::Shard(TinyModel().config, 0, 3); },

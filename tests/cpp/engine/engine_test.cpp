@@ -8,6 +8,7 @@
 #include <cmath>
 #include <future>
 
+#include "engine/ranks.h"
 #include "engine/scheduler.h"
 #include "engine/tiny_model.h"
 
@@ -192,18 +193,18 @@ TEST_P(EngineOn, LoadingCanBeInterrupted) {
   struct Interrupt {};
   EXPECT_THROW(Engine(tiny.config, config, nullptr, [] { throw Interrupt{}; }), Interrupt);
   int matrices = 0;
-  EXPECT_THROW(Runner(tiny.config, config, nullptr, [&] { return ++matrices < 3; }), Error);
+  EXPECT_THROW(Ranks(tiny.config, config, nullptr, [&] { return ++matrices < 3; }), Error);
   EXPECT_EQ(matrices, 3);
 }
 
 TEST_P(EngineOn, AStepCanBeGivenUpBetweenLayers) {
   config.enforce_eager = true;
-  Runner runner(tiny.config, config, &tiny.checkpoint, [] { return true; });
+  Ranks ranks(tiny.config, config, &tiny.checkpoint, [] { return true; });
   Scheduler scheduler(config, {.pages = 64});
   scheduler.add(std::make_shared<Request>(ask(0, 5, 5), RequestLimits{104, 256, 256}));
-  runner.prepare(scheduler.schedule());
+  ranks.prepare(scheduler.schedule());
   int layers = 0;
-  EXPECT_FALSE(runner.launch([&] { return ++layers < 2; }));
+  EXPECT_FALSE(ranks.launch([&] { return ++layers < 2; }));
   EXPECT_EQ(layers, 2);
 }
 
@@ -230,7 +231,8 @@ TEST_P(EngineOn, GraphsGiveTheBitsOfEagerSteps) {
 }
 
 TEST_P(EngineOn, PaddingLeavesTheCacheAlone) {
-  Runner runner(tiny.config, config, &tiny.checkpoint, [] { return true; });
+  device::SoleRank sole;
+  Runner runner(tiny.config, config, sole, &tiny.checkpoint, [] { return true; });
   const auto driver = device::open(device);
   const TensorView keys = runner.cache().layer(0).k;
   std::vector<std::uint8_t> bytes(2 * keys.elements());

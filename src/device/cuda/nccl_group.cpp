@@ -1,0 +1,78 @@
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <shared_mutex>
+#include <thread>
+
+#include "device/cuda/nccl.h"
+#include "device/cuda/runtime.h"
+#include "device/driver.h"
+#include "device/group.h"
+
+namespace octavo::device {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// NCCL's kernels wait for a failed GPU for ever, and that GPU's thread may be waiting too, and not
+/// notice. So a thread of the group's own watches the GPUs, and ends the kernels after any failure.
+class NcclGroup final : public Group {
+ public:
+  explicit NcclGroup(int size) : Group(size), handles_(size) {
+    for (int rank = 0; rank < size; ++rank) probes_.push_back(open_cuda(rank)->make_stream());
+    nccl_.connect(handles_.data(), size);
+    watcher_ = std::thread(&NcclGroup::watch, this);
+  }
+
+  ~NcclGroup() override {
+    is_ending_ = true;
+    watcher_.join();
+  }
+
+ private:
+  void sum(int rank, std::span<const TensorView> terms, Stream stream) override {
+    {
+      const std::shared_lock in_use(handles_mutex_);
+      throw_if_failed();
+      const cuda::DeviceScope scope(rank);
+      nccl_.all_reduce(handles_[rank], terms[rank], cuda::native(stream));
+    }
+    // Many CUDA calls, such as a kernel's first launch, wait for the GPU and may hold a lock of the
+    // whole process. No thread makes one until the kernels that its GPU waits for are queued.
+    meet();
+  }
+
+  void watch() {
+    while (!is_ending_ && !has_failed()) {
+      for (int rank = 0; rank < size(); ++rank) check_health(rank);
+      std::this_thread::sleep_for(100ms);
+    }
+    // A call that does not return is stuck on the failure, and only aborting can end it.
+    const std::unique_lock unused(handles_mutex_, 2s);
+    for (const cuda::Nccl::Handle handle : handles_) nccl_.abort(handle);
+  }
+
+  void check_health(int rank) {
+    try {
+      const cuda::DeviceScope scope(rank);
+      const cudaError_t status = cudaStreamQuery(cuda::native(*probes_[rank]));
+      if (status != cudaErrorNotReady) cuda::check(status, "device");
+      nccl_.check_health(handles_[rank]);
+    } catch (const Error& error) {
+      fail(std::make_exception_ptr(DeviceError(concat("rank ", rank, ": ", error.what()))));
+    }
+  }
+
+  cuda::Nccl nccl_;
+  std::vector<cuda::Nccl::Handle> handles_;
+  std::shared_timed_mutex handles_mutex_;
+  std::vector<std::shared_ptr<const Stream>> probes_;  ///< idle, but they report their GPUs' faults
+  std::atomic<bool> is_ending_ = false;
+  std::thread watcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Group> make_nccl_group(int size) { return std::make_unique<NcclGroup>(size); }
+
+}  // namespace octavo::device
