@@ -96,7 +96,7 @@ class Planner {
                           .first_piece = model_.narrow_queues * teams,
                           .teams = teams,
                           .late = late,
-                          .delay = share.lead};
+                          .delay = share.narrow_time};
       summary.splits += cut_wide(wide, queues, model_.queues() + narrow.tiles);
     }
     for (int team = 0; team < teams; ++team) {
@@ -124,7 +124,6 @@ class Planner {
     int narrow_teams = 0;  ///< the last ones
     double narrow_time = 0;
     bool then_wide = false;  ///< whether those teams go on to wide tiles
-    double lead = 0;         ///< the wide work that each other team has done by then
   };
 
   /// A request's rows fill wide tiles; what is left over is narrow if it is few enough.
@@ -178,27 +177,20 @@ class Planner {
     if (wide.tiles == 0) return {teams, std::max(narrow_work / teams, memory_time)};
 
     const double wide_work = wide.work(model_.wide);
-    // On a full bus, the keys that wide tiles find in L2 take as long as any others.
-    const double crowded_time = memory_time + wide.steps * model_.memory_step *
-                                                  model_.wide.key_step / model_.narrow.key_step;
+    const double least_time = 1.08 * memory_time;  // wide tiles use the bus too
     const double switching = model_.wide.start + model_.wide.partial;
     Share best;
     double best_score = INFINITY;
     for (int n = 1; n <= teams; ++n) {
-      const double time = std::max(narrow_work / n, memory_time);
-      // Near memory's limit, every read queues, and wide tiles go at half their speed.
-      const bool crowded = time < 1.1 * memory_time;
-      const double lost = crowded ? time / 2 : 0;
-      const double alone = n < teams ? wide_work / (teams - n) : INFINITY;
-      const double apart = alone + std::min(alone, lost);
-      const double shared = (wide_work + (teams - n) * lost + n * (time + switching)) / teams;
-      const bool then_wide = n == teams || shared > time + switching;
-      const double wide_time = std::max(then_wide ? shared : apart, crowded ? crowded_time : 0);
+      const double time = std::max(narrow_work / n, least_time);
+      const double together = (wide_work + n * (time + switching)) / teams;
+      const bool then_wide = n == teams || together > time + switching;
+      const double wide_time = then_wide ? together : wide_work / (teams - n);
       // Between equal ends, prefer slack on both sides: the costs are only estimates.
       const double score = std::max(time, wide_time) + 0.01 * (narrow_work / n + wide_time);
       if (score < best_score) {
         best_score = score;
-        best = {n, time, then_wide, time - lost};
+        best = {n, time, then_wide};
       }
     }
     return best;

@@ -180,17 +180,19 @@ TEST(Planner, RunsDecodesBesideChunks) {
   EXPECT_EQ(planned.summary.busy_teams, 33);
 }
 
-TEST(Planner, DecodesFillMemoryOnlyIfChunksCanAffordToWait) {
-  const auto share_of_memory = [](int chunk_tokens) {
+TEST(Planner, DecodesThatTakeLongerFillMemoryAndThenTakeNoChunks) {
+  for (const int chunk_tokens : {64, 700}) {
     Requests requests(70, {1, 15000});
     requests.push_back({chunk_tokens, 15000});
     const Planned planned(hopper(), requests);
     const PlannerModel& model = planned.model;
     const auto queues = static_cast<float>(planned.narrow_teams() * model.narrow_queues);
-    return queues * model.memory_step / model.narrow.step;
-  };
-  EXPECT_GT(share_of_memory(64), 1);
-  EXPECT_LT(share_of_memory(1100), 0.95);
+    EXPECT_GT(queues * model.memory_step / model.narrow.step, 1);
+    for (int team = 0; team < model.teams; ++team) {
+      const auto& wide = planned.queues[model.narrow_queues * model.teams + team];
+      EXPECT_TRUE(planned.queues[team].empty() || wide.empty()) << "team " << team;
+    }
+  }
 }
 
 TEST(Planner, FewerReadersKeepMoreInFlight) {
