@@ -77,9 +77,8 @@ class Ops {
                                                 float deviation, std::uint64_t seed,
                                                 const std::optional<Fp8Format>& fp8) = 0;
 
-  // Only a device that multiplies in FP8 needs the next four. It holds one rounded operand at a
-  // time, so the result of each product must be read by the op that writes the next operand, or
-  // before it.
+  // Only a GPU with FP8 weights needs the next four. It holds one rounded operand at a time, so the
+  // result of each product must be read by the op that writes the next operand, or before it.
 
   /// Makes room for `max_rows` rows of input to any matrix made so far, and returns its bytes.
   virtual std::size_t reserve_operands(std::int64_t /*max_rows*/) { return 0; }

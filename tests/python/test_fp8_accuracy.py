@@ -25,14 +25,16 @@ GPUS = ["hopper", "ada", "ampere"]
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in GPUS)])
-def machine(request, monkeypatch):
+def machine(request, monkeypatch, tiny_model):
     """A GPU also takes the paths of older ones."""
     if request.param != "cpu":
-        if torch.cuda.get_device_capability() < {"hopper": (9, 0), "ada": (8, 9)}.get(
-            request.param, ()
-        ):
-            pytest.skip(f"this GPU is older than {request.param}")
         monkeypatch.setenv("OCTAVO_CUDA_FP8", request.param)
+        try:
+            load(tiny_model, device="cuda", skip_tokenizer_init=True, enforce_eager=True)
+        except RuntimeError as error:
+            if "only go up to" not in str(error):
+                raise
+            pytest.skip(str(error))
     return request.param
 
 

@@ -124,15 +124,17 @@ void CublasLt::point_at_scales(cublasLtMatmulDesc_t operation, const Product& pr
 }
 
 CublasLt::Solution CublasLt::solve(const Problem& problem, const Product& product) const {
-  const auto layout = [&](DType dtype, std::int64_t inner, std::int64_t outer) {
+  const auto layout = [&](DType dtype, std::int64_t inner, std::int64_t outer,
+                          std::int64_t stride) {
     return api_->make(api_->create_layout, api_->destroy_layout, cuda_type(dtype), inner, outer,
-                      inner);
+                      stride);
   };
-  Solution solution{.operation = describe(product),
-                    .weights = layout(problem.input, problem.depth, problem.columns),
-                    .x = layout(problem.input, problem.depth, problem.rows),
-                    .out = layout(problem.output, problem.columns, problem.rows),
-                    .algorithm = {}};
+  Solution solution{
+      .operation = describe(product),
+      .weights = layout(problem.input, problem.depth, problem.columns, problem.depth),
+      .x = layout(problem.input, problem.depth, problem.rows, problem.depth),
+      .out = layout(problem.output, problem.columns, problem.rows, problem.out_stride),
+      .algorithm = {}};
 
   const auto preference = api_->make(api_->create_preference, api_->destroy_preference);
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -171,6 +173,7 @@ void CublasLt::multiply(const Product& product, cudaStream_t stream) {
   const Problem problem{.rows = x.shape[0],
                         .columns = weights.shape[0],
                         .depth = weights.shape[1],
+                        .out_stride = out.strides[0],
                         .input = weights.dtype,
                         .output = out.dtype,
                         .has_blocks = product.block_scales != nullptr,

@@ -11,7 +11,7 @@
 
 namespace octavo::ops::cuda {
 
-/// out = factor × x × weightsᵀ. All three are dense, and `x` and `weights` have one type.
+/// out = factor × x × weightsᵀ. `x` and `weights` are dense, and have one type.
 struct Product {
   TensorView x;
   TensorView weights;
@@ -45,6 +45,7 @@ class CublasLt {
     std::int64_t rows;
     std::int64_t columns;
     std::int64_t depth;
+    std::int64_t out_stride;
     DType input;
     DType output;
     bool has_blocks;

@@ -9,6 +9,9 @@
 
 namespace octavo::ops::cuda {
 
+/// The most rows of x that `multiply_widened` takes.
+constexpr int max_widened_tokens = 64;
+
 /// out = x × (weights × scales)ᵀ, for 16-bit `x` and e4m3 `weights` whose width is a multiple
 /// of 16.
 struct WidenedProduct {
@@ -29,6 +32,9 @@ void add_and_norm(const TensorView& residual, const Result& update, const Tensor
 void silu_and_multiply(const Result& gate_up, const Operand& out, cudaStream_t stream);
 /// out = x, which it may overwrite.
 void convert_rows(const Result& x, const Operand& out, cudaStream_t stream);
+/// out = codes × scales, which lie as in `WidenedProduct`.
+void widen_weights(const TensorView& codes, const float* scales, std::int64_t group_stride,
+                   const TensorView& out, cudaStream_t stream);
 void multiply_widened(const WidenedProduct& product, cudaStream_t stream);
 void compare(const TensorView& reference, const TensorView& logits, const TensorView& targets,
              Comparison* out, cudaStream_t stream);

@@ -22,6 +22,11 @@ using cuda::Method;
 
 const CudaMatrix& native(const Matrix& matrix) { return static_cast<const CudaMatrix&>(matrix); }
 
+/// How many rows of e4m3 weights are widened at once: about 128 MiB of them.
+std::int64_t slab_rows(const TensorView& weights) {
+  return std::min(weights.shape[0], round_up(ceil_div(1 << 26, weights.shape[1]), 256));
+}
+
 class CudaOps final : public Ops {
  public:
   CudaOps(std::shared_ptr<const device::Driver> driver, DType dtype, Stream stream)
@@ -57,12 +62,17 @@ class CudaOps final : public Ops {
   }
 
   std::size_t reserve_operands(std::int64_t max_rows) override {
-    if (widest_operand_ == 0) return 0;
+    std::size_t bytes = 0;
+    if (max_rows > cuda::max_widened_tokens && largest_slab_ > 0) {
+      slab_ = {*driver_, dtype_, {largest_slab_}};
+      bytes = slab_.bytes();
+    }
+    if (widest_operand_ == 0) return bytes;
     const std::int64_t rows = round_up(max_rows, row_multiple);
     codes_ = {*driver_, DType::e4m3, {rows, widest_operand_}};
     row_scales_ = {*driver_, DType::f32, {rows}};
     group_scales_ = {*driver_, DType::f32, {ceil_div(widest_operand_, group_columns), rows}};
-    return codes_.bytes() + row_scales_.bytes() + group_scales_.bytes();
+    return bytes + codes_.bytes() + row_scales_.bytes() + group_scales_.bytes();
   }
 
   Operand operand_for(const Matrix& matrix, const TensorView& plain) override {
@@ -105,8 +115,7 @@ class CudaOps final : public Ops {
     switch (weights.method) {
       case Method::plain: break;
       case Method::widened:
-        launch(x, cuda::multiply_widened,
-               cuda::WidenedProduct{x, weights.elements, scales, weights.group_stride(), out});
+        multiply_widened({x, weights.elements, scales, weights.group_stride(), out});
         return result;
       case Method::scaled_later:
         product.factor = weights.damping();
@@ -160,6 +169,25 @@ class CudaOps final : public Ops {
     check(cudaGetLastError(), "ops: launching a kernel");
   }
 
+  /// Many tokens repay a pass that widens the weights, a slab at a time, for cuBLASLt.
+  void multiply_widened(const cuda::WidenedProduct& whole) {
+    if (whole.x.shape[0] <= cuda::max_widened_tokens) {
+      launch(whole.x, cuda::multiply_widened, whole);
+      return;
+    }
+    const std::int64_t step = slab_rows(whole.weights);
+    for (std::int64_t first = 0; first < whole.weights.shape[0]; first += step) {
+      const std::int64_t rows = std::min(step, whole.weights.shape[0] - first);
+      const TensorView wide =
+          TensorView::dense(slab_.data, dtype_, slab_.device, {rows, whole.weights.shape[1]});
+      launch(wide, cuda::widen_weights, whole.weights.slice(0, first, rows), whole.scales + first,
+             whole.group_stride, wide);
+      const cuda::Product product{
+          .x = whole.x, .weights = wide, .out = whole.out.slice(1, first, rows)};
+      launch(wide, [&](cudaStream_t stream) { cublas_.multiply(product, stream); });
+    }
+  }
+
   device::Tensor allocate(bool is_fp8, std::int64_t rows, std::int64_t columns) const {
     const DType dtype = is_fp8 ? DType::e4m3 : dtype_;
     const int multiple = 16 / size_of(dtype);
@@ -174,6 +202,9 @@ class CudaOps final : public Ops {
                       : std::make_unique<CudaMatrix>(elements);
     if (matrix->rounding != Rounding::none) {
       widest_operand_ = std::max(widest_operand_, elements.shape[1]);
+    }
+    if (matrix->method == Method::widened) {
+      largest_slab_ = std::max(largest_slab_, slab_rows(elements) * elements.shape[1]);
     }
     driver_->synchronize(stream_);
     return matrix;
@@ -224,6 +255,9 @@ class CudaOps final : public Ops {
   device::Tensor codes_;
   device::Tensor row_scales_;
   device::Tensor group_scales_;
+  // And for one slab of widened weights.
+  std::int64_t largest_slab_ = 0;
+  device::Tensor slab_;
 };
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 #include "attention/cuda/cache_write.cuh"
 #include "core/codec.h"
-#include "device/cuda/early_start.cuh"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/overlap.cuh"
 #include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {
@@ -119,7 +119,6 @@ __device__ __forceinline__ void append(const RopeParams& p, Half target, std::in
 /// A block for each token (x) and run of heads (y), a thread for each `Partners`.
 __global__ void __launch_bounds__(threads)
     rope_and_append_kernel(const __grid_constant__ RopeParams p) {
-  device::cuda::release_next_kernel();  // which is attention
   const int head_dim = p.cache.head_dim;
   const int half = head_dim / 2;
   const int first_value_head = p.query_heads + p.cache.kv_heads;
@@ -132,6 +131,8 @@ __global__ void __launch_bounds__(threads)
   const std::int64_t index = token * heads * head_dim + column;
   const bool exists = head < heads && channel < half;
 
+  prefetch_vector(p.qkv.column_scales, p.qkv.shape[1]);
+  await_inputs();
   Partners x = {};
   const RowReader read(p.qkv, token);
   if (exists) x = {read(column), read(column + half)};
@@ -189,7 +190,7 @@ void rope_and_append(const RopeAndAppend& args, cudaStream_t stream) {
       .saturated = args.saturated.as<unsigned long long>()};
   const dim3 grid(static_cast<unsigned>(args.qkv.shape[0]),
                   ceil_div(heads * params.lanes_per_head, threads));
-  rope_and_append_kernel<<<grid, threads, 0, stream>>>(params);
+  launch_early(rope_and_append_kernel, {grid, threads}, stream, params);
 }
 
 }  // namespace octavo::ops::cuda

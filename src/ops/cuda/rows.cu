@@ -5,6 +5,7 @@
 
 #include "core/integer.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/overlap.cuh"
 #include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {
@@ -47,9 +48,27 @@ __global__ void gather_rows_kernel(const uint4* x, const std::int32_t* rows, int
       x[(source * width + grid_column()) / Octet::size];
 }
 
+__global__ void widen_weights_kernel(const uint2* codes, const float* scales,
+                                     std::int64_t group_stride, int width, void* out, DType dtype) {
+  if (grid_column() >= width) return;
+  const std::int64_t index = grid_row() * width + grid_column();
+  const float scale = scales[grid_column() / group_columns * group_stride + grid_row()];
+  const uint2 words = codes[index / Octet::size];
+  Octet octet;
+#pragma unroll
+  for (int i = 0; i < Octet::size; i += 2) {
+    const std::uint32_t pair = widen_pair<DType::f16>(i < 4 ? words.x : words.y, i / 2 % 2);
+    const float2 values = device::cuda::unpack_pair(DType::f16, pair);
+    octet[i] = 256 * values.x * scale;
+    octet[i + 1] = 256 * values.y * scale;
+  }
+  octet.store(out, dtype, index);
+}
+
 template <Rounding Kind>
 __global__ void __launch_bounds__(max_threads)
     convert_rows_kernel(const __grid_constant__ Result x, const __grid_constant__ Operand out) {
+  await_inputs();
   RowWriter(out).write<Kind>(RowReader(x, grid_row()));
 }
 
@@ -57,6 +76,8 @@ template <Rounding Kind>
 __global__ void __launch_bounds__(max_threads)
     silu_and_multiply_kernel(const __grid_constant__ Result gate_up,
                              const __grid_constant__ Operand out) {
+  prefetch_vector(gate_up.column_scales, gate_up.shape[1]);
+  await_inputs();
   const RowReader read(gate_up, grid_row());
   RowWriter(out).write<Kind>([&](int column) {
     const Octet gate = read(column);
@@ -76,6 +97,9 @@ __global__ void __launch_bounds__(max_threads)
   const std::int64_t row = grid_row() * width;
   const int first = static_cast<int>(threadIdx.x) * Octet::size;
   const int stride = static_cast<int>(blockDim.x) * Octet::size;
+  prefetch_vector(update.column_scales, width);
+  prefetch_vector(weight, width);
+  await_inputs();
   const RowReader read_update(update, grid_row());
 
   float squares = 0;
@@ -103,11 +127,6 @@ __global__ void __launch_bounds__(max_threads)
 }
 
 int width_of(const TensorView& matrix) { return static_cast<int>(matrix.shape[1]); }
-
-struct Launch {
-  dim3 grid;
-  int block;
-};
 
 /// Few rows want the most threads on each; many want small blocks, so that several share a
 /// multiprocessor and one's loads hide another's barriers.
@@ -155,17 +174,23 @@ void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& 
                                                              width_of(out), out.as<uint4>());
 }
 
+void widen_weights(const TensorView& codes, const float* scales, std::int64_t group_stride,
+                   const TensorView& out, cudaStream_t stream) {
+  widen_weights_kernel<<<grid_over(out), threads, 0, stream>>>(
+      codes.as<uint2>(), scales, group_stride, width_of(out), out.data, out.dtype);
+}
+
 void convert_rows(const Result& x, const Operand& out, cudaStream_t stream) {
   const Launch launch = launch_over(out);
   with_rounding(out.rounding, [&](auto kind) {
-    convert_rows_kernel<kind.value><<<launch.grid, launch.block, 0, stream>>>(x, out);
+    launch_early(convert_rows_kernel<kind.value>, launch, stream, x, out);
   });
 }
 
 void silu_and_multiply(const Result& gate_up, const Operand& out, cudaStream_t stream) {
   const Launch launch = launch_over(out);
   with_rounding(out.rounding, [&](auto kind) {
-    silu_and_multiply_kernel<kind.value><<<launch.grid, launch.block, 0, stream>>>(gate_up, out);
+    launch_early(silu_and_multiply_kernel<kind.value>, launch, stream, gate_up, out);
   });
 }
 
@@ -173,8 +198,8 @@ void add_and_norm(const TensorView& residual, const Result& update, const Tensor
                   float epsilon, const Operand& out, cudaStream_t stream) {
   const Launch launch = block_for_each_row(out);
   with_rounding(out.rounding, [&](auto kind) {
-    add_and_norm_kernel<kind.value><<<launch.grid, launch.block, 0, stream>>>(
-        residual.data, residual.dtype, update, weight.as<float>(), epsilon, out);
+    launch_early(add_and_norm_kernel<kind.value>, launch, stream, residual.data, residual.dtype,
+                 update, weight.as<float>(), epsilon, out);
   });
 }
 

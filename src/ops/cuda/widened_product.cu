@@ -6,6 +6,7 @@
 #include "attention/cuda/ptx.cuh"
 #include "core/integer.h"
 #include "device/cuda/runtime.h"
+#include "ops/cuda/block.cuh"
 #include "ops/cuda/kernels.h"
 
 namespace octavo::ops::cuda {
@@ -49,20 +50,7 @@ struct Tiling {
 
 using FewTokens = Tiling<1, 1, 4, 2, 4>;
 using SomeTokens = Tiling<1, 2, 2, 4, 4>;
-using ManyTokens = Tiling<4, 2, 1, 8, 3>;
-
-/// Codes `2 × pair` and the next of a word. FP16 numbers come out 256 times too small.
-template <DType Math>
-__device__ __forceinline__ std::uint32_t widen_pair(std::uint32_t codes, int pair) {
-  std::uint32_t extended;  // each code in 16 bits, with its sign repeated
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(pair == 0 ? 0x9180 : 0xb3a2));
-  if constexpr (Math == DType::f16) {
-    return extended << 7 & 0xbf80bf80;
-  } else {
-    const auto tiny = bits_as<__nv_bfloat162>(extended << 4 & 0x87f087f0);
-    return bits_as<std::uint32_t>(__hmul2(tiny, __float2bfloat162_rn(0x1p120F)));
-  }
-}
+static_assert(SomeTokens::tokens == max_widened_tokens);
 
 /// One thread's part in a block's tile of the output.
 template <DType Math, class T>
@@ -138,8 +126,8 @@ class Tile {
       float sum = 0;
 #pragma unroll
       for (const auto& chunk : shared_.sums) sum += chunk[token][row];
-      write(std::int64_t{first_token_ + token} * rows_ + first_row_ + row,
-            Math == DType::f16 ? 256 * sum : sum);
+      store_element(p_.out, std::int64_t{first_token_ + token} * rows_ + first_row_ + row,
+                    Math == DType::f16 ? 256 * sum : sum);
     }
   }
 
@@ -172,15 +160,6 @@ class Tile {
     for (int step = 0; step < steps; ++step) {
       weights[step] = {{widen_pair<Math>(top[step], 0), widen_pair<Math>(bottom[step], 0),
                         widen_pair<Math>(top[step], 1), widen_pair<Math>(bottom[step], 1)}};
-    }
-  }
-
-  __device__ __forceinline__ void write(std::int64_t index, float value) const {
-    if (p_.out.dtype == DType::f32) {
-      static_cast<float*>(p_.out.data)[index] = value;
-    } else {
-      static_cast<std::uint16_t*>(p_.out.data)[index] =
-          static_cast<std::uint16_t>(pack_pair(Math, value, 0));
     }
   }
 
@@ -237,15 +216,8 @@ void launch(const WidenedProduct& product, cudaStream_t stream) {
 }  // namespace
 
 void multiply_widened(const WidenedProduct& product, cudaStream_t stream) {
-  constexpr int enough_blocks = 96;  // to keep most of a GPU's multiprocessors busy
-  const std::int64_t tokens = product.x.shape[0];
-  const std::int64_t large_blocks =
-      ceil_div(tokens, ManyTokens::tokens) * ceil_div(product.weights.shape[0], ManyTokens::rows);
-  if (tokens <= FewTokens::tokens) return launch<FewTokens>(product, stream);
-  if (tokens <= SomeTokens::tokens || large_blocks < enough_blocks) {
-    return launch<SomeTokens>(product, stream);
-  }
-  launch<ManyTokens>(product, stream);
+  if (product.x.shape[0] <= FewTokens::tokens) return launch<FewTokens>(product, stream);
+  launch<SomeTokens>(product, stream);
 }
 
 }  // namespace octavo::ops::cuda

@@ -116,7 +116,9 @@ class Fp8 : public OpsTest {
       }
     }
     // FP8 tensor cores keep short sums, and a result with scales left over is rounded twice.
-    const double absolute = x.rounding == Rounding::none ? 1e-4 : 2e-2;
+    double absolute = x.rounding == Rounding::none ? 1e-4 : 2e-2;
+    // For many rows, a GPU rounds the real values of widened weights to 16 bits.
+    if (!on_cpu() && rows > 64) absolute = std::max(absolute, 4 * rounding_error(weight_dtype()));
     EXPECT_TRUE(all_close(multiply(x, *matrix, weights.rows), expected,
                           2 * rounding_error(activation_dtype()), absolute));
   }
@@ -140,9 +142,15 @@ TEST_P(Fp8, ProductsMatchPlainSumsOverTheRoundedInput) {
   struct Size {
     int rows, outputs, depth;
   };
-  const auto sizes = cases<Size>(
-      {{1, 16, 16}, {1, 384, 1024}, {5, 192, 576}, {16, 256, 640}, {17, 45, 272}, {131, 144, 400}},
-      {{1, 2, 1}, {13, 47, 131}});
+  const auto sizes = cases<Size>({{1, 16, 16},
+                                  {1, 384, 1024},
+                                  {5, 192, 576},
+                                  {16, 256, 640},
+                                  {17, 45, 272},
+                                  {64, 48, 160},
+                                  {67, 45, 400},
+                                  {67, 144, 400}},
+                                 {{1, 2, 1}, {13, 47, 131}});
   for_each_generation([&] {
     for (const auto [rows, outputs, depth] : sizes) {
       for (const Scales kind : {Scales::rows, Scales::blocks, Scales::broken_blocks}) {
@@ -160,6 +168,23 @@ TEST_P(Fp8, AProductMayFillAGpu) {
     check_product(1201, random_weights(1296, 272, Scales::blocks, Rounding::per_group));
     check_product(1201, random_weights(1296, 272, Scales::rows, Rounding::per_row));
   });
+}
+
+TEST_P(Fp8, AHugeMatrixIsWidenedInSlabs) {
+  if (on_cpu()) return;
+  constexpr int rows = 65;
+  constexpr int depth = 1 << 14;
+  constexpr int outputs = 4096 + 24;
+  Fp8Format format{.scales = std::vector<float>(outputs)};
+  for (int i = 0; i < outputs; ++i) format.scales[i] = 0x1p-14F * static_cast<float>(1 + i % 3);
+  const auto matrix = ops->random_matrix(outputs, depth, 100, 0, format);
+  ops->reserve_operands(rows);
+  const TensorView x =
+      tensor(random_values(rows * depth, weight_dtype(), 1), activation_dtype(), {rows, depth});
+  const auto expected = multiply(x.slice(0, rows - 1, 1), *matrix, outputs);
+  const auto found = multiply(x, *matrix, outputs);
+  EXPECT_TRUE(all_close({found.end() - outputs, found.end()}, {expected.begin(), expected.end()},
+                        2 * rounding_error(activation_dtype()), 1e-3));
 }
 
 TEST_P(Fp8, LongSumsErrLessThanRoundingTheInputDoes) {
