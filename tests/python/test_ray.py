@@ -178,7 +178,9 @@ def test_killing_a_replica_fails_only_its_own_requests(cluster, pair, server):
         victim = processes(cluster[0], "pair")[0]
         victim.kill()
         wait_for(lambda: any(stream.is_broken() for stream in streams))
-        (survivor,) = loads_of(pair, 1)
+        (survivor,) = wait_for(
+            lambda: left if len(left := before.keys() & loads(pair)) == 1 else None
+        )
         replicas.check_survival(pair, streams, len(streams) - before[survivor], expected)
     assert set(loads_of(pair, 2)) & set(before) == {survivor}
     assert replicas.short_answers(pair) == expected

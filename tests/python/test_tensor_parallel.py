@@ -94,6 +94,8 @@ def check_fp8(wide_folder, folder, device):
         apart, off = ((sharded - each).norm() / (whole - exact).norm() for each in (whole, exact))
         print(f"\n{folder.name}, {device}, size {size}: {apart:.3f} from 1, {off:.3f} from 16 bits")
         assert max(apart, off) <= 1.5
+        # With stored scales, a CPU's ranks round alike. Another head's KV scale would show here.
+        assert apart <= 0.2 or device != "cpu" or folder == wide_folder
 
 
 @pytest.mark.parametrize("form", FORMATS)

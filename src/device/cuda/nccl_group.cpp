@@ -1,6 +1,5 @@
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <shared_mutex>
 #include <thread>
 
@@ -48,7 +47,8 @@ class NcclGroup final : public Group {
       std::this_thread::sleep_for(100ms);
     }
     // A call that does not return is stuck on the failure, and only aborting can end it.
-    const std::unique_lock unused(handles_mutex_, 2s);
+    // Later calls throw before they use a handle, and must not wait for the abort to do so.
+    if (handles_mutex_.try_lock_for(2s)) handles_mutex_.unlock();
     for (const cuda::Nccl::Handle handle : handles_) nccl_.abort(handle);
   }
 
