@@ -126,11 +126,13 @@ void make_engine_config(EngineConfig* self, const std::string& device,
                         std::optional<int> max_num_batched_tokens, int max_num_seqs,
                         bool enable_chunked_prefill, bool enable_prefix_caching, int page_size,
                         std::optional<int> num_pages, double gpu_memory_utilization, bool fast_math,
-                        bool enforce_eager, int tensor_parallel_size, bool ranks_share_gpu) {
+                        bool enforce_eager, std::optional<double> target_itl_ms,
+                        int tensor_parallel_size, bool ranks_share_gpu) {
   new (self) EngineConfig{.device = parse_device(device),
                           .cache_formats = std::move(cache_formats),
                           .max_model_len = max_model_len,
                           .max_num_batched_tokens = max_num_batched_tokens,
+                          .target_itl_ms = target_itl_ms,
                           .max_num_seqs = max_num_seqs,
                           .enable_chunked_prefill = enable_chunked_prefill,
                           .enable_prefix_caching = enable_prefix_caching,
@@ -230,8 +232,8 @@ void bind_inputs(nb::module_& module) {
            "max_num_seqs"_a = config.max_num_seqs, "enable_chunked_prefill"_a = true,
            "enable_prefix_caching"_a = true, "page_size"_a = config.page_size,
            "num_pages"_a = nb::none(), "gpu_memory_utilization"_a = config.gpu_memory_utilization,
-           "fast_math"_a = false, "enforce_eager"_a = false, "tensor_parallel_size"_a = 1,
-           "ranks_share_gpu"_a = false);
+           "fast_math"_a = false, "enforce_eager"_a = false, "target_itl_ms"_a = nb::none(),
+           "tensor_parallel_size"_a = 1, "ranks_share_gpu"_a = false);
 
   nb::class_<Submission>(module, "Request")
       .def("__init__", make_submission, nb::kw_only(), "id"_a, "prompt"_a, "seed"_a,
@@ -279,6 +281,7 @@ void bind_outputs(nb::module_& module) {
       .def_ro("prefix_queries", &Stats::prefix_queries)
       .def_ro("prefix_hits", &Stats::prefix_hits)
       .def_ro("steps", &Stats::steps)
+      .def_ro("steps_too_slow", &Stats::steps_too_slow)
       .def_ro("computed_tokens", &Stats::computed_tokens);
 }
 

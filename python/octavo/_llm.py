@@ -34,7 +34,8 @@ class LLM:
       `attention_math`;
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
       `kv_cache_dtype_skip_layers`, and Octavo's own `kv_scales`;
-    - the steps: `max_num_batched_tokens`, `max_num_seqs`, `enable_chunked_prefill`, `seed`.
+    - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`,
+      `enable_chunked_prefill`, `seed`.
     """
 
     def __init__(
@@ -118,7 +119,7 @@ class LLM:
                     bar.update(progress.finished - bar.n)
 
                 run_batch(self._model.engine, requests, show)
-            self._model.saturation.check()
+            self._model.warn()
         return [request.output() for request in requests]
 
 

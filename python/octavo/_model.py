@@ -9,6 +9,7 @@ from octavo._cache.formats import Fp8Cache
 from octavo._cache.saturation import SaturationWatch
 from octavo._core import engine as native
 from octavo._options import EngineOptions
+from octavo._pace import PaceWatch
 from octavo._ranks import describe_ranks, share_one_gpu
 from octavo._sampling import SamplingParams, recommended_sampling
 from octavo._source import Source
@@ -28,6 +29,12 @@ class Model:
     cache_dtype: str
     recommended_sampling: dict[str, Any]
     saturation: SaturationWatch
+    pace: PaceWatch
+
+    def warn(self) -> None:
+        """Logs what has gone wrong in the engine's work so far, if anything."""
+        self.saturation.check()
+        self.pace.check()
 
     def default_sampling(self, **fallbacks: Any) -> SamplingParams:
         """generation_config.json's values, then `fallbacks`, then the usual defaults."""
@@ -71,6 +78,7 @@ def load_model(options: EngineOptions) -> Model:
         cache_dtype=cache_dtype,
         recommended_sampling=sampling,
         saturation=SaturationWatch(engine, config.num_kv_heads * config.head_dim),
+        pace=PaceWatch(engine, options.target_itl_ms),
     )
     _announce(model, source)
     if fp8_cache:
@@ -85,6 +93,7 @@ def _start_engine(source: Source, formats: list[native.CacheFormat]) -> native.E
         cache_formats=formats,
         max_model_len=source.max_model_len,
         max_num_batched_tokens=options.max_num_batched_tokens,
+        target_itl_ms=options.target_itl_ms,
         max_num_seqs=options.max_num_seqs,
         enable_chunked_prefill=options.enable_chunked_prefill,
         enable_prefix_caching=options.enable_prefix_caching,

@@ -10,7 +10,9 @@ from typing import Any, Literal
 
 from octavo import _checks
 
-_Kind = Literal["path", "file", "text", "count", "integer", "share", "flag", "object", "layers"]
+_Kind = Literal[
+    "path", "file", "text", "count", "integer", "share", "ms", "flag", "object", "layers"
+]
 _QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
 _LAYER_KINDS = ("sliding_window", "full_attention")
 
@@ -66,6 +68,9 @@ class EngineOptions:
 
     max_model_len: int | None = _option(None, "count", "the most tokens in a prompt and its output")
     max_num_batched_tokens: int | None = _option(None, "count", "the most tokens in one step")
+    target_itl_ms: float | None = _option(
+        None, "ms", "sizes prompt chunks so that 99 of 100 pauses between tokens stay under this"
+    )
     max_num_seqs: int = _option(256, "count", "the most completions that run at once")
     enable_chunked_prefill: bool = _option(True, "flag", "mix chunks of prompts with decodes")
     enable_prefix_caching: bool = _option(True, "flag", "reuse the pages of repeated prefixes")
@@ -131,6 +136,8 @@ def _checked(name: str, option: Option, value: object) -> Any:
             return _checks.integer(name, value)
         case "share":
             return _checks.real(name, value, "in (0, 1]", lambda share: 0 < share <= 1)
+        case "ms":
+            return _checks.real(name, value, "above 0", lambda ms: ms > 0)
         case "flag":
             return _checks.flag(name, value)
     return value

@@ -38,6 +38,12 @@ void validate(const EngineConfig& config, const model::ModelConfig& model) {
           "engine: without chunked prefill a prompt runs in one step, so raise ",
           "max_num_batched_tokens (", config.token_budget(), ") to max_model_len (",
           config.max_model_len, "), or leave it unset");
+  if (config.target_itl_ms) {
+    require(*config.target_itl_ms > 0, "engine: target_itl_ms is ", *config.target_itl_ms,
+            ", but it must be positive");
+    require(config.enable_chunked_prefill,
+            "engine: target_itl_ms sizes chunks, so it needs enable_chunked_prefill");
+  }
 
   model::validate_ranks(model, config.tensor_parallel_size);
   model::validate(config.cache_formats, model);

@@ -18,6 +18,7 @@ struct EngineConfig {
   std::vector<model::CacheFormat> cache_formats = {};  ///< [layers]
   int max_model_len = 0;
   std::optional<int> max_num_batched_tokens = {};  ///< see `token_budget`
+  std::optional<double> target_itl_ms = {};        ///< for 99% of the steps that have decodes
   int max_num_seqs = 256;
   bool enable_chunked_prefill = true;
   bool enable_prefix_caching = true;

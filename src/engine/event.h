@@ -45,6 +45,8 @@ struct Stats {
   std::int64_t prefix_hits = 0;     ///< in prompt tokens
   std::int64_t steps = 0;
   std::int64_t computed_tokens = 0;  ///< recomputed ones count again
+  /// Steps that passed `target_itl_ms` although they could not have been smaller.
+  std::int64_t steps_too_slow = 0;
 };
 
 }  // namespace octavo::engine

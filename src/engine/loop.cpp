@@ -45,6 +45,7 @@ void Loop::run() {
 }
 
 void Loop::advance() {
+  if (in_flight_.empty()) in_flight_since_ = Clock::now();
   Step next = scheduler_.schedule();
   if (next.empty()) {
     const bool all_lack_masks = in_flight_.empty() && !scheduler_.idle();
@@ -69,6 +70,8 @@ void Loop::advance() {
 void Loop::commit() {
   if (const Step step = std::exchange(in_flight_, {}); !step.empty()) {
     scheduler_.commit(step, ranks_.collect());
+    const auto began = std::exchange(in_flight_since_, Clock::now());
+    scheduler_.observe(step, std::chrono::duration<double>(in_flight_since_ - began).count());
     post_masks(step);
   }
   publish();

@@ -33,6 +33,8 @@ class Loop {
   Mailbox& mailbox_;
   Scheduler scheduler_;
   Step in_flight_;  ///< launched and not yet committed; may be empty
+  /// When that step was scheduled or the one before it ended, whichever came later.
+  std::chrono::steady_clock::time_point in_flight_since_;
   MaskWorkers quick_workers_;
   MaskWorkers slow_workers_;  ///< so that no quick grammar queues behind slow ones
   std::chrono::steady_clock::time_point masks_posted_;

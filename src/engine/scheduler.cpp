@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace octavo::engine {
 namespace {
@@ -12,10 +13,26 @@ void remove(Queue& queue, const Request& request) {
   queue.erase(std::ranges::find(queue, &request, &std::shared_ptr<Request>::get));
 }
 
+/// Calls `give(request, tokens)`. The oldest prompt is sure of half of the budget, so it cannot
+/// starve. The rest goes in order, shortest first, so that none of them waits out a long one.
+template <class Prompts, class Give>
+void share_out(int budget, const Prompts& prompts, const Request& oldest, Give give) {
+  const int reserved = std::min(oldest.remaining(), budget / 2);
+  int spare = budget - reserved;
+  for (const auto& request : prompts) {
+    const int sure = request.get() == &oldest ? reserved : 0;
+    const int extra = std::min(request->remaining() - sure, spare);
+    spare -= extra;
+    if (sure + extra > 0) give(request, sure + extra);
+  }
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const EngineConfig& config, PoolSize size)
-    : config_(config), pager_(config, size) {}
+    : config_(config), pager_(config, size) {
+  if (config.target_itl_ms) pacer_.emplace(*config.target_itl_ms / 1e3);
+}
 
 void Scheduler::abort(Request& request) {
   if (request.state != State::finished) report(request, request.ending(FinishReason::abort));
@@ -46,13 +63,12 @@ bool Scheduler::schedule_decodes(Step& step) {
     while (request.state == State::decoding && !pager_.grow(request)) preempt_youngest();
     if (request.state == State::decoding) add_chunk(step, running_[i], 1);
   }
+  step.decodes = step.tokens;
   return running_.size() == were_running;
 }
 
-/// The oldest prompt is sure of half of the budget that is left, so it cannot starve. The rest goes
-/// to the shortest first, so that none of them waits out a long one.
 void Scheduler::schedule_chunks(Step& step) {
-  std::vector<std::shared_ptr<Request>> prompts;
+  Prompts prompts;
   for (const auto& request : running_) {
     if (request->state != State::prefilling) continue;
     pager_.skip_cached(*request);
@@ -60,16 +76,31 @@ void Scheduler::schedule_chunks(Step& step) {
   }
   if (prompts.empty()) return;
 
-  const Request* oldest = prompts.front().get();
-  const int reserved = std::min(oldest->remaining(), (config_.token_budget() - step.tokens) / 2);
-  int spare = config_.token_budget() - step.tokens - reserved;
+  const Request& oldest = *prompts.front();
   std::ranges::stable_sort(prompts, {}, &Request::remaining);
-  for (const auto& request : prompts) {
-    const int sure = request.get() == oldest ? reserved : 0;
-    const int extra = std::min(request->remaining() - sure, spare);
-    spare -= extra;
-    if (sure + extra > 0) add_chunk(step, request, sure + extra);
+  share_out(prompt_budget(step, prompts, oldest), prompts, oldest,
+            [&](const auto& request, int tokens) { add_chunk(step, request, tokens); });
+}
+
+int Scheduler::prompt_budget(const Step& step, const Prompts& prompts,
+                             const Request& oldest) const {
+  int most = config_.token_budget() - step.tokens;
+  if (!pacer_ || step.decodes == 0) return most;
+  const Work decodes = Work::of(step);
+  int sure = std::min(Pacer::least_prompt_tokens, most);
+  while (sure < most) {
+    const int middle = std::midpoint(most, sure);  // rounds up
+    Work work = decodes;
+    share_out(middle, prompts, oldest, [&](const auto& request, int tokens) {
+      work.add(request->scheduled, request->scheduled + tokens);
+    });
+    if (pacer_->affords(work)) {
+      sure = middle;
+    } else {
+      most = middle - 1;
+    }
   }
+  return sure;
 }
 
 void Scheduler::schedule_whole_prompts(Step& step) {
@@ -161,6 +192,12 @@ void Scheduler::commit(const Step& step, std::span<const ops::Sample> samples) {
     request.score_prompt(own.first(chunk.scores));
     if (chunk.draws) report(request, request.accept(chunk.end, own.back()));
   }
+}
+
+void Scheduler::observe(const Step& step, double seconds) {
+  if (!pacer_) return;
+  pacer_->learn(step, seconds);
+  if (pacer_->is_beyond_help(step, seconds)) ++totals_.steps_too_slow;
 }
 
 void Scheduler::report(Request& request, Event event) {

@@ -2,12 +2,14 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "engine/config.h"
 #include "engine/event.h"
+#include "engine/pacer.h"
 #include "engine/pager.h"
 #include "engine/step.h"
 
@@ -31,15 +33,21 @@ class Scheduler {
   void settle_masks(Step& step);
   /// Takes one sample for each row of the step.
   void commit(const Step& step, std::span<const ops::Sample> samples);
+  /// Learns from how long a step took, if there is a latency target.
+  void observe(const Step& step, double seconds);
 
   bool idle() const { return running_.empty() && waiting_.empty(); }
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
   Stats stats() const;
 
  private:
+  using Prompts = std::vector<std::shared_ptr<Request>>;
+
   /// Returns false if that took a preemption.
   bool schedule_decodes(Step& step);
   void schedule_chunks(Step& step);
+  /// The tokens that the prompts may add to a step that has its decodes.
+  int prompt_budget(const Step& step, const Prompts& prompts, const Request& oldest) const;
   void schedule_whole_prompts(Step& step);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
   /// The chunk's last token will run again, and this step's sample for it is ignored.
@@ -51,6 +59,7 @@ class Scheduler {
 
   EngineConfig config_;
   Pager pager_;
+  std::optional<Pacer> pacer_;
   // Both in order of arrival, and every running request arrived before every waiting one.
   std::vector<std::shared_ptr<Request>> running_;
   std::deque<std::shared_ptr<Request>> waiting_;

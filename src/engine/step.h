@@ -31,8 +31,10 @@ struct Chunk {
 struct Step {
   std::vector<Chunk> chunks;
   int tokens = 0;
-  int rows = 0;  ///< of logits
+  int decodes = 0;  ///< of those
+  int rows = 0;     ///< of logits
 
+  int prompt_tokens() const { return tokens - decodes; }
   bool empty() const { return chunks.empty(); }
   bool is_constrained() const { return std::ranges::any_of(chunks, &Chunk::is_constrained); }
   /// False once all its requests have ended.

@@ -85,6 +85,7 @@ def _parsing(option: Option) -> dict[str, Any]:
         "count": {"type": count, "metavar": "N"},
         "integer": {"type": int, "metavar": "N"},
         "share": {"type": float, "metavar": "SHARE"},
+        "ms": {"type": positive, "metavar": "MS"},
         "object": {"type": json_object, "metavar": "JSON"},
         "file": {"metavar": "FILE"},
         "layers": {"nargs": "+", "metavar": "LAYER"},

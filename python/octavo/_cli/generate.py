@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
     printer = _Printer(completions)
     run_batch(model.engine, requests, printer.on_step)
-    model.saturation.check()
+    model.warn()
     prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
     speed, cache = printer.speed(), model.describe_cache()
     print(f"octavo: {prompt_tokens} prompt tokens, {speed}; cache: {cache}", file=sys.stderr)

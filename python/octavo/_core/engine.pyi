@@ -76,6 +76,7 @@ class EngineConfig:
         gpu_memory_utilization: float = 0.9,
         fast_math: bool = False,  # attention may multiply in FP8
         enforce_eager: bool = False,
+        target_itl_ms: float | None = None,
         tensor_parallel_size: int = 1,
         ranks_share_gpu: bool = False,  # for testing; else rank r takes GPU r
     ) -> None: ...
@@ -197,6 +198,9 @@ class Stats:
         """Prompt tokens that were found there."""
     @property
     def steps(self) -> int: ...
+    @property
+    def steps_too_slow(self) -> int:
+        """Those that passed `target_itl_ms` although they could not have been smaller."""
     @property
     def computed_tokens(self) -> int:
         """Tokens that went through the model, recomputed ones included."""

@@ -37,7 +37,7 @@ class Service:
         self.routes = Routes(
             model, options, self._bridge, self.admission, read_metrics or self._read_metrics
         )
-        self._saturation = model.saturation
+        self._warn = model.warn
         self.failure: str | None = None
         """Set once the engine has failed. Every request then gets it as its error."""
         self._tasks = [
@@ -71,7 +71,7 @@ class Service:
             await asyncio.sleep(interval)
             if line := self.metrics.report():
                 _log.info("%s", line)
-                self._saturation.check()
+                self._warn()
 
 
 async def until(holds: Callable[[], bool], seconds: float = float("inf")) -> None:

@@ -43,6 +43,7 @@ const Step& Simulator::step() {
   check_accounts(next);
   std::vector<ops::Sample> samples = run(next);
   if (!in_flight_.empty()) scheduler_.commit(in_flight_, samples_);
+  if (!in_flight_.empty() && seconds_) scheduler_.observe(in_flight_, seconds_(in_flight_));
   check_accounts(next);
   join(answers_, scheduler_.take_events());
   samples_ = std::move(samples);

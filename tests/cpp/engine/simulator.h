@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -26,6 +27,8 @@ class Simulator {
 
   void add(const Submission& submission);
   void abort(RequestId id);
+  /// From now on, the scheduler is told that each step took this many seconds.
+  void time_steps(std::function<double(const Step&)> seconds) { seconds_ = std::move(seconds); }
   /// Schedules and runs a step, commits the one before, and checks the scheduler's accounts.
   const Step& step();
   /// Steps until nothing is left to do.
@@ -50,6 +53,7 @@ class Simulator {
   std::map<RequestId, Submission> submissions_;
   std::map<RequestId, std::shared_ptr<Request>> requests_;
   Answers answers_;
+  std::function<double(const Step&)> seconds_;
 };
 
 }  // namespace octavo::engine
