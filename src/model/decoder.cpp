@@ -54,6 +54,7 @@ Decoder::Decoder(const ModelConfig& config, Weights weights, const Rank& rank, i
   attended_ = activation(shard.heads.count * config.head_dim);
   gate_up_ = activation(2 * shard.channels.count);
   gated_ = activation(shard.channels.count);
+  for (const LayerWeights& layer : weights_.layers) layer.attention_out->precede(*layer.gate_up);
 }
 
 bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going) {
@@ -89,7 +90,7 @@ void Decoder::embed(const TensorView& tokens, const TensorView& out) {
   } else {
     rank_.driver.fill(out.data, 0, out.elements() * size_of(out.dtype), rank_.stream);
   }
-  sum_over_ranks(out);
+  if (rank_.communicator.size() > 1) rank_.communicator.all_reduce(out, rank_.stream);
 }
 
 TensorView Decoder::attend(int index, const Flow& flow, const ops::Result& update,
@@ -120,13 +121,12 @@ ops::Result Decoder::feed_forward(const LayerWeights& layer, const Flow& flow,
                                   const TensorView& attended) {
   const std::int64_t tokens = attended.shape[0];
   const ops::Operand rounded = rank_.ops.round_for(*layer.attention_out, attended);
-  const ops::Result update =
-      sum_over_ranks(rank_.ops.linear(rounded, *layer.attention_out, flow.hidden));
+  const ops::Result update = make_update(flow, rounded, *layer.attention_out);
 
   const ops::Operand normed = add_and_norm(flow, update, layer.mlp_norm, *layer.gate_up);
   const ops::Operand gated = rank_.ops.operand_for(*layer.down, gated_.slice(0, 0, tokens));
   rank_.ops.gated_linear(normed, *layer.gate_up, gate_up_.slice(0, 0, tokens), gated);
-  return sum_over_ranks(rank_.ops.linear(gated, *layer.down, flow.hidden));
+  return make_update(flow, gated, *layer.down);
 }
 
 ops::Operand Decoder::add_and_norm(const Flow& flow, const ops::Result& update,
@@ -136,9 +136,13 @@ ops::Operand Decoder::add_and_norm(const Flow& flow, const ops::Result& update,
   return normed;
 }
 
-ops::Result Decoder::sum_over_ranks(const ops::Result& share) {
-  if (rank_.communicator.size() == 1) return share;
-  const TensorView sum = rank_.ops.settle(share);  // each rank has scales of its own
+ops::Result Decoder::make_update(const Flow& flow, const ops::Operand& x,
+                                 const ops::Matrix& weights) {
+  if (rank_.communicator.size() == 1) {
+    return rank_.ops.linear_update(x, weights, flow.hidden, flow.residual);
+  }
+  // Each rank has scales of its own.
+  const TensorView sum = rank_.ops.settle(rank_.ops.linear(x, weights, flow.hidden));
   rank_.communicator.all_reduce(sum, rank_.stream);
   return sum;
 }

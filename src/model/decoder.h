@@ -64,7 +64,8 @@ class Decoder {
   /// Adds `update` to the residual, and returns the norm of that as the input of `weights`.
   ops::Operand add_and_norm(const Flow& flow, const ops::Result& update, const TensorView& gains,
                             const ops::Matrix& weights);
-  ops::Result sum_over_ranks(const ops::Result& share);
+  /// A block's last product, summed over the ranks. It is absent if it is in the residual already.
+  ops::Result make_update(const Flow& flow, const ops::Operand& x, const ops::Matrix& weights);
 
   ModelConfig config_;
   Rank rank_;

@@ -24,6 +24,8 @@ class Matrix {
   virtual std::size_t bytes() const = 0;
   /// How it is held and multiplied, for people, such as "widened fp8".
   virtual std::string_view kind() const = 0;
+  /// A hint that this matrix's product has long to wait for its input, and is followed by `next`'s.
+  virtual void precede(const Matrix& /*next*/) {}
 };
 
 /// What happens between the QKV product and attention, in this order: bias, a norm of each query
@@ -97,6 +99,11 @@ class Ops {
   /// out = x × weightsᵀ. If the weights take plain input, `out` may also be float32, and the
   /// result is then settled.
   virtual Result linear(const Operand& x, const Matrix& weights, const TensorView& out) = 0;
+  /// `linear` for an update of `residual`. A product that adds itself returns an absent result.
+  virtual Result linear_update(const Operand& x, const Matrix& weights, const TensorView& out,
+                               const TensorView& /*residual*/) {
+    return linear(x, weights, out);
+  }
   /// residual += update, unless that is absent; then out = RMS norm of residual × float32 `weight`.
   /// `out` may be `update`.
   virtual void add_and_norm(const TensorView& residual, const Result& update,

@@ -20,6 +20,9 @@ class HopperProducts {
   /// As `Ops::linear`.
   virtual std::optional<Result> linear(const Operand& x, const CudaMatrix& weights,
                                        const TensorView& out, cudaStream_t stream) = 0;
+  /// residual += x × weightsᵀ. Returns whether it took the shape.
+  virtual bool add_linear(const Operand& x, const CudaMatrix& weights, const TensorView& residual,
+                          cudaStream_t stream) = 0;
   /// As `Ops::gated_linear`, for a plain `out`. Returns whether it took the shape.
   virtual bool gated_linear(const Operand& x, const CudaMatrix& weights, const TensorView& out,
                             cudaStream_t stream) = 0;

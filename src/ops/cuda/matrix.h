@@ -33,6 +33,9 @@ struct CudaMatrix final : Matrix {
 
   std::size_t bytes() const override;
   std::string_view kind() const override;
+  void precede(const Matrix& other) override {
+    next = static_cast<const CudaMatrix&>(other).elements;
+  }
 
   /// For `widened`: the distance between a row's scales, or 0 if it has one.
   std::int64_t group_stride() const { return scales.shape[0] > 1 ? scales.shape[1] : 0; }
@@ -46,6 +49,7 @@ struct CudaMatrix final : Matrix {
   device::Tensor scales;
   Rounding rounding = Rounding::none;
   float input_scale = 1;
+  device::Tensor next;  ///< the elements of the matrix that it precedes, if any
 };
 
 }  // namespace octavo::ops::cuda

@@ -140,6 +140,17 @@ class CudaOps final : public Ops {
     return result;
   }
 
+  Result linear_update(const Operand& x, const Matrix& matrix, const TensorView& out,
+                       const TensorView& residual) override {
+    bool is_added = false;
+    if (hopper_) {
+      launch(x, [&](cudaStream_t stream) {
+        is_added = hopper_->add_linear(x, native(matrix), residual, stream);
+      });
+    }
+    return is_added ? Result{} : linear(x, matrix, out);
+  }
+
   void add_and_norm(const TensorView& residual, const Result& update, const TensorView& weight,
                     float epsilon, const Operand& out) override {
     launch(out, cuda::add_and_norm, residual, update, weight, epsilon, out);

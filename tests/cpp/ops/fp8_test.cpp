@@ -276,8 +276,36 @@ TEST_P(Fp8, LoadingGivesEachRowOfWideWeightsItsOwnScale) {
 
 OCTAVO_TEST_ON(Fp8, "cpu", "cuda");
 
-/// The kernels between two products.
-using Fused = Fp8;
+/// The kernels between two products, and the products that do their work.
+class Fused : public Fp8 {
+ protected:
+  struct Product {
+    std::unique_ptr<Matrix> weights;
+    TensorView plain;  ///< the input before rounding
+    Operand x;
+    std::vector<double> real_x;
+    std::vector<float> real_weights;
+
+    double sum(int row, int output) const {
+      const std::int64_t depth = x.shape[1];
+      const double* first = &real_x[row * depth];
+      return std::inner_product(first, first + depth, &real_weights[output * depth], 0.0);
+    }
+  };
+
+  /// Without rounding, the weights are 16-bit.
+  Product random_product(int rows, int outputs, int depth, Rounding rounding) {
+    const auto values = random_values(rows * depth, weight_dtype(), 1);
+    const Fp8Weights codes = random_weights(outputs, depth, Scales::rows, rounding);
+    std::vector<float> wide(outputs * depth);
+    for (int i = 0; i < std::ssize(wide); ++i) wide[i] = codes.real(i / depth, i % depth);
+    if (rounding == Rounding::none) wide = rounded_to(weight_dtype(), wide);
+    auto weights = rounding == Rounding::none ? matrix(wide, outputs, depth) : load(codes, rows);
+    const TensorView plain = tensor(values, activation_dtype(), {rows, depth});
+    const Operand x = ops->round_for(*weights, plain);
+    return {std::move(weights), plain, x, decode(x, {values.begin(), values.end()}, 1e-6), wide};
+  }
+};
 
 TEST_P(Fused, NormAndSiluApplyScalesAndRoundTheirOutput) {
   const DType dtype = activation_dtype();
@@ -318,34 +346,25 @@ TEST_P(Fused, NormAndSiluApplyScalesAndRoundTheirOutput) {
 TEST_P(Fused, AGatedProductMatchesPlainSums) {
   const DType dtype = activation_dtype();
   // Hopper takes its own kernel for shapes that fill it, as the last does whatever its size.
-  for (const auto& [rows, width, depth] :
-       {std::tuple(3, 48, 64), {130, 144, 272}, {250, 8400, 48}, {2000, 5600, 528}}) {
+  for (const auto& [rows, width, depth] : {std::tuple(3, 48, 64),
+                                           {130, 144, 272},
+                                           {250, 8400, 48},
+                                           {500, 14320, 144},
+                                           {2000, 5600, 528}}) {
     for (const Rounding rounding : {Rounding::none, Rounding::fixed, Rounding::per_row}) {
       SCOPED_TRACE(concat(rows, " x ", width, ", rounding ", static_cast<int>(rounding)));
-      const auto values = random_values(rows * depth, weight_dtype(), 1);
-      const Fp8Weights weights = random_weights(2 * width, depth, Scales::rows, rounding);
-      std::vector<float> wide(2 * width * depth);
-      for (int i = 0; i < std::ssize(wide); ++i) wide[i] = weights.real(i / depth, i % depth);
-      if (rounding == Rounding::none) wide = rounded_to(weight_dtype(), wide);
-      const auto gate_up =
-          rounding == Rounding::none ? matrix(wide, 2 * width, depth) : load(weights, rows);
-      const Operand x = ops->round_for(*gate_up, tensor(values, dtype, {rows, depth}));
-      const auto real = decode(x, {values.begin(), values.end()}, 1e-6);
-      const auto sum = [&, depth = depth](int row, int output) {
-        return std::inner_product(&real[row * depth], &real[row * depth] + depth,
-                                  &wide[output * depth], 0.0);
-      };
-
+      const Product product = random_product(rows, 2 * width, depth, rounding);
       const TensorView out = blank(dtype, {rows + 1, width});
-      ops->gated_linear(x, *gate_up, blank(dtype, {rows, 2 * width}), out.slice(0, 0, rows));
+      ops->gated_linear(product.x, *product.weights, blank(dtype, {rows, 2 * width}),
+                        out.slice(0, 0, rows));
       const auto found = read(out);
       // Each factor errs as a product does, and silu's slope is at most 1.1.
       const double absolute = rounding == Rounding::none ? 1e-4 : 2e-2;
       auto wrong = std::count_if(found.begin(), found.end() - width,
                                  [](float value) { return std::isnan(value); });
       for (int i = 0; i < rows * width; i += rows * width < 100'000 ? 1 : 101) {
-        const double gate = sum(i / width, i % width);
-        const double up = sum(i / width, width + i % width);
+        const double gate = product.sum(i / width, i % width);
+        const double up = product.sum(i / width, width + i % width);
         const double allowed = 4 * rounding_error(dtype) * std::abs(gate * up) +
                                absolute * (std::abs(gate) + 1.1 * std::abs(up) + absolute);
         wrong += !(std::abs(found[i] - gate / (1 + std::exp(-gate)) * up) <= allowed);
@@ -357,9 +376,42 @@ TEST_P(Fused, AGatedProductMatchesPlainSums) {
       // As in a decoder, the output is rounded into the room that holds the input.
       const auto down = load(random_weights(16, width, Scales::rows, rounding), rows);
       const Operand rounded = ops->operand_for(*down, out.slice(0, 0, rows));
-      ops->gated_linear(ops->round_for(*gate_up, tensor(values, dtype, {rows, depth})), *gate_up,
+      ops->gated_linear(ops->round_for(*product.weights, product.plain), *product.weights,
                         blank(dtype, {rows, 2 * width}), rounded);
       decode(rounded, {found.begin(), found.end()}, 3 * rounding_error(DType::bf16));
+    }
+  }
+}
+
+TEST_P(Fused, AnUpdateReachesTheResidualOnce) {
+  const DType dtype = activation_dtype();
+  // On Hopper the last two add themselves, in whole tiles and with a last wave of halves.
+  for (const auto& [rows, width, depth] :
+       {std::tuple(3, 48, 640), {130, 144, 272}, {4090, 4080, 144}, {4600, 4080, 272}}) {
+    for (const Rounding rounding : {Rounding::none, Rounding::fixed, Rounding::per_row}) {
+      SCOPED_TRACE(concat(rows, " x ", width, ", rounding ", static_cast<int>(rounding)));
+      const Product product = random_product(rows, width, depth, rounding);
+      const auto before = random_values((rows + 1) * width, dtype, 7);
+      const TensorView room = tensor(before, dtype, {rows + 1, width});
+      const TensorView residual = room.slice(0, 0, rows);
+      const TensorView out = blank(dtype, {rows, width});
+      const auto alone = read(ops->settle(ops->linear(product.x, *product.weights, out)));
+      ops->add_and_norm(residual, ops->linear_update(product.x, *product.weights, out, residual),
+                        tensor(std::vector<float>(width, 1), DType::f32, {width}), 0, out);
+      const auto after = read(room);
+
+      const double relative = 2 * rounding_error(dtype);
+      const double absolute = rounding == Rounding::none ? 1e-4 : 2e-2;
+      int wrong = 0;
+      for (int i = 0; i < rows * width; ++i) {
+        const double allowed = relative * (std::abs(before[i]) + 2 * std::abs(alone[i])) + 1e-4;
+        wrong += !(std::abs(after[i] - before[i] - alone[i]) <= allowed);
+        if (rows * width > 100'000 && i % 101 != 0) continue;
+        const double sum = product.sum(i / width, i % width);
+        wrong += !(std::abs(alone[i] - sum) <= relative * std::abs(sum) + absolute);
+      }
+      EXPECT_EQ(wrong, 0);
+      EXPECT_TRUE(std::equal(before.end() - width, before.end(), after.end() - width));
     }
   }
 }

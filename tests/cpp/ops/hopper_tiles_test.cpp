@@ -5,8 +5,8 @@
 #include <set>
 #include <utility>
 
-#include "ops/cuda/sm90/gated_product.h"
 #include "ops/cuda/sm90/streamed_product.h"
+#include "ops/cuda/sm90/tiled_product.h"
 
 namespace octavo::ops::cuda::sm90 {
 namespace {
@@ -37,30 +37,33 @@ TEST(Shares, TakeEveryStepOfEveryTileOnce) {
   }
 }
 
-TEST(GatedTiles, CoverTheOutputOnce) {
+TEST(Tiles, CoverTheOutputOnce) {
   for (const int tokens : {1, 257, 4096, 8400, 33000}) {
     for (const int width : {16, 400, 14336}) {
-      const auto tiles = GatedTiles::of(codes(tokens, 4096), width, 132);
+      const auto tiles = Tiles::of(codes(tokens, 4096), codes(width, 4096), 132);
       std::set<std::pair<int, int>> corners;
       for (int index = 0; index < tiles.count(); ++index) {
-        const auto [token, channel] = tiles[index];
-        ASSERT_TRUE(token < tokens && token % GatedTiles::tokens == 0);
-        ASSERT_TRUE(channel < width && channel % GatedTiles::channels == 0);
-        corners.emplace(token, channel);
+        const auto [top, column, height] = tiles[index];
+        ASSERT_TRUE(top + height <= round_up(tokens, Tiles::size) && top % height == 0);
+        ASSERT_TRUE(column < width && column % Tiles::size == 0);
+        for (int token = top; token < top + height; token += Tiles::size / 2) {
+          ASSERT_TRUE(corners.emplace(token, column).second);
+        }
       }
       EXPECT_EQ(std::ssize(corners),
-                ceil_div(tokens, GatedTiles::tokens) * ceil_div(width, GatedTiles::channels));
+                2 * ceil_div(tokens, Tiles::size) * ceil_div(width, Tiles::size));
     }
   }
 }
 
-TEST(GatedTiles, CountIdlePairsAndPartTilesAsWaste) {
+TEST(Tiles, CountIdlePairsAndPartTilesAsWaste) {
   const auto filling = [](int tokens, int width) {
-    return GatedTiles::of(codes(tokens, 64), width, 8).filling(codes(tokens, width));
+    return Tiles::of(codes(tokens, 64), codes(width, 64), 8).filling();
   };
-  EXPECT_EQ(filling(512, 256), 1);
-  EXPECT_EQ(filling(256, 640), 5.0 / 8);
-  EXPECT_EQ(filling(128, 512), 0.5);
+  EXPECT_EQ(filling(512, 512), 1);
+  EXPECT_EQ(filling(256, 1792), 7.0 / 8);
+  EXPECT_EQ(filling(256, 1280), 5.0 / 6) << "a last wave of half tiles";
+  EXPECT_EQ(filling(128, 1024), 0.5);
 }
 
 }  // namespace

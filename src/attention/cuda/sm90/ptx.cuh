@@ -44,6 +44,19 @@ class PhaseBarrier {
         : "memory");
   }
 
+  /// Whether `wait(parity)` would return at once.
+  __device__ __forceinline__ bool has_ended(int parity) const {
+    int ended;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "  mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "  selp.b32 %0, 1, 0, done; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   __device__ __forceinline__ SharedAddress address() const { return shared_address(&state_); }
 
  private:

@@ -13,6 +13,7 @@ struct Factors {
   const float* token_scales;
   const float* weight_scales;
   float scale;
+  TensorView next_weights;  ///< optional: worth bringing into L2 while `x` is awaited
 };
 
 }  // namespace octavo::ops::cuda::sm90

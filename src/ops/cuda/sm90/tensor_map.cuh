@@ -15,24 +15,27 @@ using attention::cuda::shared_address;
 using attention::cuda::sm90::PhaseBarrier;
 
 /// A matrix as the copy engine knows it: cut into boxes `box_bytes` wide, which arrive in the
-/// order of a `TileLayout`, with zeros for what lies outside. It must be a kernel's
-/// `__grid_constant__`.
+/// order of a `TileLayout`, with zeros for what lies outside. Those come several times slower
+/// than elements do. It must be a kernel's `__grid_constant__`.
 class TensorMap {
  public:
   static constexpr int box_bytes = 128;
 
-  TensorMap(const TensorView& matrix, int box_rows) : bytes_(box_rows * box_bytes) {
-    const cuuint64_t element = size_of(matrix.dtype);
-    const cuuint64_t shape[] = {matrix.shape[1] * element, cuuint64_t(matrix.shape[0])};
-    const cuuint64_t pitch = matrix.strides[0] * element;
-    const cuuint32_t box[] = {box_bytes, cuuint32_t(box_rows)};
+  TensorMap(const TensorView& matrix, int box_rows)
+      : bytes_(box_rows * box_bytes), box_width_(box_bytes / size_of(matrix.dtype)) {
+    const CUtensorMapDataType type = matrix.dtype == DType::bf16  ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                     : matrix.dtype == DType::f16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                                                  : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    const cuuint64_t shape[] = {cuuint64_t(matrix.shape[1]), cuuint64_t(matrix.shape[0])};
+    const cuuint64_t pitch = matrix.strides[0] * size_of(matrix.dtype);
+    const cuuint32_t box[] = {cuuint32_t(box_width_), cuuint32_t(box_rows)};
     const cuuint32_t steps[] = {1, 1};
     const CUresult status =
-        encoder()(&map_, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix.data, shape, &pitch, box, steps,
+        encoder()(&map_, type, 2, matrix.data, shape, &pitch, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    require<DeviceError>(status == CUDA_SUCCESS, "ops.linear: the driver cannot map a matrix of ",
-                         shape[1], " rows of ", shape[0], " bytes (error ", int{status}, ")");
+    require<DeviceError>(status == CUDA_SUCCESS, "ops.linear: the driver cannot map ", matrix,
+                         " (error ", int{status}, ")");
   }
 
   /// Fetches the map itself, ahead of the first copy.
@@ -55,7 +58,7 @@ class TensorMap {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%2], [%3, {%4, %5}], [%0], %6;" ::"r"(barrier.address()),
-        "r"(bytes_), "r"(shared_address(target)), "l"(&map_), "r"(column * box_bytes), "r"(row),
+        "r"(bytes_), "r"(shared_address(target)), "l"(&map_), "r"(column * box_width_), "r"(row),
         "l"(policy)
         : "memory");
   }
@@ -68,8 +71,8 @@ class TensorMap {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%2], [%3, {%4, %5}], [%0], %6;" ::"r"(barrier.address()),
-        "r"(2 * bytes_), "r"(shared_address(target)), "l"(&map_), "r"(column * box_bytes), "r"(row),
-        "h"(std::uint16_t{0b11})
+        "r"(2 * bytes_), "r"(shared_address(target)), "l"(&map_), "r"(column * box_width_),
+        "r"(row), "h"(std::uint16_t{0b11})
         : "memory");
   }
 
@@ -78,11 +81,25 @@ class TensorMap {
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
         "cp.async.bulk.commit_group;" ::"l"(&map_),
-        "r"(column * box_bytes), "r"(row), "r"(shared_address(source))
+        "r"(column * box_width_), "r"(row), "r"(shared_address(source))
         : "memory");
   }
 
-  /// Waits until this thread's stores are done.
+  /// The same, but L2 adds the box to the 16-bit elements that are there.
+  __device__ __forceinline__ void add(int row, int column, const void* source) const {
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];\n"
+        "cp.async.bulk.commit_group;" ::"l"(&map_),
+        "r"(column * box_width_), "r"(row), "r"(shared_address(source))
+        : "memory");
+  }
+
+  /// Waits until this thread's stores have read their sources.
+  __device__ __forceinline__ static void await_sources() {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
+
+  /// Waits until they are done.
   __device__ __forceinline__ static void await_stores() {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
@@ -106,6 +123,7 @@ class TensorMap {
 
   CUtensorMap map_;
   int bytes_;
+  int box_width_;  ///< in elements
 };
 
 }  // namespace octavo::ops::cuda::sm90
