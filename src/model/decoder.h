@@ -47,7 +47,8 @@ class Decoder {
 
  private:
   /// Each [tokens, hidden_size]. A block adds `update`, the previous block's output, to `residual`,
-  /// and leaves its own in `hidden`. That way the sum is fused with the norm.
+  /// and leaves its own in `hidden`. That way the sum is fused with the norm. A large product may
+  /// instead add itself to `residual`.
   struct Flow {
     TensorView residual;
     TensorView hidden;

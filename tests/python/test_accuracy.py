@@ -151,6 +151,17 @@ def test_random_models(random_model, device, steps):
     assert all(ratio <= 2 for ratio in measured.values()), measured
 
 
+@pytest.mark.gpu
+def test_a_large_step_of_a_wide_model(tmp_path):
+    """Only products this large add themselves to the residual on Hopper."""
+    save_random_model(Case("llama", {"hidden_size": 4096, "head_dim": 64}, {}), tmp_path)
+    generator = random.Random(0)
+    prompts = [generator.choices(range(SHAPE["vocab_size"]), k=200) for _ in range(20)]
+    found = errors(tmp_path, prompts, device="cuda", num_gpu_blocks_override=512)
+    measured = ratios("a wide model", found)
+    assert all(ratio <= 2 for ratio in measured.values()), measured
+
+
 def test_the_bound_notices_a_small_mistake(random_model):
     mistake = CASES[random_model.name].mistake
     found = errors(random_model, random_prompts()[:1], hf_overrides=mistake)

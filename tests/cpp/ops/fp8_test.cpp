@@ -350,6 +350,7 @@ TEST_P(Fused, AGatedProductMatchesPlainSums) {
                                            {130, 144, 272},
                                            {250, 8400, 48},
                                            {500, 14320, 144},
+                                           {4130, 2064, 48},
                                            {2000, 5600, 528}}) {
     for (const Rounding rounding : {Rounding::none, Rounding::fixed, Rounding::per_row}) {
       SCOPED_TRACE(concat(rows, " x ", width, ", rounding ", static_cast<int>(rounding)));
@@ -385,9 +386,13 @@ TEST_P(Fused, AGatedProductMatchesPlainSums) {
 
 TEST_P(Fused, AnUpdateReachesTheResidualOnce) {
   const DType dtype = activation_dtype();
-  // On Hopper the last two add themselves, in whole tiles and with a last wave of halves.
-  for (const auto& [rows, width, depth] :
-       {std::tuple(3, 48, 640), {130, 144, 272}, {4090, 4080, 144}, {4600, 4080, 272}}) {
+  // On Hopper the last three add themselves: in whole tiles, with a last wave of halves, and with
+  // edge tiles that are mostly outside.
+  for (const auto& [rows, width, depth] : {std::tuple(3, 48, 640),
+                                           {130, 144, 272},
+                                           {4090, 4080, 144},
+                                           {4600, 4080, 272},
+                                           {8200, 4160, 48}}) {
     for (const Rounding rounding : {Rounding::none, Rounding::fixed, Rounding::per_row}) {
       SCOPED_TRACE(concat(rows, " x ", width, ", rounding ", static_cast<int>(rounding)));
       const Product product = random_product(rows, width, depth, rounding);
@@ -395,7 +400,7 @@ TEST_P(Fused, AnUpdateReachesTheResidualOnce) {
       const TensorView room = tensor(before, dtype, {rows + 1, width});
       const TensorView residual = room.slice(0, 0, rows);
       const TensorView out = blank(dtype, {rows, width});
-      const auto alone = read(ops->settle(ops->linear(product.x, *product.weights, out)));
+      const auto alone = multiply(product.x, *product.weights, width);
       ops->add_and_norm(residual, ops->linear_update(product.x, *product.weights, out, residual),
                         tensor(std::vector<float>(width, 1), DType::f32, {width}), 0, out);
       const auto after = read(room);

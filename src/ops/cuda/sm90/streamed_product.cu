@@ -97,8 +97,7 @@ __device__ __forceinline__ void feed_x(const Params& p, Ring& ring) {
 __device__ __forceinline__ void read_ahead(const TensorView& next, const PhaseBarrier& has_input) {
   constexpr unsigned room = 20 << 20;
   constexpr unsigned scatter = 2531;  // a prime
-  constexpr int bytes_per_cycle =
-      8;  // any faster, and attention slows down by as much as is gained
+  constexpr int bytes_per_cycle = 8;  // any faster, and attention loses as much as is gained
   const auto rows = static_cast<unsigned>(next.shape[0]);
   const auto row_bytes = static_cast<unsigned>(next.shape[1] * size_of(next.dtype));
   std::int64_t due = clock64();

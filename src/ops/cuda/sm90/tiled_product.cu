@@ -116,6 +116,7 @@ __device__ __forceinline__ void release(Shared& shared, int stage) {
 __device__ __forceinline__ void sit_out(int steps, Shared& shared, Cursor<Shared::size>& at) {
   for (int step = 0; step < steps; ++step, at = at.next()) {
     shared.full[at.stage].wait(at.lap);
+    __syncwarp();  // or a slow lane might miss this lap
     release(shared, at.stage);
   }
 }
