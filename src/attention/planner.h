@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "attention/costs.h"
 #include "attention/cutter.h"
 
 namespace octavo::attention {
@@ -26,7 +27,8 @@ struct PlannerModel {
   TileCost narrow = {};
   TileCost wide = {};
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
-  float memory_latency = 1900;  ///< of a read, in nanoseconds, when the bus is just full
+  float memory_latency = h100.memory_latency;
+  Contention contention = h100.contention;
 
   OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
 
@@ -93,7 +95,8 @@ class Planner {
       TileCost cost = model_.narrow;
       const double excess = share.narrow_time * queues.count - narrow.work(cost);
       if (narrow.steps > 0) cost.step += static_cast<float>(std::max(excess, 0.0) / narrow.steps);
-      depth_ = choose_depth(narrow, queues, wide.tiles > 0 ? 0.85 : 1);
+      depth_ =
+          choose_depth(narrow, queues, wide.tiles > 0 ? model_.contention.narrow_bus_share : 1);
       summary.splits +=
           cut(Kind::narrow, narrow, cost, queues, model_.queues(), model_.allow_splits).splits();
     }
@@ -184,9 +187,8 @@ class Planner {
     const double memory_time = narrow.steps * model_.memory_step;
     if (wide.tiles == 0) return {teams, std::max(narrow_work / teams, memory_time)};
 
-    // A busy bus slows wide tiles: their reads wait longer, and its power comes out of their clock.
-    const double wide_work = 1.15 * wide.work(model_.wide);
-    const double least_time = 1.08 * memory_time;  // wide tiles use the bus too
+    const double wide_work = model_.contention.wide_slowdown * wide.work(model_.wide);
+    const double least_time = model_.contention.memory_slowdown * memory_time;
     const double switching = model_.wide.start + model_.wide.partial;
     Share best;
     double best_score = INFINITY;
@@ -196,7 +198,8 @@ class Planner {
       const bool then_wide = n == teams || together > time + switching;
       const double wide_time = then_wide ? together : wide_work / (teams - n);
       // Between equal ends, prefer slack on both sides: the costs are only estimates.
-      const double score = std::max(time, wide_time) + 0.01 * (narrow_work / n + wide_time);
+      constexpr double slack_weight = 0.01;
+      const double score = std::max(time, wide_time) + slack_weight * (narrow_work / n + wide_time);
       if (score < best_score) {
         best_score = score;
         best = {n, time, then_wide};

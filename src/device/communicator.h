@@ -13,8 +13,9 @@ class Communicator {
   virtual ~Communicator() = default;
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  /// Replaces a dense tensor of activations, on every rank, by its sum over the ranks. On a GPU
-  /// that is only queued, and a graph may capture it if every rank captures at the same time.
+  /// Replaces a dense tensor of activations or of float32, on every rank, by its sum over the
+  /// ranks. On a GPU that is only queued, and a graph may capture it if every rank captures at the
+  /// same time.
   virtual void all_reduce(const TensorView& tensor, Stream stream) = 0;
   /// Waits for the other ranks' threads, not for their devices, and returns the least `value`.
   virtual std::int64_t least(std::int64_t value) = 0;

@@ -1,5 +1,5 @@
 target_sources(octavo_attention PRIVATE
-  append.cu backend.cpp kernel.cpp merge_states.cu params.cpp
+  append.cu backend.cpp kernel.cpp merge_states.cu
   sm80/bf16.cu sm80/e4m3.cu sm80/e5m2.cu sm80/f16.cu)
 
 # Hopper's own instructions exist on no other architecture, earlier or later.

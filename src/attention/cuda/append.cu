@@ -1,5 +1,6 @@
 #include "attention/backend.h"
-#include "attention/cuda/cache_write.cuh"
+#include "attention/cuda/params.h"
+#include "device/cuda/cache_write.cuh"
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/runtime.h"
 

@@ -6,16 +6,12 @@
 #include "attention/cuda/kernel.h"
 #include "attention/cuda/params.h"
 #include "attention/planner.h"
-#include "device/cuda/runtime.h"
+#include "device/cuda/launch.h"
 #include "device/staging.h"
 #include "device/tensor.h"
 
 namespace octavo::attention::cuda {
 namespace {
-
-using device::cuda::attribute;
-using device::cuda::check;
-using device::cuda::DeviceScope;
 
 /// Onto the current device.
 void load(const Kernel& kernel) {
@@ -36,11 +32,10 @@ int resident_blocks(const Kernel& kernel, int device) {
   return std::min(blocks, 2) * attribute(cudaDevAttrMultiProcessorCount, device);
 }
 
-/// What reads reach: about nine tenths of the bus's rate.
 double memory_bytes_per_ns(int device) {
   const double transfers_per_ns = 2e-6 * attribute(cudaDevAttrMemoryClockRate, device);
   const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8.0;
-  return std::max(0.9 * transfers_per_ns * bus_bytes, 100.0);
+  return std::max(h100.bus_efficiency * transfers_per_ns * bus_bytes, 100.0);
 }
 
 PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Options& options) {
@@ -196,18 +191,12 @@ class CudaBackend final : public Backend {
   }
 
   void launch(const Kernel& kernel, Params& params, Stream stream) const {
-    cudaLaunchAttribute early_start{};
-    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early_start.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{.gridDim = dim3(model_.team_size, model_.teams),
-                                    .blockDim = dim3(kernel.threads),
-                                    .dynamicSmemBytes = kernel.shared_bytes,
-                                    .stream = device::cuda::native(stream),
-                                    .attrs = &early_start,
-                                    .numAttrs = kernel.starts_early ? 1U : 0U};
     std::array<void*, 1> arguments = {&params};
     const DeviceScope scope(driver_->device().index);
-    check(cudaLaunchKernelExC(&config, kernel.entry, arguments.data()), "attention.run");
+    const Launch launch{dim3(model_.team_size, model_.teams), kernel.threads, kernel.shared_bytes};
+    check(
+        launch_kernel(kernel.entry, launch, kernel.starts_early, arguments.data(), native(stream)),
+        "attention.run");
   }
 
   std::shared_ptr<const device::Driver> driver_;

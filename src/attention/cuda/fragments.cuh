@@ -3,7 +3,7 @@
 // Operands of `mma.sync`, 16 rows by 16 channels each, from swizzled tiles in shared memory.
 
 #include "attention/cuda/layout.h"
-#include "attention/cuda/widen.cuh"
+#include "device/cuda/widen.cuh"
 
 namespace octavo::attention::cuda {
 

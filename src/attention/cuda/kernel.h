@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "attention/costs.h"
 #include "attention/cuda/params.h"
 #include "attention/cutter.h"
 #include "octavo/attention.h"
@@ -25,14 +26,6 @@ struct Kernel {
 /// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another. The
 /// choices for one cache have the same tiles and grid, so they can run each other's plans.
 Kernel choose_kernel(const CacheSpec& spec, Math math, Scoring scoring);
-
-/// How fast a queue is walked on an H100 with every multiprocessor full. Other GPUs rely on the
-/// ratios alone.
-struct Speed {
-  float rate;  ///< bytes of a narrow tile, or operations of a wide one, in a nanosecond
-  float start;
-  float partial;
-};
 
 template <class Tile>
 constexpr TileCost narrow_cost(Speed speed) {

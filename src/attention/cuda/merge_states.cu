@@ -10,10 +10,6 @@
 namespace octavo::attention::cuda {
 namespace {
 
-using device::cuda::all_lanes;
-using device::cuda::Octet;
-using device::cuda::warp_size;
-
 struct StateRows {
   Rows out;
   Rows lse;  ///< the merged state's data may be null

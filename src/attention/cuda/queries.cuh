@@ -2,7 +2,7 @@
 
 #include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
-#include "attention/cuda/widen.cuh"
+#include "device/cuda/widen.cuh"
 
 namespace octavo::attention::cuda {
 

@@ -2,7 +2,8 @@
 
 #include <cmath>
 
-#include "attention/cuda/ptx.cuh"
+#include "attention/cuda/layout.h"
+#include "device/cuda/ptx.cuh"
 
 namespace octavo::attention::cuda {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "attention/cuda/params.h"
-#include "attention/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 
 namespace octavo::attention::cuda {
 

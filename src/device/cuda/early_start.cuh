@@ -1,6 +1,8 @@
 #pragma once
 
-// On Hopper, a kernel launched for it may set itself up while the one before it is still running.
+// Programmatic dependent launch: from sm_90 on, a kernel may start while the one before it is still
+// running. A step of few tokens is hundreds of short kernels, and this hides most of the time
+// between them. Until it has waited, such a kernel may touch nothing that the step writes.
 
 namespace octavo::device::cuda {
 
@@ -16,6 +18,12 @@ __device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// Both, for a kernel that is set up.
+__device__ __forceinline__ void await_inputs() {
+  release_next_kernel();
+  await_previous_kernel();
 }
 
 }  // namespace octavo::device::cuda

@@ -13,6 +13,7 @@ namespace {
 constexpr int success = 0;
 constexpr int in_progress = 7;
 constexpr int float16 = 6;
+constexpr int float32 = 7;
 constexpr int bfloat16 = 9;
 constexpr int sum = 0;
 
@@ -44,7 +45,9 @@ void Nccl::connect(Handle* handles, int count) const {
 }
 
 void Nccl::all_reduce(Handle handle, const TensorView& tensor, cudaStream_t stream) const {
-  const int type = tensor.dtype == DType::bf16 ? bfloat16 : float16;
+  const int type = tensor.dtype == DType::f32    ? float32
+                   : tensor.dtype == DType::bf16 ? bfloat16
+                                                 : float16;
   check(all_reduce_(tensor.data, tensor.data, tensor.elements(), type, sum, handle, stream),
         "device.all_reduce");
 }

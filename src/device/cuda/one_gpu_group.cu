@@ -38,7 +38,11 @@ __global__ void sum_slice(Terms terms, std::int64_t begin, std::int64_t end) {
       for (int i = 0; i < Octet::size; ++i) total[i] += term[i];
     }
     for (int rank = 0; rank < terms.count; ++rank) {
-      total.store(terms.data[rank], terms.dtype, octet * Octet::size);
+      if (terms.dtype == DType::f32) {
+        static_cast<Octet*>(terms.data[rank])[octet] = total;
+      } else {
+        total.store(terms.data[rank], terms.dtype, octet * Octet::size);
+      }
     }
   }
 }

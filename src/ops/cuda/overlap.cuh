@@ -3,7 +3,7 @@
 // From sm_90 on, a kernel may start while the one before it is still running. A step of few tokens
 // is hundreds of short kernels, and this hides most of the time between them.
 
-#include "attention/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/runtime.h"
 

@@ -2,10 +2,10 @@
 
 #include <bit>
 
-#include "attention/cuda/cache_write.cuh"
+#include "device/cuda/cache_write.cuh"
 #include "core/codec.h"
 #include "ops/cuda/kernels.h"
-#include "ops/cuda/overlap.cuh"
+#include "device/cuda/early_start.cuh"
 #include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {

@@ -5,7 +5,7 @@
 
 #include "core/integer.h"
 #include "ops/cuda/kernels.h"
-#include "ops/cuda/overlap.cuh"
+#include "device/cuda/early_start.cuh"
 #include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {

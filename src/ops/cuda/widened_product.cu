@@ -3,7 +3,7 @@
 // The weights are the instruction's 16-row side, so a few tokens waste little. A sum does not care
 // about the order of its columns: each lane takes 16 adjacent ones of both sides, in plain loads.
 
-#include "attention/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 #include "core/integer.h"
 #include "device/cuda/runtime.h"
 #include "ops/cuda/block.cuh"

@@ -39,10 +39,8 @@ Kernel describe() {
           .threads = group_threads,
           .shared_bytes = shared_bytes,
           .head_dim = HeadDim,
-          .narrow = narrow_cost<NarrowTile<Format, HeadDim, Kind>>(
-              {.rate = 26, .start = 3000, .partial = 200}),
-          .wide = wide_cost<WideTile<Format, HeadDim, Kind>>(
-              {.rate = 1200, .start = 6000, .partial = 2000})};
+          .narrow = narrow_cost<NarrowTile<Format, HeadDim, Kind>>(h100.mma_narrow),
+          .wide = wide_cost<WideTile<Format, HeadDim, Kind>>(h100.mma_wide)};
 }
 
 template <DType Format, Scoring Kind>

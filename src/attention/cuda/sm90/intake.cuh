@@ -2,8 +2,8 @@
 
 #include "attention/cuda/scores.cuh"
 #include "attention/cuda/sm90/pipeline.cuh"
-#include "attention/cuda/sm90/wgmma.cuh"
 #include "attention/cuda/softmax.cuh"
+#include "device/cuda/sm90/wgmma.cuh"
 
 namespace octavo::attention::cuda::sm90 {
 
@@ -33,8 +33,8 @@ class Intake {
 
   __device__ __forceinline__ void start_scores(Scores& scores) const {
     using Keys = typename Tile::Keys;
-    const Operand<typename Tile::Queries::Layout> queries(shared_.queries[consumer_].rows);
-    const Operand<typename Keys::Layout> keys(shared_.keys.stage(keys_.stage));
+    const MatrixDescriptor<typename Tile::Queries::Layout> queries(shared_.queries[consumer_].rows);
+    const MatrixDescriptor<typename Keys::Layout> keys(shared_.keys.stage(keys_.stage));
     begin_products();
     multiply_shared<Keys::used, false>(queries.columns_from(0), keys.columns_from(0), scores);
 #pragma unroll

@@ -69,7 +69,9 @@ Kernel describe() {
   using Narrow = NarrowTile<Format, HeadDim, Kind>;
   using Wide = WideTile<Format, HeadDim, Mode, Kind>;
   static_assert(sizeof(Shared<Narrow, Wide>) <= 227 << 10, "all that Hopper gives a block");
-  constexpr float wide_rate = Wide::fp8_sums ? 6400 : Wide::fast ? 5800 : 5000;
+  constexpr Speed wide_speed = Wide::fp8_sums ? h100.wgmma_fp8
+                               : Wide::fast   ? h100.wgmma_fp8_scores
+                                              : h100.wgmma_wide;
   return {.family = "wgmma",
           .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
           .threads = groups * group_threads,
@@ -77,8 +79,8 @@ Kernel describe() {
           .head_dim = HeadDim,
           .math = Mode,
           .starts_early = true,
-          .narrow = narrow_cost<Narrow>({.rate = 20, .start = 3000, .partial = 500}),
-          .wide = wide_cost<Wide>({.rate = wide_rate, .start = 3800, .partial = 4500})};
+          .narrow = narrow_cost<Narrow>(h100.wgmma_narrow),
+          .wide = wide_cost<Wide>(wide_speed)};
 }
 
 template <DType Format, Math Mode, Scoring Kind>

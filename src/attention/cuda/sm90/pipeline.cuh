@@ -3,7 +3,7 @@
 // What the producer and the consumers of a wide tile share.
 
 #include "attention/cuda/queries.cuh"
-#include "attention/cuda/sm90/ptx.cuh"
+#include "device/cuda/sm90/ptx.cuh"
 #include "octavo/attention.h"
 
 namespace octavo::attention::cuda::sm90 {

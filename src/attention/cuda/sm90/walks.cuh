@@ -60,14 +60,14 @@ class DirectWalk {
 
   __device__ __forceinline__ void start_sums() {
     using Layout = typename Tile::Values::Layout;
-    const Operand<Layout> values(intake_.values());
+    const MatrixDescriptor<Layout> values(intake_.values());
     pin(softmax_.sums);
     begin_products();
 #pragma unroll
     for (int key = 0; key < Tile::key_step; key += 16) {
       multiply_registers<math, 0>(weights_[key / 16], values.rows_from(key), softmax_.sums);
       if constexpr (Tile::head_dim > 128) {
-        const Operand<Layout> upper(intake_.values() + 2 * Layout::panel_bytes);
+        const MatrixDescriptor<Layout> upper(intake_.values() + 2 * Layout::panel_bytes);
         multiply_registers<math, 32>(weights_[key / 16], upper.rows_from(key), softmax_.sums);
       }
     }
@@ -138,7 +138,7 @@ class Fp8Walk {
   }
 
   __device__ __forceinline__ void start_sums(Part& part) const {
-    const Operand<typename Tile::Values::Layout> values(intake_.values());
+    const MatrixDescriptor<typename Tile::Values::Layout> values(intake_.values());
     begin_products();
     multiply_fp8_registers<false>(weights_[0], values.columns_from(0), part);
 #pragma unroll

@@ -5,10 +5,10 @@
 
 #include "ops/cuda/sm90/streamed_product.h"
 
-#include "attention/cuda/sm90/wgmma.cuh"
+#include "device/cuda/sm90/wgmma.cuh"
 #include "ops/cuda/block.cuh"
-#include "ops/cuda/overlap.cuh"
-#include "ops/cuda/sm90/tensor_map.cuh"
+#include "device/cuda/early_start.cuh"
+#include "device/cuda/sm90/tensor_map.cuh"
 
 namespace octavo::ops::cuda::sm90 {
 namespace {

@@ -6,10 +6,10 @@
 
 #include <cooperative_groups.h>
 
-#include "attention/cuda/sm90/wgmma.cuh"
+#include "device/cuda/sm90/wgmma.cuh"
 #include "ops/cuda/block.cuh"
-#include "ops/cuda/overlap.cuh"
-#include "ops/cuda/sm90/tensor_map.cuh"
+#include "device/cuda/early_start.cuh"
+#include "device/cuda/sm90/tensor_map.cuh"
 
 namespace octavo::ops::cuda::sm90 {
 namespace {

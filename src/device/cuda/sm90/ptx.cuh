@@ -2,9 +2,9 @@
 
 // Named wrappers over Hopper's barriers and register controls.
 
-#include "attention/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 
-namespace octavo::attention::cuda::sm90 {
+namespace octavo::device::cuda {
 
 /// A barrier in shared memory that completes a phase each time a fixed number of warps has arrived.
 class PhaseBarrier {
@@ -118,4 +118,4 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-}  // namespace octavo::attention::cuda::sm90
+}  // namespace octavo::device::cuda

@@ -1,10 +1,10 @@
-#include "attention/cuda/params.h"
+#include "device/cuda/pages.h"
 
 #include <numeric>
 
 #include "core/check.h"
 
-namespace octavo::attention::cuda {
+namespace octavo::device::cuda {
 
 void require_aligned(const char* operation, const char* name, const TensorView& view) {
   require(reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0, operation, ": on a GPU, ", name,
@@ -47,4 +47,4 @@ Pages Pages::of(const char* operation, const KvCache& cache) {
           .v_scale = HeadScale::of(cache.v_scale)};
 }
 
-}  // namespace octavo::attention::cuda
+}  // namespace octavo::device::cuda

@@ -6,15 +6,7 @@
 
 #include "device/cuda/elements.cuh"
 
-namespace octavo::attention::cuda {
-
-using device::cuda::all_lanes;
-using device::cuda::bits_as;
-using device::cuda::Octet;
-using device::cuda::pack_pair;
-using device::cuda::unpack_pair;
-using device::cuda::warp_size;
-using device::cuda::with_16_bit_type;
+namespace octavo::device::cuda {
 
 /// An address in shared memory.
 using SharedAddress = std::uint32_t;
@@ -189,4 +181,4 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
-}  // namespace octavo::attention::cuda
+}  // namespace octavo::device::cuda

@@ -3,16 +3,16 @@
 // A warpgroup's asynchronous matrix products, 64 rows at a time. A thread holds two rows of the
 // result, eight apart, and of each the columns that `accumulator_column` names.
 
-#include "attention/cuda/layout.h"
-#include "attention/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
+#include "device/cuda/tile_layout.h"
 
-namespace octavo::attention::cuda::sm90 {
+namespace octavo::device::cuda {
 
 /// How `wgmma` is told of a tile in shared memory, which must start on a multiple of 1,024 bytes.
 template <class Layout>
-class Operand {
+class MatrixDescriptor {
  public:
-  __device__ __forceinline__ explicit Operand(const void* tile)
+  __device__ __forceinline__ explicit MatrixDescriptor(const void* tile)
       : low_(shared_address(tile) / 16 | (Layout::panel_bytes / 16) << 16) {}
 
   /// The 32 bytes of every row from `byte` on, for a product that sums along rows.
@@ -171,4 +171,4 @@ __device__ __forceinline__ void multiply_fp8_registers(const Fragment& a, std::u
 #undef OCTAVO_SUMS_8
 #undef OCTAVO_SUMS_4
 
-}  // namespace octavo::attention::cuda::sm90
+}  // namespace octavo::device::cuda

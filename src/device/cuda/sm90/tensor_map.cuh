@@ -1,20 +1,17 @@
 #pragma once
 
-// Hopper's copy engine, which moves a box of a matrix into shared memory on one thread's word.
+// Hopper's TMA (tensor memory accelerator), which copies a box of a matrix between global and
+// shared memory when one thread asks.
 
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
-#include "attention/cuda/sm90/ptx.cuh"
 #include "device/cuda/runtime.h"
+#include "device/cuda/sm90/ptx.cuh"
 
-namespace octavo::ops::cuda::sm90 {
+namespace octavo::device::cuda {
 
-using attention::cuda::Reuse;
-using attention::cuda::shared_address;
-using attention::cuda::sm90::PhaseBarrier;
-
-/// A matrix as the copy engine knows it: cut into boxes `box_bytes` wide, which arrive in the
+/// A matrix as TMA knows it: cut into boxes `box_bytes` wide, which arrive in the
 /// order of a `TileLayout`, with zeros for what lies outside. Those come several times slower
 /// than elements do. It must be a kernel's `__grid_constant__`.
 class TensorMap {
@@ -34,9 +31,11 @@ class TensorMap {
         encoder()(&map_, type, 2, matrix.data, shape, &pitch, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                   CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    require<DeviceError>(status == CUDA_SUCCESS, "ops.linear: the driver cannot map ", matrix,
+    require<DeviceError>(status == CUDA_SUCCESS, "device: the driver cannot map ", matrix,
                          " (error ", int{status}, ")");
   }
+
+  TensorMap() = default;
 
   /// Fetches the map itself, ahead of the first copy.
   __device__ __forceinline__ void prepare() const {
@@ -111,11 +110,11 @@ class TensorMap {
       constexpr const char* name = "cuTensorMapEncodeTiled";
       void* found = nullptr;
 #if CUDART_VERSION >= 12050
-      device::cuda::check(cudaGetDriverEntryPointByVersion(name, &found, 12000, 0), name);
+      check(cudaGetDriverEntryPointByVersion(name, &found, 12000, 0), name);
 #else
-      device::cuda::check(cudaGetDriverEntryPoint(name, &found, 0), name);
+      check(cudaGetDriverEntryPoint(name, &found, 0), name);
 #endif
-      require<DeviceError>(found != nullptr, "ops.linear: the driver has no ", name);
+      require<DeviceError>(found != nullptr, "device: the driver has no ", name);
       return found;
     }();
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
@@ -126,4 +125,21 @@ class TensorMap {
   int box_width_;  ///< in elements
 };
 
-}  // namespace octavo::ops::cuda::sm90
+/// Starts to copy a run of bytes. Its length and both addresses are multiples of 16. It counts as
+/// one arrival at `barrier`, once it has landed.
+__device__ __forceinline__ void copy_bulk(void* target, const void* source, int bytes,
+                                          PhaseBarrier& barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %1, [%0];" ::
+          "r"(barrier.address()),
+      "r"(bytes), "r"(shared_address(target)), "l"(source)
+      : "memory");
+}
+
+/// Brings such a run into L2.
+__device__ __forceinline__ void prefetch_bulk(const void* source, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+}  // namespace octavo::device::cuda

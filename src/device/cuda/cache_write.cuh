@@ -1,12 +1,10 @@
 #pragma once
 
-#include "attention/cuda/params.h"
 #include "core/float_divisor.h"
 #include "device/cuda/elements.cuh"
+#include "device/cuda/pages.h"
 
-namespace octavo::attention::cuda {
-
-using device::cuda::Octet;
+namespace octavo::device::cuda {
 
 /// Rounds to nearest even, saturates, and keeps NaN.
 __device__ __forceinline__ void store_saturated(std::byte* target, DType dtype, Octet octet) {
@@ -58,4 +56,4 @@ class HeadWriter {
   std::byte* head_ = nullptr;
 };
 
-}  // namespace octavo::attention::cuda
+}  // namespace octavo::device::cuda

@@ -1,0 +1,47 @@
+#pragma once
+
+// Every measured number that planning rests on. Times are in nanoseconds.
+
+namespace octavo::attention {
+
+/// How fast one kind of tile is computed while every multiprocessor is full.
+struct Speed {
+  float rate;     ///< bytes of a narrow tile, or operations of a wide one, in a nanosecond
+  float start;    ///< as in `TileCost`
+  float partial;  ///< likewise
+};
+
+/// How narrow and wide tiles get in each other's way.
+struct Contention {
+  /// Of wide tiles beside narrow ones: their reads wait longer, and the memory's power comes out of
+  /// their clock.
+  double wide_slowdown;
+  double memory_slowdown;   ///< of narrow tiles' reads, since wide tiles read too
+  double narrow_bus_share;  ///< that narrow tiles should try to fill beside wide ones
+};
+
+struct DeviceCosts {
+  double bus_efficiency;  ///< the share of the memory's nominal rate that reads reach
+  float memory_latency;   ///< of a read, when the bus is just full
+  Contention contention;
+  Speed mma_narrow;
+  Speed mma_wide;
+  Speed wgmma_narrow;
+  Speed wgmma_wide;
+  Speed wgmma_fp8_scores;  ///< a wide tile with `Math::fast`
+  Speed wgmma_fp8;         ///< one that also sums its values in FP8
+};
+
+/// The only GPU that has been measured. Others rely on its ratios.
+constexpr DeviceCosts h100 = {
+    .bus_efficiency = 0.9,
+    .memory_latency = 1900,
+    .contention = {.wide_slowdown = 1.15, .memory_slowdown = 1.08, .narrow_bus_share = 0.85},
+    .mma_narrow = {.rate = 26, .start = 3000, .partial = 200},
+    .mma_wide = {.rate = 1200, .start = 6000, .partial = 2000},
+    .wgmma_narrow = {.rate = 20, .start = 3000, .partial = 500},
+    .wgmma_wide = {.rate = 5000, .start = 3800, .partial = 4500},
+    .wgmma_fp8_scores = {.rate = 5800, .start = 3800, .partial = 4500},
+    .wgmma_fp8 = {.rate = 6400, .start = 3800, .partial = 4500}};
+
+}  // namespace octavo::attention
