@@ -9,8 +9,10 @@
 
 #include <bit>
 #include <mutex>
+#include <variant>
 
 #include "core/check.h"
+#include "gil.h"
 #include "module.h"
 #include "tensor.h"
 
@@ -32,47 +34,72 @@ BorrowedTensor borrow_optional(nb::handle array, const char* name, Access access
   return array.is_none() ? BorrowedTensor() : BorrowedTensor::for_call(array, name, access);
 }
 
-/// A `KvCache` that keeps its arrays alive.
+/// A `KvCache` that keeps its arrays alive, and follows them if they move.
 class BorrowedCache {
  public:
   BorrowedCache(nb::handle k, nb::handle v, bool head_major, nb::handle k_scale, nb::handle v_scale,
-                const std::optional<std::string>& dtype) {
-    const auto holds = dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt;
-    view_.k = borrow(k, "kv_cache: k", Access::write, holds);
-    view_.v = borrow(v, "kv_cache: v", Access::write, holds);
-    if (head_major) {
-      const int rank = view_.k.rank;
-      require((rank == 3 || rank == 4) && view_.v.rank == rank, "kv_cache: HND means [pages, ",
-              "kv_heads, slots, head_dim] or [kv_heads, tokens, head_dim], but k is ", view_.k,
-              " and v is ", view_.v);
-      view_.k = view_.k.transpose(rank - 3, rank - 2);
-      view_.v = view_.v.transpose(rank - 3, rank - 2);
-    }
-    view_.k_scale = borrow_scale(k_scale, "kv_cache: k_scale");
-    view_.v_scale = borrow_scale(v_scale, "kv_cache: v_scale");
-    spec_ = view_.spec();
+                const std::optional<std::string>& dtype)
+      : k_(k, "kv_cache: k", Access::write, format_of(dtype)),
+        v_(v, "kv_cache: v", Access::write, format_of(dtype)),
+        k_scale_(hold_scale(k_scale, "kv_cache: k_scale")),
+        v_scale_(hold_scale(v_scale, "kv_cache: v_scale")),
+        head_major_(head_major),
+        spec_(locate().spec()) {}
+
+  /// Good until the Python call ends.
+  KvCache view() const {
+    const KvCache cache = locate();
+    require(cache.k.device == spec_.device, "kv_cache: k has moved from ", spec_.device, " to ",
+            cache.k.device, "; make a new KvCache");
+    return cache;
   }
 
-  const KvCache& view() const { return view_; }
   const CacheSpec& spec() const { return spec_; }
 
  private:
-  TensorView borrow(nb::handle array, const char* name, Access access, std::optional<DType> holds) {
-    return arrays_.emplace_back(array, name, access, holds);
+  using HeldScale = std::variant<float, HeldArray>;
+
+  static std::optional<DType> format_of(const std::optional<std::string>& dtype) {
+    return dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt;
   }
 
-  Scale borrow_scale(nb::handle scale, const char* name) {
-    if (nb::isinstance<nb::float_>(scale)) return {.value = nb::cast<float>(scale)};
-    TensorView heads = borrow(scale, name, Access::read, {});
+  static HeldScale hold_scale(nb::handle scale, const char* name) {
+    if (nb::isinstance<nb::float_>(scale)) return nb::cast<float>(scale);
+    return HeldArray(scale, name, Access::read);
+  }
+
+  static Scale locate_scale(const HeldScale& scale, const TensorView& k) {
+    if (const float* value = std::get_if<float>(&scale)) return {.value = *value};
+    TensorView heads = std::get<HeldArray>(scale).view();
     if (heads.rank == 1 && heads.shape[0] == 1) {  // one scale for all heads, read on the device
-      heads.shape[0] = view_.k.shape[std::max(view_.k.rank - 2, 0)];
+      heads.shape[0] = k.shape[std::max(k.rank - 2, 0)];
       heads.strides[0] = 0;
     }
     return {.per_head = heads};
   }
 
-  std::vector<BorrowedTensor> arrays_;
-  KvCache view_;
+  KvCache locate() const {
+    KvCache cache;
+    cache.k = k_.view();
+    cache.v = v_.view();
+    if (head_major_) {
+      const int rank = cache.k.rank;
+      require((rank == 3 || rank == 4) && cache.v.rank == rank, "kv_cache: HND means [pages, ",
+              "kv_heads, slots, head_dim] or [kv_heads, tokens, head_dim], but k is ", cache.k,
+              " and v is ", cache.v);
+      cache.k = cache.k.transpose(rank - 3, rank - 2);
+      cache.v = cache.v.transpose(rank - 3, rank - 2);
+    }
+    cache.k_scale = locate_scale(k_scale_, cache.k);
+    cache.v_scale = locate_scale(v_scale_, cache.k);
+    return cache;
+  }
+
+  HeldArray k_;
+  HeldArray v_;
+  HeldScale k_scale_;
+  HeldScale v_scale_;
+  bool head_major_;
   CacheSpec spec_;
 };
 
@@ -81,8 +108,9 @@ void append(const BorrowedCache& cache, nb::handle k, nb::handle v, nb::handle s
   const auto keys = BorrowedTensor::for_call(k, "attention.append: k", Access::read);
   const auto values = BorrowedTensor::for_call(v, "attention.append: v", Access::read);
   const auto places = BorrowedTensor::for_call(slots, "attention.append: slots", Access::read);
-  const nb::gil_scoped_release unlocked;
-  attention::append(cache.view(), keys, values, places, stream_at(stream));
+  const KvCache pages = cache.view();
+  const WithoutGil unlocked;
+  attention::append(pages, keys, values, places, stream_at(stream));
 }
 
 void merge(const std::vector<std::pair<nb::object, nb::object>>& states, nb::handle out,
@@ -97,8 +125,9 @@ void merge(const std::vector<std::pair<nb::object, nb::object>>& states, nb::han
   }
   const auto output = BorrowedTensor::for_call(out, "attention.merge: out", Access::write);
   const BorrowedTensor sums = borrow_optional(lse, "attention.merge: lse", Access::write);
-  const auto stream = nb::cast<std::uintptr_t>(choose_stream(cuda_index_of(output.device)));
-  const nb::gil_scoped_release unlocked;
+  const auto stream =
+      nb::cast<std::uintptr_t>(call(choose_stream, nb::cast(cuda_index_of(output.device))));
+  const WithoutGil unlocked;
   attention::merge(parts, {output, sums}, stream_at(stream));
 }
 
@@ -113,7 +142,7 @@ class LockedAttention {
     const auto lengths = copy_indices(kv_lengths, "attention.plan: kv_lengths");
     const auto pages = copy_indices(page_offsets, "attention.plan: page_offsets");
     const auto ids = copy_indices(page_ids, "attention.plan: page_ids");
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const std::lock_guard lock(mutex_);
     return attention_.plan({queries, lengths, pages, ids, shared_pages}, stream_at(stream));
   }
@@ -123,7 +152,7 @@ class LockedAttention {
     const auto queries = copy_indices(query_offsets, "attention.plan: query_offsets");
     const auto keys = copy_indices(kv_offsets, "attention.plan: kv_offsets");
     const auto lengths = copy_indices(kv_lengths, "attention.plan: kv_lengths");
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const std::lock_guard lock(mutex_);
     return attention_.plan_ragged({queries, keys, lengths}, stream_at(stream));
   }
@@ -136,9 +165,10 @@ class LockedAttention {
     const BorrowedTensor sums = borrow_optional(lse, "attention.run: lse", Access::write);
     const BorrowedTensor sink_scores = borrow_optional(sinks, "attention.run: sinks", Access::read);
     const BorrowedTensor table = borrow_optional(mask, "attention.run: mask", Access::read);
-    const nb::gil_scoped_release unlocked;
+    const KvCache pages = cache.view();
+    const WithoutGil unlocked;
     const std::lock_guard lock(mutex_);
-    attention_.run(queries, cache.view(), output,
+    attention_.run(queries, pages, output,
                    {.softmax_scale = softmax_scale,
                     .lse = sums,
                     .allow_padding = allow_padding,

@@ -9,6 +9,7 @@
 
 #include "engine/llguidance.h"
 #include "engine/submission.h"
+#include "gil.h"
 #include "module.h"
 
 namespace octavo::python {
@@ -33,7 +34,7 @@ void make_vocabulary(Vocabulary* self, const std::string& library_path,
   std::vector<std::string> copies;
   copies.reserve(pieces.size());
   for (const nb::bytes& piece : pieces) copies.emplace_back(piece.c_str(), piece.size());
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   new (self) Vocabulary{llguidance::make_vocabulary(library_path, copies, std::move(end_tokens))};
 }
 
@@ -54,7 +55,7 @@ void bind_grammar(const nb::module_& module) {
 
   nb::class_<Grammar>(module, "Grammar")
       .def("__init__", make_grammar, "vocabulary"_a, "lark"_a)
-      .def("compile", compile, nb::call_guard<nb::gil_scoped_release>())
+      .def("compile", compile, nb::call_guard<WithoutGil>())
       .def("is_compiled", [](const Grammar& grammar) { return grammar.is_compiled.load(); })
       .def(
           "constrain",

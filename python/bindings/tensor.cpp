@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "gil.h"
 
 namespace octavo::python {
 namespace {
@@ -79,6 +80,7 @@ struct ExchangeApi {
 struct Torch {
   nb::handle tensor_type;
   nb::handle to_dlpack;
+  nb::handle lazy_flags;                  ///< unlike `is_neg`, it keeps the GIL
   const ExchangeApi* exchange = nullptr;  ///< null in older versions
 
   /// Null unless `array` is a PyTorch tensor. The GIL guards what is found.
@@ -91,11 +93,17 @@ struct Torch {
     return matches ? &torch : nullptr;
   }
 
+  /// DLPack would hand over a lazily negated tensor's memory with no word of the sign.
+  void require_resolved(nb::handle tensor, const char* name) const {
+    require(nb::len(call(lazy_flags, tensor)) == 0, name,
+            " is a lazy view whose memory holds other values; call resolve_neg() on it");
+  }
+
   static Torch find() {
     const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
     if (!module || !nb::hasattr(module, "to_dlpack")) return {};
-    Torch torch{nb::getattr(module, "Tensor").release(),
-                nb::getattr(module, "to_dlpack").release()};
+    Torch torch{nb::getattr(module, "Tensor").release(), nb::getattr(module, "to_dlpack").release(),
+                nb::getattr(module.attr("_C"), "_get_tensor_metadata").release()};
     const nb::object table =
         nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api")) {
@@ -108,7 +116,8 @@ struct Torch {
 
 nb::ndarray<nb::ro> import_array(nb::handle array, const char* name, Access access) {
   const Torch* torch = Torch::of(array);
-  const nb::object source = torch != nullptr ? torch->to_dlpack(array) : nb::borrow(array);
+  if (torch != nullptr) torch->require_resolved(array, name);
+  const nb::object source = torch != nullptr ? call(torch->to_dlpack, array) : nb::borrow(array);
   nb::ndarray<> writable;
   if (access == Access::write && nb::try_cast(source, writable, false) && writable.is_valid()) {
     return nb::ndarray<nb::ro>(writable);
@@ -149,14 +158,30 @@ BorrowedTensor::BorrowedTensor(nb::handle array, const char* name, Access access
   static_cast<TensorView&>(*this) = view_of(described, name, holds);
 }
 
-BorrowedTensor BorrowedTensor::for_call(nb::handle array, const char* name, Access access) {
+BorrowedTensor BorrowedTensor::for_call(nb::handle array, const char* name, Access access,
+                                        std::optional<DType> holds) {
   const Torch* torch = Torch::of(array);
-  if (torch == nullptr || torch->exchange == nullptr) return {array, name, access};
+  if (torch == nullptr || torch->exchange == nullptr) return {array, name, access, holds};
+  torch->require_resolved(array, name);
   nb::dlpack::dltensor described;
   if (torch->exchange->describe(array.ptr(), &described) != 0) throw nb::python_error();
   BorrowedTensor tensor;
-  static_cast<TensorView&>(tensor) = view_of(described, name, {});
+  static_cast<TensorView&>(tensor) = view_of(described, name, holds);
   return tensor;
+}
+
+HeldArray::HeldArray(nb::handle array, const char* name, Access access, std::optional<DType> holds)
+    : name_(name), access_(access), holds_(holds) {
+  if (Torch::of(array) != nullptr) {
+    tensor_ = nb::borrow(array);
+  } else {
+    fixed_ = {array, name, access, holds};
+  }
+}
+
+TensorView HeldArray::view() const {
+  if (!tensor_) return fixed_;
+  return BorrowedTensor::for_call(tensor_, name_, access_, holds_);
 }
 
 std::vector<std::int32_t> copy_indices(nb::handle values, const char* name) {

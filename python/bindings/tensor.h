@@ -26,10 +26,29 @@ class BorrowedTensor : public TensorView {
                  std::optional<DType> holds = {});
 
   /// Quicker, for a view that ends before the Python call does.
-  static BorrowedTensor for_call(nanobind::handle array, const char* name, Access access);
+  static BorrowedTensor for_call(nanobind::handle array, const char* name, Access access,
+                                 std::optional<DType> holds = {});
 
  private:
   nanobind::ndarray<nanobind::ro> array_;
+};
+
+/// An array that is kept from call to call. A PyTorch tensor's memory can move in between, as by
+/// `share_memory_` or `resize_`, so it is looked up each time.
+class HeldArray {
+ public:
+  HeldArray(nanobind::handle array, const char* name, Access access,
+            std::optional<DType> holds = {});
+
+  /// Good until the Python call ends.
+  TensorView view() const;
+
+ private:
+  nanobind::object tensor_;  ///< null unless it is PyTorch's
+  BorrowedTensor fixed_;     ///< any other array
+  const char* name_;
+  Access access_;
+  std::optional<DType> holds_;
 };
 
 /// Copies a sequence of ints, or a host array of int32 or int64.

@@ -63,15 +63,15 @@ class CascadeBackend final : public Backend {
     const std::int64_t rows = std::min(call.q.shape[0], prefix_lse_.shape[0]);
     const auto first_rows = [rows](const TensorView& view) { return view.slice(0, 0, rows); };
     const TensorView& lse = call.lse ? call.lse : rest_lse_;
-    rest_->run({call.q, call.cache, call.out, lse, call.softmax_scale, call.sinks, call.mask},
-               stream);
-
     std::array<State, 2> states = {State{first_rows(prefix_out_), first_rows(prefix_lse_)},
                                    State{first_rows(call.out), first_rows(lse)}};
     auto& [out, prefix_lse] = states[0];
     out.dtype = call.out.dtype;
     prefix_->run({first_rows(call.q), call.cache, out, prefix_lse, call.softmax_scale, {}, {}},
                  stream);
+    // This comes second, because `out` may be `q`.
+    rest_->run({call.q, call.cache, call.out, lse, call.softmax_scale, call.sinks, call.mask},
+               stream);
     const auto* limit = reinterpret_cast<const std::int32_t*>(merged_tokens_.device_data());
     merge_on_device({states, states[1], limit}, stream);
   }

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <initializer_list>
 
+#include "core/aliasing.h"
 #include "core/check.h"
 #include "core/integer.h"
 
@@ -162,6 +164,26 @@ void check_rows(const char* operation, const char* name, const TensorView& rows,
           " must be contiguous, but its stride is ", rows.strides[2]);
 }
 
+struct Named {
+  const char* name;
+  const TensorView& view;
+};
+
+/// What a call writes may share memory neither with itself nor with the `others`.
+void check_written(const char* operation, Named written, std::initializer_list<Named> others) {
+  require(!overlaps_itself(written.view), operation, ": elements of ", written.name,
+          " share memory, as after expand; give it memory of its own");
+  for (const Named& other : others) {
+    require(!overlap(written.view, other.view), operation, ": ", written.name, " overlaps ",
+            other.name, "; give it memory of its own");
+  }
+}
+
+/// A result may take the place of an input exactly, but not partly.
+void check_in_place(const char* operation, Named written, Named read) {
+  if (!are_same(written.view, read.view)) check_written(operation, written, {read});
+}
+
 }  // namespace
 
 void validate_options(const CacheSpec& spec, const Options& options) {
@@ -237,6 +259,12 @@ void validate_run(const TensorView& q, const KvCache& cache, const TensorView& o
   if (run.lse) check_lse("attention.run", run.lse, q);
   if (run.sinks) check_sinks(run.sinks, q);
   check_mask(run.mask, options.custom_mask, q);
+  for (const Named& written : {Named{"out", out}, Named{"lse", run.lse}}) {
+    check_written("attention.run", written,
+                  {{"k", cache.k}, {"v", cache.v}, {"sinks", run.sinks}, {"mask", run.mask}});
+  }
+  check_written("attention.run", {"lse", run.lse}, {{"out", out}, {"q", q}});
+  check_in_place("attention.run", {"out", out}, {"q", q});
 }
 
 void validate_merge(std::span<const State> parts, const State& merged) {
@@ -254,7 +282,12 @@ void validate_merge(std::span<const State> parts, const State& merged) {
     require(part.out.shape[0] == out.shape[0] && part.out.dtype == out.dtype,
             "attention.merge: out is ", out, ", but a state's is ", part.out);
     check_lse("attention.merge", part.lse, out);
+    check_in_place("attention.merge", {"out", out}, {"a state's out", part.out});
+    check_in_place("attention.merge", {"lse", merged.lse}, {"a state's lse", part.lse});
+    check_written("attention.merge", {"out", out}, {{"a state's lse", part.lse}});
+    check_written("attention.merge", {"lse", merged.lse}, {{"a state's out", part.out}});
   }
+  check_written("attention.merge", {"out", out}, {{"lse", merged.lse}});
 }
 
 void validate_append(const KvCache& cache, const TensorView& k, const TensorView& v,
@@ -270,6 +303,7 @@ void validate_append(const KvCache& cache, const TensorView& k, const TensorView
           "attention.append: slots must be int64[", tokens, "] on ", spec.device, ", but it is ",
           slots);
   require(tokens == 0 || slots.data != nullptr, "attention.append: slots has no data");
+  check_written("attention.append", {"the cache's k", cache.k}, {{"its v", cache.v}});
   if (spec.device.is_cuda()) return;  // reading the slots would wait for the device
   const std::int64_t capacity = cache.k.shape[0] * std::max(spec.page_size, 1);
   for (std::int64_t token = 0; token < tokens; ++token) {

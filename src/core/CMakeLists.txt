@@ -1,1 +1,1 @@
-octavo_library(core codec.cpp kv_cache.cpp tensor.cpp)
+octavo_library(core aliasing.cpp codec.cpp kv_cache.cpp tensor.cpp)

@@ -1,1 +1,1 @@
-octavo_test(core SOURCES codec_test.cpp tensor_test.cpp LIBRARIES octavo::core)
+octavo_test(core SOURCES aliasing_test.cpp codec_test.cpp tensor_test.cpp LIBRARIES octavo::core)
