@@ -10,7 +10,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # A development build compiles CUDA for one architecture: the first GPU's, or else the oldest.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
          | grep -m1 -E '^[0-9]+\.[0-9]+$$' | tr -d .)
-CUDAARCHS ?= $(or $(patsubst 90,90a,$(GPU)),80)
+OLD_GPU := $(filter 3% 5% 6% 7%,$(GPU))
+CUDAARCHS ?= $(or $(patsubst 90,90a,$(filter-out $(OLD_GPU),$(GPU))),80)
 
 BIN := $(CURDIR)/.venv/bin
 GTEST := $(CURDIR)/build/googletest
@@ -23,7 +24,8 @@ SOURCES = git ls-files --cached --others --exclude-standard
 .NOTPARALLEL:
 
 demo: module
-	"$(BIN)/octavo" generate $(MODEL) "The capital of France is" \
+	$(if $(OLD_GPU),@echo "This GPU (sm_$(GPU)) is older than Ampere: use the CPU with --device cpu")
+	"$(BIN)/octavo" generate $(MODEL) "The capital of France is" $(if $(OLD_GPU),--device cpu) \
 	  --kv-cache-dtype fp8 --max-num-batched-tokens 512 --max-tokens 48 --temperature 0
 
 # After this, .venv/bin/octavo and .venv/bin/python run the checkout's code.

@@ -28,7 +28,7 @@ if(OCTAVO_WITH_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 86-real 89 90a-real)
   endif()
   enable_language(CUDA)
-  find_package(CUDAToolkit 12.0 REQUIRED)
+  find_package(CUDAToolkit 12.4 REQUIRED)  # older ones lack FP8 instructions for Ada
   if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know nvcc's flag for C++20
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <cstddef>
 #include <mutex>
 #include <optional>
 #include <string_view>
@@ -34,6 +35,12 @@ struct MatcherOptions {
   std::uint32_t stderr_log_level = 0;
   std::array<std::uint64_t, 32> others = {};
 };
+
+// tests/python/test_builds.py holds the installed library to the same numbers.
+static_assert(offsetof(TokenizerOptions, piece_bytes) == 16 &&
+              offsetof(TokenizerOptions, tokenizes_greedily) == 48 &&
+              sizeof(TokenizerOptions) == 312);
+static_assert(offsetof(MatcherOptions, stderr_log_level) == 12 && sizeof(MatcherOptions) == 272);
 
 /// One of the library's objects.
 using Handle = std::unique_ptr<void, void (*)(void*)>;

@@ -24,7 +24,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and _core.cuda_device_count() == 0:
         why = "there is none" if _core.built_with_cuda() else "this build has no CUDA"
-        pytest.skip(f"{item.name} needs a GPU: {why}")
+        give_up = pytest.fail if os.environ.get("OCTAVO_REQUIRE_GPU") == "1" else pytest.skip
+        give_up(f"{item.name} needs a GPU: {why}")
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
