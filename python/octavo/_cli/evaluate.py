@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 import octavo
 from octavo._cli.flags import MODEL_FLAGS, add_engine_flags, count, engine_options, output_file
+from octavo._files import write_whole
 from octavo._quality.retrieval import Haystack, Retrieval
 from octavo._quality.scores import Score, Scores, score_layers, score_text
 from octavo._quality.settings import NAMES, Settings
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
             "retrieval": retrieval,
             "left_out": settings.left_out,
         }
-        args.json.write_text(json.dumps(result, indent=2, default=dataclasses.asdict) + "\n")
+        write_whole(args.json, json.dumps(result, indent=2, default=dataclasses.asdict) + "\n")
     return 0
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from octavo import __version__
 from octavo._core import bench as native
 from octavo._device import choose_device
+from octavo._files import write_whole
 from octavo.bench._attention.workloads import BUILT_IN, Workload, draw_workloads, read_workloads
 from octavo.bench._pictures import check_can_draw
 
@@ -198,9 +199,5 @@ def _format_peer(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 def _save(report: dict[str, Any], path: Path | None) -> None:
-    if path is None:
-        return
-    try:
-        path.write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
-        raise ValueError(f"bench: cannot write {path}: {error.strerror}") from None
+    if path is not None:
+        write_whole(path, json.dumps(report, indent=2) + "\n")

@@ -10,6 +10,7 @@ from typing import Any
 
 import octavo
 from octavo._cli.flags import add_engine_flags, count, engine_options
+from octavo._files import write_whole
 from octavo._model import Model, load_model
 from octavo._options import EngineOptions
 from octavo._requests.batch import make_batch, run_batch
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         f"{result['requests_per_second']:,.2f} requests/s"
     )
     if args.json:
-        args.json.write_text(json.dumps(result, indent=2) + "\n")
+        write_whole(args.json, json.dumps(result, indent=2) + "\n")
     return 0
 
 

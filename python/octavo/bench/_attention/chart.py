@@ -6,6 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from octavo.bench._pictures import save_picture
+
 _COLOURS = {"FlashInfer": "tab:blue", "cuDNN": "tab:orange"}
 
 
@@ -27,4 +29,4 @@ def draw(report: dict[str, Any], path: Path) -> None:
     panel.set_ylim(len(results) - 0.5, -0.5)
     panel.margins(x=0.08)
     figure.legend(loc="outside lower center", ncols=len(peers), frameon=False)
-    figure.savefig(path, dpi=100)
+    save_picture(figure, path, dpi=100)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from octavo.bench._load.results import Point, Result
+from octavo.bench._pictures import save_picture
 
 _PANELS = {
     "output_tokens_per_second": "output tokens/s",
@@ -41,7 +42,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
         panel.grid(alpha=0.3)
     labels = [result.label.replace("$", r"\$") for result in results]
     figure.legend(panel.lines, labels, loc="outside upper center", ncols=4)
-    figure.savefig(path, dpi=120)
+    save_picture(figure, path, dpi=120)
 
 
 def _load_axis(points: Sequence[Point]) -> tuple[str, str]:

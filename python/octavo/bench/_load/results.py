@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from octavo._files import write_whole
+
 FORMAT_VERSION = 1
 
 _Amount = Annotated[float, Meta(ge=0)]
@@ -60,7 +62,7 @@ class Result(Struct, kw_only=True):
 
 
 def save(result: Result, path: Path) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    write_whole(path, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
 
 
 def load(path: Path) -> Result:
