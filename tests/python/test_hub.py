@@ -22,6 +22,8 @@ class Hub(BaseHTTPRequestHandler):
             self.server.downloads.append(self.path.rpartition("/")[2])
 
     def do_HEAD(self):
+        if self.server.refusals:
+            return self.answer(self.server.refusals.pop(), b"", {"Retry-After": "0"})
         match urlsplit(self.path).path.split("/")[1:]:
             case ["api", "models", "owner", "tiny", "revision", revision] if revision != "v1":
                 return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
@@ -51,7 +53,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(model_copy):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.downloads = model_copy, []
+        server.folder, server.downloads, server.refusals = model_copy, [], []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -111,3 +113,10 @@ def test_hub_errors(generate, arguments, offline, words):
     assert status == 1
     (line,) = err.splitlines()
     assert words in line
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_first_start_waits_for_a_busy_hub(hub, generate, status):
+    hub.refusals += [status, status]
+    result, _, err = generate("owner/tiny")
+    assert (result, hub.refusals) == (0, []), err

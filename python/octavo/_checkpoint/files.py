@@ -1,10 +1,12 @@
 """Where a model's files are: in a folder, on the hub, or in the hub's cache."""
 
+import importlib
 import logging
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.quantization import WAY_OUT
@@ -13,6 +15,7 @@ _log = logging.getLogger("octavo")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_TIMEOUT_SECONDS = 10
+_BUSY = (429, 500, 502, 503, 504)
 
 
 class ModelFiles:
@@ -98,8 +101,29 @@ def _locate_on_hub(name: str, revision: str | None) -> ModelFiles:
                 return ModelFiles(
                     f"the cached copy of {name}", Path(cached).parent, "go online to download it"
                 )
-        raise _hub_failure(name, revision, error) from None
+        return _HubFiles(name, revision, _list_when_less_busy(name, revision, error))
     return _HubFiles(name, revision, {file.rfilename for file in info.siblings or ()})
+
+
+def _list_when_less_busy(name: str, revision: str | None, refusal: Exception) -> set[str]:
+    """The library waits for a busy hub when it downloads a file, but not when it lists them."""
+    utils: Any = importlib.import_module("huggingface_hub.utils")  # It declares no exports.
+
+    answer = getattr(refusal, "response", None)
+    if answer is None or answer.status_code not in _BUSY:
+        raise _hub_failure(name, revision, refusal) from None
+    try:
+        answer = utils.http_backoff(
+            "GET",
+            str(answer.url),
+            headers=utils.build_hf_headers(),
+            timeout=_HUB_TIMEOUT_SECONDS,
+            retry_on_status_codes=_BUSY,
+        )
+        utils.hf_raise_for_status(answer)
+        return {file["rfilename"] for file in answer.json()["siblings"]}
+    except Exception as error:
+        raise _hub_failure(name, revision, error) from None
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path:
