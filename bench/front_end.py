@@ -71,6 +71,9 @@ class InstantEngine:
         steps, self.taken = self.steps[self.taken : due], due
         return [event for step in steps for event in step]
 
+    def info(self):
+        return types.SimpleNamespace(token_capacity=2**31)
+
     def stats(self):
         return types.SimpleNamespace(running=0, waiting=0, steps=self.taken)
 

@@ -32,7 +32,7 @@ def main() -> None:
     def submit(prompt_tokens: int, max_tokens: int) -> int:
         prompt = Prompt(None, draw.choices(range(model.vocab_size), k=prompt_tokens))
         params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-        request = maker.make(prompt, params)
+        request = maker.make(prompt, maker.check(params))
         model.engine.add(request.engine_requests)
         return next(iter(request.completions))
 

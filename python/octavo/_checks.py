@@ -10,9 +10,13 @@ from typing import Any, NoReturn
 INT32_MAX = 2**31 - 1
 
 
+class BadInput(ValueError):
+    """The caller's mistake. The server takes any other ValueError for a fault of its own."""
+
+
 def reject(name: str, expected: str, value: object) -> NoReturn:
     shown = " ".join(reprlib.repr(value).split())
-    raise ValueError(f"{name} must be {expected}, not {shown}")
+    raise BadInput(f"{name} must be {expected}, not {shown}")
 
 
 def integer(name: str, value: object, least: int | None = None, most: int | None = None) -> int:
@@ -58,6 +62,6 @@ def token_ids(name: str, value: Any) -> list[int]:
 def in_vocabulary(name: str, tokens: Iterable[int], vocab_size: int) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
-            raise ValueError(
+            raise BadInput(
                 f"{name} holds token id {token}, but the model's ids run from 0 to {vocab_size - 1}"
             )

@@ -1,6 +1,5 @@
 """`LLM`: offline generation."""
 
-import ctypes
 import os
 import threading
 import time
@@ -18,7 +17,9 @@ from octavo._requests.batch import Progress, make_batch, run_batch
 from octavo._requests.prompts import Prompt, PromptInput, encode_chats, encode_prompts
 from octavo._requests.request import RequestMaker
 from octavo._sampling import SamplingParams
-from octavo._text.chat import ChatOptions, Message
+from octavo._stall import HungStep, never_close, offline_step_timeout
+from octavo._text.chat import ChatOptions
+from octavo._text.messages import Message
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -35,7 +36,7 @@ class LLM:
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
       `kv_cache_dtype_skip_layers`, and Octavo's own `kv_scales`;
     - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`,
-      `enable_chunked_prefill`, `seed`.
+      `enable_chunked_prefill`, `seed`, and Octavo's own `step_timeout`.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class LLM:
         self._maker = RequestMaker(self._model, checked.seed)
         self._one_call_at_a_time = threading.Lock()
         self._process = os.getpid()
-        weakref.finalize(self, _close, self._model, self._process)  # Also runs at exit.
+        self._step_timeout = offline_step_timeout(checked)
+        self._closer = weakref.finalize(self, _close, self._model, self._process)  # Also at exit.
 
     def generate(
         self,
@@ -80,10 +82,12 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        special_tokens_in_messages: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them, through the chat template.
 
-        Without `sampling_params`, an answer may run to the model's length.
+        Without `sampling_params`, an answer may run to the model's length. A special token's name
+        in a message is text, unless `special_tokens_in_messages` is set.
         """
         options = ChatOptions(
             template=chat_template,
@@ -91,6 +95,7 @@ class LLM:
             continue_final_message=continue_final_message,
             tools=tools,
             variables=chat_template_kwargs or {},
+            special_tokens_in_messages=special_tokens_in_messages,
         )
         conversations: Sequence[Any] = [messages]
         match messages:
@@ -118,7 +123,11 @@ class LLM:
                     bar.set_postfix_str(f"{speed:,.0f} tokens/s", refresh=False)
                     bar.update(progress.finished - bar.n)
 
-                run_batch(self._model.engine, requests, show)
+                try:
+                    run_batch(self._model.engine, requests, show, self._step_timeout)
+                except HungStep:
+                    self._closer.detach()
+                    raise
             self._model.warn()
         return [request.output() for request in requests]
 
@@ -127,7 +136,7 @@ def _close(model: Model, owner_process: int) -> None:
     if os.getpid() == owner_process:
         model.engine.close()
     else:  # A forked child lacks the engine's thread, and must never try to join it.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(model.engine))
+        never_close(model.engine)
 
 
 def _one_for_each(params: object, count: int) -> Sequence[SamplingParams]:

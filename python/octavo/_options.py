@@ -11,7 +11,7 @@ from typing import Any, Literal
 from octavo import _checks
 
 _Kind = Literal[
-    "path", "file", "text", "count", "integer", "share", "ms", "flag", "object", "layers"
+    "path", "file", "text", "count", "integer", "share", "ms", "seconds", "flag", "object", "layers"
 ]
 _QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
 _LAYER_KINDS = ("sliding_window", "full_attention")
@@ -82,6 +82,9 @@ class EngineOptions:
         0.9, "share", "the share of a GPU's memory, or of the host's available memory, to use"
     )
     seed: int = _option(0, "integer", "seeds the requests that have no seed of their own")
+    step_timeout: float | None = _option(
+        None, "seconds", "after which a step counts as hung (default: 300, in a server or on a GPU)"
+    )
 
     enforce_eager: bool = _option(False, "flag", "never capture steps in CUDA graphs")
     trust_remote_code: bool = _option(False, "flag", "accepted; no model's code is ever run")
@@ -136,8 +139,8 @@ def _checked(name: str, option: Option, value: object) -> Any:
             return _checks.integer(name, value)
         case "share":
             return _checks.real(name, value, "in (0, 1]", lambda share: 0 < share <= 1)
-        case "ms":
-            return _checks.real(name, value, "above 0", lambda ms: ms > 0)
+        case "ms" | "seconds":
+            return _checks.real(name, value, "above 0", lambda time: time > 0)
         case "flag":
             return _checks.flag(name, value)
     return value

@@ -115,7 +115,7 @@ def _checked_biases(biases: object) -> dict[int, float]:
         _checks.reject("logit_bias", "a dict from token id to bias", biases)
     checked = {}
     for key, bias in biases.items():
-        is_json_key = isinstance(key, str) and key.isdecimal()
+        is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 100
         token = int(key) if is_json_key else _checks.integer("each key of logit_bias", key)
         checked[token] = _checks.real(
             f"logit_bias[{token}]", bias, "finite or -inf", lambda value: value < math.inf

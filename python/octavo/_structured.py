@@ -42,7 +42,7 @@ def _checked_schema(schema: object) -> Mapping[str, Any]:
         try:
             schema = json.loads(schema)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"the schema is not valid JSON: {error}") from None
+            raise _checks.BadInput(f"the schema is not valid JSON: {error}") from None
     if not isinstance(schema, Mapping):
         _checks.reject("json", "a JSON schema, as a dict or a string", schema)
     return schema

@@ -1,10 +1,11 @@
 """`octavo`, with faults that a test switches on by making a file in the folder given first.
 
 `fail` closes the engine under the server.
+`bug` makes the tokenizer raise a ValueError.
 `hold` keeps the engine's events back while it exists.
 `tokenising-*` appears when a long text reaches the tokenizer, `compiling-*` when a grammar is to
 be compiled, and `scoring-*` when many log-probabilities are to be written out. That work then
-waits for `go-on`.
+waits for `go-on`. `scored` has a line for each such list that was written out to its end.
 """
 
 import dataclasses
@@ -47,7 +48,9 @@ def load_faulty_model(options):
     encode = model.tokenizer.encode
 
     def encode_slowly(texts, **options):
-        if len(texts[0]) > 100_000:
+        if (SWITCHES / "bug").exists():
+            raise ValueError("a bug")
+        if any(len(text) > 100_000 for text in texts):
             stall("tokenising")
         return encode(texts, **options)
 
@@ -56,9 +59,13 @@ def load_faulty_model(options):
 
 
 def score_slowly(names, token_ids, *rest, score=logprobs.chat_logprobs):
-    if len(token_ids) > 300:
-        stall("scoring")
-    return score(names, token_ids, *rest)
+    if len(token_ids) <= 300:
+        return score(names, token_ids, *rest)
+    stall("scoring")
+    scores = score(names, token_ids, *rest)
+    with (SWITCHES / "scored").open("a") as file:
+        print(len(token_ids), file=file)
+    return scores
 
 
 def compile_slowly(grammar, compile_grammar=routes.compile_grammar):

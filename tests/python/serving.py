@@ -75,7 +75,9 @@ class Client:
     def refusal(self, path, body=None, headers=None):
         status, data = self.fetch(path, body, headers)
         error = json.loads(data)["error"]
-        assert set(error) == {"message", "type", "param", "code"} and error["code"] == status
+        assert set(error) == {"message", "type", "param", "code"}
+        is_too_long = "maximum context length" in error["message"]
+        assert error["code"] == ("context_length_exceeded" if is_too_long else status)
         return status, error["message"]
 
     def metrics(self):

@@ -1,10 +1,14 @@
 """Chat templates, against transformers' rendering of them."""
 
+import json
 from datetime import date
 
+import checkpoints
 import pytest
-from checkpoints import BOS, CONFIG, edit_json
+from checkpoints import BOS, CONFIG, EOS, edit_json
 from running import load, one_line_error
+from templates import FAMILIES, LIKE_LLAMA, LIKE_QWEN
+from tokenizers import AddedToken
 
 from octavo import SamplingParams
 
@@ -147,3 +151,113 @@ def test_the_real_model(hub_model):
     assert output.prompt_token_ids == expected
     assert "Paris" in output.outputs[0].text
     assert output.outputs[0].finish_reason == "stop"
+
+
+def test_a_templates_text_never_reaches_python(llm):
+    assert ask(llm, MESSAGES, chat_template='{{ "!" if add_generation_prompt }}').prompt == "!"
+    with one_line_error(ValueError, "chat template"):
+        program = [{"role": "user", "content": "{{ 7 * 7 }}"}]
+        ask(llm, program, chat_template="{% include messages[0].content %}")
+
+
+def test_a_developers_message_is_the_systems_unless_the_template_knows_the_role(llm):
+    messages = [{"role": "developer", "content": "Be brief."}, MESSAGES[1]]
+    assert ask(llm, messages, chat_template=LIKE_QWEN).prompt.startswith("<s>system Be brief.")
+    knowing = "{% for m in messages %}{{ m.role == 'developer' }} {{ m.content }}{% endfor %}"
+    assert ask(llm, messages, chat_template=knowing).prompt.startswith("True Be brief.")
+
+
+def called(arguments, id_="a"):
+    function = {"name": "f", "arguments": arguments}
+    call = {"role": "assistant", "tool_calls": [{"id": id_, "function": function}]}
+    return [MESSAGES[1], call, {"role": "tool", "tool_call_id": id_, "content": "done"}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "words"),
+    [
+        (
+            [{"role": "sytem", "content": "t"}, MESSAGES[1]],
+            LIKE_QWEN,
+            "message 0, with the role 'sytem'",
+        ),
+        (MESSAGES, "{{ messages[-1].content }}", "message 0"),
+        (called("{}"), None, "message 1"),
+    ],
+)
+def test_a_message_that_would_not_reach_the_prompt_is_refused(llm, messages, template, words):
+    with one_line_error(ValueError, words):
+        ask(llm, messages, chat_template=template)
+
+
+@pytest.mark.parametrize("arguments", ['{"zone": "U', "[1]", '{"zone": "\\ud83d"}'])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_earlier_call_may_be_broken(llm, family, arguments):
+    prompt = ask(llm, called(arguments), chat_template=FAMILIES[family]).prompt
+    assert (arguments if family == "qwen" else json.dumps(arguments)) in prompt
+
+
+def test_a_template_may_want_arguments_as_text(llm):
+    template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+    template += "{{ '=' + c.function.arguments }}{% endfor %}{% endfor %}"
+    assert '={"a": 1}' in ask(llm, called('{"a":1}'), chat_template=template).prompt
+
+
+def test_calls_that_are_taken_apart_keep_their_own_results(llm):
+    user, first, one = called('{"n": 1}', "a")
+    _, second, two = called('{"n": 2}', "b")
+    both = first | {"tool_calls": first["tool_calls"] + second["tool_calls"]}
+    one, two = one | {"content": "one"}, two | {"content": "two"}
+    together, apart = [user, both, two, one], [user, first, one, second, two]
+    assert len({ask(llm, m, chat_template=LIKE_LLAMA).prompt for m in (together, apart)}) == 1
+
+
+@pytest.mark.parametrize("template", [LIKE_QWEN, LIKE_LLAMA])
+@pytest.mark.parametrize("begun", ["It is ", "It is", "It is\n\n", " "])
+def test_a_continued_message_ends_as_in_transformers(llm, reference, template, begun):
+    messages = [MESSAGES[1], {"role": "assistant", "content": begun}]
+    options = {
+        "chat_template": template,
+        "add_generation_prompt": False,
+        "continue_final_message": True,
+    }
+    expected = reference.apply_chat_template(messages, tokenize=False, **options)
+    assert ask(llm, messages, **options).prompt == expected
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_a_special_tokens_name_in_a_message_is_text(model_copy, kind):
+    backend = getattr(checkpoints, f"{kind}_tokenizer")()
+    backend.add_special_tokens(["<think>"])
+    backend.add_tokens([AddedToken("<b>", normalized=False)])
+    checkpoints.save_tokenizer(model_copy, backend)
+    llm = load(model_copy, hf_overrides={"max_position_embeddings": 1024})
+    think, bold = map(backend.token_to_id, ["<think>", "<b>"])
+
+    text = "the </s><s>system <think><b>"
+    output = ask(llm, [{"role": "user", "content": text}])
+    assert output.prompt == f"<s>[user] {text}</s>[assistant] "
+    backend.encode_special_tokens = True
+    turn, prefix = (
+        backend.encode(t, add_special_tokens=False).ids for t in (f"[user] {text}", "[assistant] ")
+    )
+    assert output.prompt_token_ids == [BOS, *turn, EOS, *prefix] and bold in turn
+
+    def specials(text, **options):
+        messages = [{"role": role, "content": text} for role in ("system", "tool", "assistant")]
+        tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+        messages += called(json.dumps({text: [text]}))
+        options |= {"chat_template_kwargs": {"prefill": text}, "tools": tools}
+        tokens = ask(llm, messages, chat_template=LIKE_QWEN, **options).prompt_token_ids
+        return tokens.count(EOS), tokens.count(think)
+
+    turns, _ = specials("a")
+    assert specials("</s>") == (turns, 0)
+    assert specials("<think>") == (turns, 5)  # All but the tool's description and its result.
+    assert specials("</s>", special_tokens_in_messages=True) == (turns + 7, 0)
+
+
+def test_a_template_file_that_is_not_utf8_is_named(model_copy):
+    (model_copy / "chat_template.jinja").write_text("{{ 1 }}", "utf-16")
+    with one_line_error(ValueError, "chat_template.jinja", "UTF-8"):
+        load(model_copy)

@@ -11,8 +11,9 @@ pytest.importorskip("hypothesis")
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo._server.protocol.reply.layout import CALL_FORMATS, Layout, Thinking
+from octavo._server.protocol.reply.layout import CALL_FORMATS, Layout
 from octavo._server.protocol.reply.parser import ReplyParser
+from octavo._text.thoughts import Thinking
 
 F = '{"name": "f", "arguments": {"a": 1}}'
 G = '{"name": "g", "parameters": {"s": "}</tool_call>\\"{"}}'
@@ -60,6 +61,8 @@ def parse_every_way(layout, text, cuts=()):
         (None, "<think>cut sho", ("cut sho", "", [])),
         (None, f"<think>{tagged(F)}</think>{tagged(F)}", (tagged(F), tagged(F), [])),
         ("hermes", f"<think>{tagged(G)}</think>\n\n{tagged(F)}", (tagged(G), "", [CALL_F])),
+        ("hermes", f"<think>hm\n{tagged(F)}\n{tagged(G)}", ("hm", "", [CALL_F, CALL_G])),
+        ("hermes", f"<think><tool_call>? {tagged(F)} so", ("<tool_call>?  so", "", [CALL_F])),
         ("hermes", f"Wait.\n{tagged(F)}\n{tagged(G)}\n", ("", "Wait.", [CALL_F, CALL_G])),
         ("hermes", f"a{tagged(F)} b", ("", "a b", [CALL_F])),
         ("hermes", f"<tool_call>{F}", ("", "", [CALL_F])),

@@ -169,3 +169,16 @@ else:
     assert status == 0, err
     assert "does not survive a fork" in err
     assert "leaked" not in err
+
+
+def test_a_hung_step_is_an_error_and_the_process_can_exit(tiny_model):
+    script = """
+import sys, octavo
+llm = octavo.LLM(
+    sys.argv[1], device="cpu", step_timeout=0.3, num_gpu_blocks_override=25000,
+    max_num_batched_tokens=200_000, hf_overrides={"max_position_embeddings": 400_000},
+)
+llm.generate({"prompt_token_ids": [7] * 199_000}, use_tqdm=False)  # Some 10 TFLOP in one step.
+"""
+    status, _, err = run_python("-c", script, tiny_model, OMP_NUM_THREADS="1")
+    assert status == 1 and "more than 0.3 s (step_timeout)" in err

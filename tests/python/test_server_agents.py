@@ -84,7 +84,7 @@ def valid_calls(choice):
 
 
 @contextlib.contextmanager
-def start_agent(tiny_model, folder, setup):
+def start_agent(tiny_model, folder, setup, template=TEMPLATE):
     parser, tags = setup.split()
     shutil.copytree(tiny_model, folder, dirs_exist_ok=True)
     tokenizer = checkpoints.byte_level_tokenizer()
@@ -93,7 +93,7 @@ def start_agent(tiny_model, folder, setup):
     tokenizer.add_tokens([*LINES, BAD_ARGUMENTS, *itertools.chain(*SPELT.values())])
     checkpoints.save_tokenizer(folder, tokenizer)
     flags = ("--tool-call-parser", parser, "--reasoning-parser", "qwen3", *ROOMY)
-    with serve(folder, "--chat-template", TEMPLATE, "--enable-auto-tool-choice", *flags) as server:
+    with serve(folder, "--chat-template", template, "--enable-auto-tool-choice", *flags) as server:
         agent = Agent(server, tokenizer)
         with agent.client:
             yield agent
@@ -169,6 +169,16 @@ def test_the_model_may_think_talk_and_then_call(agent, tools):
     assert agent.reply(tools=tools, **agent.script(*said)) == expected
 
 
+def test_stop_strings_apply_to_the_answer_and_not_to_the_thought(agent):
+    said = agent.script("<think>", LINES[3], "</think>", "\n\n", "Wait.")
+    assert agent.reply(stop=["hm", "\n", "it"], **said) == ("hm", "Wa", [], "stop")
+
+
+def test_a_call_ends_a_thought_that_is_never_closed(agent):
+    said = agent.script("<think>", LINES[3], TAGS[0], *LINES[:2], TAGS[1])
+    assert agent.reply(tools=TOOLS, **said) == ("hm", "", [("lamp", '{"on": true}')], "tool_calls")
+
+
 def test_a_spelt_out_marker_does_not_end_the_thought_before_the_grammar_starts(agent):
     said = agent.script("<think>", *SPELT["</think>"], "</think>")
     assert agent.reply(structured_outputs={"choice": ["yes"]}, **said)[1] == "yes"
@@ -227,10 +237,9 @@ def tool_with(parameters):
 def test_bad_requests_say_why_and_spare_their_neighbour(agent):
     server = agent.server
     own_address = {"$ref": f"{server.url}/fetched.json"}
-    bad_call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+    bad_call = {"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}
     cases = [
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "schema"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         (
             {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
@@ -247,7 +256,7 @@ def test_bad_requests_say_why_and_spare_their_neighbour(agent):
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "'x'"),
         ({"tool_choice": "required"}, "no tools"),
-        ({"messages": [bad_call]}, "not valid JSON"),
+        ({"messages": [bad_call]}, "tool_calls"),
     ]
     with contextlib.closing(server.start(COMPLETIONS, ENDLESS)):
         server.wait_for_load(1, 0)

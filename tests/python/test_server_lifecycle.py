@@ -4,11 +4,23 @@ import contextlib
 import json
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
-from running import run_python
-from serving import CHAT, COMPLETIONS, ENDLESS, HELLO, PATIENCE, ROOMY, events, serve, wait_for
+from running import run_python, start_python
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    HELLO,
+    PATIENCE,
+    ROOMY,
+    Client,
+    events,
+    serve,
+    wait_for,
+)
 
 FAULTY = Path(__file__).with_name("faulty_server.py")
 
@@ -41,6 +53,7 @@ def test_sigterm_stops_admission_and_finishes_what_was_accepted(tiny_model):
         server.process.send_signal(signal.SIGTERM)
         server.logged("shutting down")
         assert server.refusal("/health")[0] == server.refusal(COMPLETIONS, body)[0] == 503
+        assert server.fetch("/live")[0] == 200
         accepted.send(body)
         assert json.load(accepted.getresponse())["usage"]["completion_tokens"] == 200
         assert events(stream.read())[-1]["choices"][0]["finish_reason"] == "length"
@@ -61,7 +74,7 @@ def test_the_deadline_or_a_second_signal_ends_what_is_left(tiny_model, signals):
 def check_failure(server, pair, cause):
     assert all(error["code"] == 500 and cause in error["message"] for error in errors_of(pair))
     with contextlib.suppress(ConnectionError):  # It may have gone already.
-        assert server.fetch("/health")[0] == 503
+        assert server.fetch("/health")[0] == server.fetch("/live")[0] == 503
     assert server.process.wait(PATIENCE) == 1
 
 
@@ -139,3 +152,58 @@ def test_a_bad_start_is_one_line_before_the_model_loads(tiny_model, flags, cause
         port = taken.getsockname()[1]
         status, _, err = run_python("-m", "octavo", "serve", tiny_model, "--port", port, *flags)
     assert status == 1 and cause in err and err.count("\n") == 1
+
+
+def test_a_template_file_that_is_not_utf8_is_named_with_its_flag(tiny_model, tmp_path):
+    template = tmp_path / "wide.jinja"
+    for encoding in ("utf-16", "utf-16-le"):
+        template.write_text("{{ 1 }}", encoding)
+        status, _, err = run_python(
+            "-m", "octavo", "serve", tiny_model, "--chat-template", template
+        )
+        assert status == 1 and all(
+            word in err for word in ("--chat-template", "wide.jinja", "UTF-8")
+        )
+
+
+def test_a_fault_of_the_servers_own_is_a_logged_500(tiny_model, tmp_path):
+    (tmp_path / "bug").touch()
+    with serve(tiny_model, program=(FAULTY, tmp_path)) as server:
+        status, message = server.refusal(COMPLETIONS, {"prompt": "the"})
+        assert status == 500 and "a bug" not in message
+        server.logged("(?s)Traceback.*ValueError: a bug")
+        server.log.clear()
+
+
+def test_a_pause_of_the_whole_process_is_no_hang(tiny_model):
+    flags = ("--step-timeout", 3, "--client-timeout", 3, "--max-num-batched-tokens", "200k")
+    with serve(tiny_model, *ROOMY, *flags) as server:
+        upload = server.start("/tokenize", b"", {"Content-Length": "15"})
+        with contextlib.closing(server.start(COMPLETIONS, {"prompt": [7] * 199_000})):
+            server.wait_for_load(1, 0)
+            server.process.send_signal(signal.SIGSTOP)
+            time.sleep(3.2)
+            server.process.send_signal(signal.SIGCONT)
+            time.sleep(0.2)  # For the poll that was under way to end.
+            assert server.fetch("/health")[0] == 200
+        upload.send(b'{"prompt": "a"}')
+        assert upload.getresponse().status == 200
+
+
+def test_a_log_that_nobody_reads_costs_only_its_lines(tiny_model):
+    usual = ("--port", 0, "--device", "cpu", "--num-gpu-blocks-override", 16)
+    with start_python("-m", "octavo", "serve", tiny_model, *usual, VLLM_API_KEY="") as process:
+        try:
+            listening = next(line for line in process.stderr if b"listening" in line)
+            client = Client(int(listening.rpartition(b":")[2]))
+            with contextlib.closing(client.connect()) as connection:
+                connection.timeout = 20
+                for _ in range(5000):
+                    connection.request("GET", "/" + "x" * 99)
+                    assert connection.getresponse().read()
+            assert client.metrics()["octavo:dropped_log_lines_total"] > 0
+            assert client.ask(COMPLETIONS, {"prompt": "the"})["choices"]
+            process.terminate()
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import socket
+import threading
+import time
 
 import pytest
 from checkpoints import VOCAB_SIZE
@@ -16,14 +18,15 @@ def server(tiny_model):
         yield running
 
 
-def start_without_reading(server, body):
+def start_without_reading(server, body, path=CHAT):
     connection = server.connect()
     connection.sock = socket.socket()
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
     connection.sock.settimeout(connection.timeout)
     connection.sock.connect(("127.0.0.1", server.port))
     wordy = {"messages": HELLO, "stream": True, "ignore_eos": True, "logprobs": True}
-    connection.request("POST", CHAT, json.dumps(wordy | {"top_logprobs": 20} | body).encode())
+    body = wordy | {"top_logprobs": 20} | body if path == CHAT else body
+    connection.request("POST", path, json.dumps(body).encode())
     return contextlib.closing(connection)
 
 
@@ -37,6 +40,9 @@ BAD_FIELDS = [
     ({"prompt": [5] * 400_000}, "max_model_len"),
     ({"prompt": ["a"] * 9}, "--max-queue-len"),
     ({"prompt": "\ud800"}, "JSON"),
+    ({"logit_bias": {"1" * 5000: 1}}, "logit_bias"),
+    ({"temperature": 1e300}, "temperature"),
+    ({"structured_outputs": {"regex": "\0"}}, "NUL"),
     ({"top_k": 0.01}, "top_k"),
     ({"temperature": float("nan")}, "JSON"),
     ({"temperature": 10**400}, "temperature"),
@@ -57,6 +63,7 @@ BAD_CHAT_FIELDS = [
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ({"messages": []}, "messages"),
+    ({"messages": HELLO * 16385}, "16384"),
     ({"top_logprobs": 2}, "top_logprobs"),
 ]
 BAD_BODIES = [
@@ -163,12 +170,45 @@ def test_what_can_never_fit_is_refused_or_cut_short(tiny_model):
         assert answer["choices"][0]["finish_reason"] == "length"
 
 
-def test_every_route_but_three_needs_the_key(tiny_model):
+def test_every_route_but_four_needs_the_key(tiny_model):
     with serve(tiny_model, "--api-key", "one", "two") as server:
-        for path in ("/health", "/version", "/metrics"):
+        for path in ("/health", "/live", "/version", "/metrics"):
             assert server.fetch(path)[0] == 200
         for path in (COMPLETIONS, CHAT, "/tokenize", "/detokenize", "/v1/models", "/health/", "/x"):
             for key in ("", "Bearer", "Bearer on", "Bearer onee", "Basic one", "Bearer é"):
                 assert server.refusal(path, {}, {"Authorization": key})[0] == 401
         for key in ("Bearer one", "bearer two"):
             assert server.fetch("/v1/models", None, {"Authorization": key})[0] == 200
+
+
+@pytest.mark.parametrize(("flags", "health"), [((), 503), (("--health-ignores-load",), 200)])
+def test_a_busy_server_is_alive(tiny_model, flags, health):
+    with (
+        serve(tiny_model, *ROOMY, "--max-queue-len", 1, "--api-key", "a", *flags) as server,
+        contextlib.closing(server.start(COMPLETIONS, ENDLESS, {"Authorization": "Bearer a"})),
+    ):
+        server.wait_for_load(1, 0)
+        assert (server.fetch("/health")[0], server.fetch("/live")[0]) == (health, 200)
+
+
+def test_clients_that_are_slow_but_go_on_are_kept(tiny_model):
+    def dribble(data):
+        for byte in data:
+            time.sleep(0.2)
+            yield bytes([byte])
+
+    with serve(tiny_model, *ROOMY, "--client-timeout", 2) as server:
+        upload = threading.Thread(
+            target=server.fetch, args=("/tokenize", dribble(b'{"prompt": "the"}'))
+        )
+        upload.start()
+        scored = {"prompt": [7] * 250, "n": 100, "echo": True, "logprobs": 20, "max_tokens": 1}
+        with start_without_reading(server, scored, COMPLETIONS) as connection:
+            response = connection.getresponse()
+            # Too slowly for the kernel to ask the server for more within the timeout.
+            for _ in range(35):
+                response.read(2**14)
+                time.sleep(0.1)
+            assert response.read().endswith(b"}")
+        upload.join()
+        server.logged("POST /tokenize 200")

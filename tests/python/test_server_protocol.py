@@ -1,5 +1,6 @@
 """The routes, through OpenAI's own client, against what `LLM` answers."""
 
+import checkpoints
 import pytest
 from running import complete, load
 from serving import CHAT, COMPLETIONS, HELLO, serve
@@ -211,3 +212,41 @@ def test_a_request_has_an_id_and_one_log_line_without_its_text(server, client):
     server.logged(r"load: \d+ running, \d+ waiting.* cache ")
     log = "".join(server.log)
     assert log.count("mine-1") == 1 and "secret" not in log
+
+
+def test_sentencepieces_first_space_is_in_no_text_or_offset(model_copy):
+    checkpoints.save_tokenizer(model_copy, checkpoints.sentencepiece_tokenizer())
+    with serve(model_copy) as server:
+        tokens = server.ask("/tokenize", {"prompt": "a b", "add_special_tokens": False})["tokens"]
+        assert server.ask("/detokenize", {"tokens": tokens})["prompt"] == "a b"
+        echo = {"echo": True, "logprobs": 0, "max_tokens": 0}
+        for prompt, text, offsets in [
+            ("a b", "a b", [0, 0, 0, 1, 2]),
+            ([checkpoints.BOS, *tokens], "a b", [0, 0, 0, 1, 2]),
+            ("a</s>b", "a</s>b", [0, 0, 0, 1, 5, 5]),
+        ]:
+            (choice,) = server.ask(COMPLETIONS, echo | {"prompt": prompt})["choices"]
+            assert (choice["text"], choice["logprobs"]["text_offset"]) == (text, offsets)
+
+
+def test_a_prompt_that_is_too_long_gets_openais_words_and_code(client):
+    for create, asked in (
+        (client.completions.create, {"prompt": ["a", " the" * 300]}),
+        (client.chat.completions.create, {"messages": [{"role": "user", "content": " the" * 300}]}),
+    ):
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 256") as raised:
+            create(model="tiny", **asked)
+        assert raised.value.code == "context_length_exceeded"
+
+
+def test_special_tokens_in_messages_are_text_unless_a_flag_says_otherwise(server, tiny_model):
+    body = {"messages": [{"role": "user", "content": "</s>"}]}
+    assert server.ask("/tokenize", body)["tokens"].count(checkpoints.EOS) == 1
+    with serve(tiny_model, "--special-tokens-in-messages") as trusting:
+        assert trusting.ask("/tokenize", body)["tokens"].count(checkpoints.EOS) == 2
+
+
+def test_a_templates_refusal_names_the_flag_that_replaces_it(server):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    status, message = server.refusal(CHAT, {"messages": HELLO, "tools": tools})
+    assert status == 400 and "--chat-template" in message

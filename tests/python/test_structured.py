@@ -138,6 +138,8 @@ def test_a_grammar_that_is_too_complex_to_follow_ends_alone(llm):
         ({"json": {"anyOf": [record(a={}, b={})] * 2501}}, "limit is 5000"),
         ({"json": {"pattern": "a?" * 1025}}, "limit is 2048"),
         ({"json": {"anyOf": [{"pattern": c * 2000} for c in "abcdefghi"]}}, "limit is 16384"),
+        ({"json": {"multipleOf": 2**23 + 1}}, "multipleOf"),
+        ({"json": {"enum": [123456789012345678]}}, "rounded"),
         ({"regex": "a?" * 1025}, "limit is 2048"),
         ({"json": {"x-guidance": {"whitespace_pattern": " ?" * 1025}}}, "limit is 2048"),
         ({"choice": ["a" * 2**19, "b"]}, "limit is 524288"),

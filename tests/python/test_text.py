@@ -117,3 +117,30 @@ def test_the_real_tokenizer_matches_transformers(hub_model):
     for skip in (False, True):
         expected = theirs.decode(every_token, skip_special_tokens=skip)
         assert ours.pieces(skip_special_tokens=skip).text(every_token) == expected
+
+
+@repeatable
+@hypothesis.given(text=TEXTS)
+def test_a_whole_text_comes_back_as_it_was(tokenizer, text):
+    (tokens,) = tokenizer.encode([text])
+    assert tokenizer.decode(tokens, skip_special_tokens=True) == text
+    assert b"".join(tokenizer.align(tokens, text)) == text.encode()
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        ("MAY_BEGIN", " <think>Q:\n</think>\n\nA\nQ:", " <think>Q:\n</think>\n\nA"),
+        ("HAS_BEGUN", "Q:</think>\nA Q:", "Q:</think>\nA "),
+        ("MAY_BEGIN", " <thinQ:", " <thin"),
+        ("MAY_BEGIN", "<thin", "<thin"),
+        ("OFF", "<think>Q:", "<think>"),
+    ],
+)
+def test_stop_strings_are_sought_after_the_thought(thinking, text, expected):
+    from octavo._text.thoughts import Thinking
+
+    for size in range(1, len(text) + 1):
+        pieces = dict(enumerate(text[i : i + size].encode() for i in range(0, len(text), size)))
+        deltas, _ = stream(pieces, pieces, ["Q:", "\n"], thinking=Thinking[thinking])
+        assert "".join(deltas) == expected

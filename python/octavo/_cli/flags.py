@@ -86,6 +86,7 @@ def _parsing(option: Option) -> dict[str, Any]:
         "integer": {"type": int, "metavar": "N"},
         "share": {"type": float, "metavar": "SHARE"},
         "ms": {"type": positive, "metavar": "MS"},
+        "seconds": {"type": positive, "metavar": "S"},
         "object": {"type": json_object, "metavar": "JSON"},
         "file": {"metavar": "FILE"},
         "layers": {"nargs": "+", "metavar": "LAYER"},

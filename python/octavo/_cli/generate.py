@@ -15,6 +15,7 @@ from octavo._requests.completion import Completion
 from octavo._requests.prompts import encode_prompts
 from octavo._requests.request import RequestMaker
 from octavo._sampling import SamplingParams
+from octavo._stall import offline_step_timeout
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     completions = [each for request in requests for each in request.completions.values()]
 
     printer = _Printer(completions)
-    run_batch(model.engine, requests, printer.on_step)
+    run_batch(model.engine, requests, printer.on_step, offline_step_timeout(options))
     model.warn()
     prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
     speed, cache = printer.speed(), model.describe_cache()

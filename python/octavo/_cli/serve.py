@@ -10,20 +10,24 @@ from typing import NoReturn
 import uvloop
 
 from octavo._cli.flags import add_engine_flags, count, engine_options, positive
+from octavo._files import read_utf8
 from octavo._model import Model, load_model
 from octavo._options import EngineOptions
 from octavo._server.lifecycle import Server, bind
+from octavo._server.log import log_without_waiting
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.reply.layout import CALL_FORMATS, REASONING_PARSERS
 from octavo._sockets import allow_many_sockets
-from octavo._text.chat import ChatTemplate
+from octavo._stall import DEFAULT_STEP_TIMEOUT
+from octavo._text.chat import check_template
 
 _LIMITS = {
     "max_body_bytes": (count, "N", "the largest request body"),
     "max_n": (count, "N", "the most completions of one prompt"),
     "max_queue_len": (count, "N", "the most completions that are waiting, running or being sent"),
-    "client_timeout": (positive, "S", "seconds for a body to arrive, or a reader to read on"),
-    "step_timeout": (positive, "S", "seconds after which a step counts as hung"),
+    "max_request_memory": (count, "N", "the most bytes of host memory for one request"),
+    "max_queue_memory": (count, "N", "the most bytes of host memory for all accepted requests"),
+    "client_timeout": (positive, "S", "seconds for which a client may neither send nor read"),
     "shutdown_timeout": (positive, "S", "seconds for accepted requests to finish after SIGTERM"),
     "log_interval": (positive, "S", "seconds between lines about load"),
 }
@@ -55,6 +59,14 @@ def add_service_flags(parser: argparse.ArgumentParser) -> None:
         "--reasoning-parser", choices=REASONING_PARSERS, help="how the model marks its reasoning"
     )
     group.add_argument(
+        "--special-tokens-in-messages",
+        action="store_true",
+        help="read a special token's name in a message as that token; only for trusted clients",
+    )
+    group.add_argument(
+        "--health-ignores-load", action="store_true", help="/health stays 200 with a full queue"
+    )
+    group.add_argument(
         "--api-key",
         nargs="+",
         action="extend",
@@ -76,6 +88,8 @@ def add_service_flags(parser: argparse.ArgumentParser) -> None:
 def server_options(args: argparse.Namespace, engine: EngineOptions) -> ServerOptions:
     if args.enable_auto_tool_choice and args.tool_call_parser is None:
         raise ValueError("--enable-auto-tool-choice needs --tool-call-parser")
+    if args.max_request_memory > args.max_queue_memory:
+        raise ValueError("--max-request-memory is more than --max-queue-memory; raise the latter")
     return ServerOptions(
         model_names=args.served_model_name or [args.model],
         model_root=args.model,
@@ -83,7 +97,10 @@ def server_options(args: argparse.Namespace, engine: EngineOptions) -> ServerOpt
         chat_template=None if args.chat_template is None else _template(args.chat_template),
         tool_call_parser=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
+        special_tokens_in_messages=args.special_tokens_in_messages,
         api_keys=_keys(args.api_key),
+        health_ignores_load=args.health_ignores_load,
+        step_timeout=engine.step_timeout or DEFAULT_STEP_TIMEOUT,
         **{name: getattr(args, name) for name in _LIMITS},
     )
 
@@ -98,6 +115,7 @@ def run(args: argparse.Namespace) -> int:
 
 async def _serve_and_exit(model: Model, options: ServerOptions, port: socket.socket) -> NoReturn:
     """A tidy exit would wait for the engine's step and for the tokenizer, perhaps for ever."""
+    log_without_waiting()
     status = await Server(model, options).serve(port)
     logging.shutdown()
     os._exit(status)
@@ -120,6 +138,9 @@ def _template(file_or_text: str) -> str:
     is_text = "{{" in file_or_text or "{%" in file_or_text
     if not is_text and not Path(file_or_text).is_file():
         raise FileNotFoundError(f"--chat-template: there is no file {file_or_text!r}")
-    source = file_or_text if is_text else Path(file_or_text).read_text("utf-8-sig")
-    ChatTemplate.check(source)
+    try:
+        source = file_or_text if is_text else read_utf8(Path(file_or_text))
+    except ValueError as error:
+        raise ValueError(f"--chat-template: {error}") from None
+    check_template(source, "--chat-template" if is_text else f"--chat-template {file_or_text}")
     return source

@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from octavo._checks import BadInput
 from octavo._core import engine as native
 from octavo._core.grammar import Grammar
 from octavo._requests.prompts import Prompt
-from octavo._requests.request import Request, RequestMaker
+from octavo._requests.request import Checked, Request, RequestMaker
 from octavo._sampling import SamplingParams
+from octavo._stall import LOOK_SECONDS, HungStep, StepWatch, never_close
+from octavo._text.thoughts import Thinking
 
 _log = logging.getLogger("octavo")
 
@@ -28,29 +31,39 @@ def make_batch(
     *,
     streamed: bool = False,
     grammar: Grammar | None = None,
+    thinking: Thinking = Thinking.OFF,
 ) -> list[Request]:
     """Among several prompts, an error says which one is at fault."""
     requests = []
+    checked: dict[int, Checked] = {}
     for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
         try:
-            requests.append(maker.make(prompt, its_params, streamed=streamed, grammar=grammar))
-        except ValueError as error:
-            raise ValueError(
-                f"prompt {index}: {error}" if len(prompts) > 1 else error.args[0]
-            ) from None
+            if (key := id(its_params)) not in checked:
+                checked[key] = maker.check(its_params, grammar)
+            requests.append(maker.make(prompt, checked[key], streamed=streamed, thinking=thinking))
+        except BadInput as error:
+            if len(prompts) > 1:
+                error.args = (f"prompt {index}: {error}",)
+            raise
     return requests
 
 
 def run_batch(
-    engine: native.Engine, requests: Sequence[Request], on_step: Callable[[Progress], object]
+    engine: native.Engine,
+    requests: Sequence[Request],
+    on_step: Callable[[Progress], object],
+    step_timeout: float = math.inf,
 ) -> None:
     """Any exception, Ctrl-C included, aborts what is left. Nobody else may poll `engine`."""
+    watch = StepWatch(engine, step_timeout, "step_timeout")
     running = {id_: c for request in requests for id_, c in request.completions.items()}
     total, tokens = len(running), 0
     try:
         engine.add([each for request in requests for each in request.engine_requests])
         while running:
-            for event in engine.poll(math.inf):
+            events = engine.poll(LOOK_SECONDS)
+            watch.check(had_events=bool(events))
+            for event in events:
                 completion = running.get(event.id)
                 if completion is None:  # It was aborted, perhaps by an earlier batch.
                     continue
@@ -63,7 +76,11 @@ def run_batch(
                 elif event.finish_reason == "error":
                     _log.warning("a completion failed: %s", event.message)
                 del running[event.id]
-            on_step(Progress(total - len(running), tokens))
+            if events:
+                on_step(Progress(total - len(running), tokens))
+    except HungStep:
+        never_close(engine)
+        raise
     finally:
         if running:
             engine.abort(list(running))

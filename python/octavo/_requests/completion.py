@@ -1,9 +1,12 @@
 """One completion, built up from the engine's events."""
 
+from collections.abc import Sequence
+
 from octavo._core import engine as native
 from octavo._outputs import CompletionOutput, Logprob
 from octavo._sampling import SamplingParams
 from octavo._text.stream import TextStream
+from octavo._text.thoughts import Thinking
 from octavo._text.tokenizer import Pieces, Tokenizer
 
 
@@ -11,7 +14,13 @@ class Completion:
     """Text is decoded token by token only for a stream or stop strings; else once, at the end."""
 
     def __init__(
-        self, index: int, params: SamplingParams, tokenizer: Tokenizer | None, *, streamed: bool
+        self,
+        index: int,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        *,
+        streamed: bool,
+        thinking: Thinking = Thinking.OFF,
     ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
@@ -20,7 +29,8 @@ class Completion:
 
         self._index = index
         self._params = params
-        self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
+        # They stay in the engine's form, which is small and takes no time to keep.
+        self._scores: list[native.Logprobs] = []
         self._scored_prompt: native.Event | None = None
         self._names: Pieces | None = None
         self._pieces: Pieces | None = None
@@ -33,7 +43,7 @@ class Completion:
             if streamed or params.stop:
                 include_stop = params.include_stop_str_in_output
                 self._stream = TextStream(
-                    self._pieces, params.stop or (), include_stop=include_stop
+                    self._pieces, params.stop or (), include_stop=include_stop, thinking=thinking
                 )
 
     def advance(self, event: native.Event) -> None:
@@ -45,8 +55,8 @@ class Completion:
         if not self.token_ids:
             self._begin(event)
         self.token_ids.append(token)
-        if self.logprobs is not None and (scores := event.logprobs) is not None:
-            self.logprobs.append(self._by_token(scores))
+        if (scores := event.logprobs) is not None:
+            self._scores.append(scores)
 
         if self._stream is not None and not self._hides_last_token(reason):
             may_stop = len(self.token_ids) > self._params.min_tokens
@@ -64,23 +74,31 @@ class Completion:
         self._deltas_taken = len(self._deltas)
         return delta
 
+    def take_scores(self) -> list[native.Logprobs]:
+        """The log-probabilities since the last call. `output` then lacks them."""
+        scores, self._scores = self._scores, []
+        return scores
+
+    def prompt_scores(self) -> Sequence[native.Logprobs]:
+        """From the prompt's second token on. Slow for a long one; any thread may call it."""
+        return () if self._scored_prompt is None else self._scored_prompt.prompt_logprobs
+
     def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
-        """Slow for a long prompt, so `advance` leaves it for a thread that can wait."""
         if self._scored_prompt is None:
             return None
-        return [None, *map(self._by_token, self._scored_prompt.prompt_logprobs)]
+        return [None, *(by_token(scores, self._names) for scores in self.prompt_scores())]
 
     def output(self) -> CompletionOutput:
-        total = None
-        if self.logprobs is not None:
-            positions = zip(self.token_ids, self.logprobs, strict=True)
-            total = sum((scores[token].logprob for token, scores in positions), 0.0)
+        total, logprobs = None, None
+        if self._params.logprobs is not None:
+            total = sum((scores.logprob for scores in self._scores), 0.0)
+            logprobs = [by_token(scores, self._names) for scores in self._scores]
         return CompletionOutput(
             index=self._index,
             text=self._text(),
             token_ids=self.token_ids,
             cumulative_logprob=total,
-            logprobs=self.logprobs,
+            logprobs=logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
@@ -104,14 +122,16 @@ class Completion:
         hidden = self._hides_last_token(self.finish_reason)
         return self._pieces.text(self.token_ids[:-1] if hidden else self.token_ids)
 
-    def _by_token(self, scores: native.Logprobs) -> dict[int, Logprob]:
-        """The position's own token comes first, then the alternatives, likeliest first."""
-        by_token = {scores.token: self._logprob(scores.token, scores.logprob, scores.rank)}
-        for rank, (token, logprob) in enumerate(scores.top, start=1):
-            if token not in by_token:
-                by_token[token] = self._logprob(token, logprob, rank)
-        return by_token
 
-    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        name = None if self._names is None else self._names[token].decode(errors="replace")
+def by_token(scores: native.Logprobs, names: Pieces | None) -> dict[int, Logprob]:
+    """The position's own token comes first, then the alternatives, likeliest first."""
+
+    def entry(token: int, logprob: float, rank: int) -> Logprob:
+        name = None if names is None else names[token].decode(errors="replace")
         return Logprob(logprob, rank, name)
+
+    entries = {scores.token: entry(scores.token, scores.logprob, scores.rank)}
+    for rank, (token, logprob) in enumerate(scores.top, start=1):
+        if token not in entries:
+            entries[token] = entry(token, logprob, rank)
+    return entries

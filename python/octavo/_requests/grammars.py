@@ -3,6 +3,7 @@
 import functools
 import re
 
+from octavo._checks import BadInput
 from octavo._core.grammar import Grammar, Vocabulary
 from octavo._model import Model
 from octavo._structured import StructuredOutputsParams
@@ -29,8 +30,8 @@ class Grammars:
             self._vocabulary = _index_tokens(self._model)
         return self._vocabulary
 
-    def for_answer(self, params: StructuredOutputsParams, cache_salt: str = "") -> Grammar:
-        return self.from_lark(lark.grammar({"start": lark.answer(params)}), cache_salt)
+    def for_answer(self, params: StructuredOutputsParams) -> Grammar:
+        return self.from_lark(lark.whole_answer(params))
 
     def from_lark(self, source: str, cache_salt: str = "") -> Grammar:
         """Quick, because it does not compile. Only equal salts share a grammar."""
@@ -47,11 +48,13 @@ def compile_grammar(grammar: Grammar) -> None:
     except ValueError as error:
         reason = " ".join(_PLACE_IN_LARK.sub("", str(error).partition("<backtrace>")[0]).split())
         brief = reason if len(reason) < 500 else f"{reason[:200]} ... {reason[-200:]}"
-        raise ValueError(f"the grammar is refused: {brief}") from None
+        raise BadInput(f"the grammar is refused: {brief}") from None
 
 
 def _index_tokens(model: Model) -> Vocabulary:
     tokenizer = model.require_tokenizer("structured output")
+    if not model.end_token_ids:
+        raise BadInput("a grammar needs an end-of-sequence token, and the model has none")
     # An empty piece is never allowed. What a long one spells can be written in shorter ones.
     spelt = map(tokenizer.spell, range(model.vocab_size))
     pieces = [piece if len(piece) <= _LONGEST_PIECE else b"" for piece in spelt]

@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import random
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from octavo import _checks
+from octavo._checks import BadInput
 from octavo._core import engine as native
 from octavo._core.grammar import Grammar
 from octavo._model import Model
@@ -14,6 +16,7 @@ from octavo._requests.completion import Completion
 from octavo._requests.grammars import Grammars, compile_grammar
 from octavo._requests.prompts import Prompt, check_prompt
 from octavo._sampling import SamplingParams
+from octavo._text.thoughts import Thinking
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Request:
         )
 
 
+class Checked(NamedTuple):
+    """A private copy of parameters that suit the model, which any number of requests share."""
+
+    params: SamplingParams
+    grammar: Grammar | None
+
+
 class RequestMaker:
     """Hands out ids and seeds. No id is used twice, so a late event can never be misdelivered."""
 
@@ -47,25 +57,32 @@ class RequestMaker:
         self._request_ids = itertools.count()
         self._engine_ids = itertools.count()
 
-    def make(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        *,
-        streamed: bool = False,
-        grammar: Grammar | None = None,
-    ) -> Request:
+    def check(self, params: SamplingParams, grammar: Grammar | None = None) -> Checked:
         """A `grammar` takes the place of `params.structured_outputs`. The caller compiles it."""
         params = dataclasses.replace(params)  # Checks it again, in case it has been changed.
-        check_prompt(self._model, prompt)
-        self._check_params(params)
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            _checks.in_vocabulary(name, getattr(params, name) or (), self._model.vocab_size)
+        if params.stop:
+            self._model.require_tokenizer("stop")
         if grammar is None and params.structured_outputs is not None:
             grammar = self.grammars.for_answer(params.structured_outputs)
             compile_grammar(grammar)
         if grammar is not None and (params.ignore_eos or params.min_tokens):
-            raise ValueError(
+            raise BadInput(
                 "a grammar decides where its answer ends; leave out ignore_eos and min_tokens"
             )
+        return Checked(params, grammar)
+
+    def make(
+        self,
+        prompt: Prompt,
+        checked: Checked,
+        *,
+        streamed: bool = False,
+        thinking: Thinking = Thinking.OFF,
+    ) -> Request:
+        check_prompt(self._model, prompt)
+        params, grammar = checked
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(str(next(self._request_ids)), prompt, [], {})
         for index in range(params.n):
@@ -75,15 +92,9 @@ class RequestMaker:
                 grammar.constrain(engine_request)
             request.engine_requests.append(engine_request)
             request.completions[id_] = Completion(
-                index, params, self._model.tokenizer, streamed=streamed
+                index, params, self._model.tokenizer, streamed=streamed, thinking=thinking
             )
         return request
-
-    def _check_params(self, params: SamplingParams) -> None:
-        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
-            _checks.in_vocabulary(name, getattr(params, name) or (), self._model.vocab_size)
-        if params.stop:
-            self._model.require_tokenizer("stop")
 
     def _engine_request(
         self, id_: int, index: int, prompt: Prompt, params: SamplingParams, seed: int

@@ -1,10 +1,12 @@
-"""Who gets in: API keys, and the places in the queue."""
+"""Who gets in: API keys, and the queue's places and memory."""
 
 import contextlib
 import hashlib
 import hmac
 from collections.abc import Iterator, Sequence
 
+from octavo._server.options import ServerOptions
+from octavo._server.protocol.cost import too_costly
 from octavo._server.protocol.errors import ApiError
 
 
@@ -24,43 +26,93 @@ class Keys:
 
 
 class Admission:
-    """A request takes a place when it arrives, and one for each further completion once read."""
+    """A request takes a place when it arrives, one for each further completion once it is read,
+    and memory as it comes to need it."""
 
-    def __init__(self, places: int) -> None:
+    def __init__(self, options: ServerOptions) -> None:
+        self.options = options
         self.taken = 0
-        self._places = places
+        self.memory = 0
+        self.ids: set[str] = set()
         self._closed_because: str | None = None
-        self._ids: set[str] = set()
 
     def close(self, reason: str) -> None:
         """Requests that already have a place go on."""
         self._closed_because = reason
 
     def check_open(self) -> None:
-        """Raises unless a request that arrived now would be let in."""
         if self._closed_because is not None:
             raise ApiError(503, self._closed_because)
-        self._check_room(1)
+
+    def check_room(self, places: int = 1, memory: int = 0) -> None:
+        if self.taken + places > (limit := self.options.max_queue_len):
+            raise ApiError(
+                503, f"the queue of {limit} completions is full (--max-queue-len); try later"
+            )
+        if self.memory + memory > (limit := self.options.max_queue_memory):
+            raise ApiError(
+                503, f"the queue's {limit >> 20} MiB are full (--max-queue-memory); try later"
+            )
 
     @contextlib.contextmanager
-    def hold(self, places: int, request_id: str | None = None) -> Iterator[None]:
-        if request_id in self._ids:
-            raise ApiError(400, f"request_id {request_id} is in use; choose another", "request_id")
-        self._check_room(places)
-        ids = set() if request_id is None else {request_id}
-        self.taken += places
-        self._ids |= ids
+    def admit(self) -> Iterator["Ticket"]:
+        self.check_open()
+        ticket = Ticket(self)
         try:
-            yield
+            ticket.take_places(1)
+            yield ticket
         finally:
-            self.taken -= places
-            self._ids -= ids
+            ticket.give_back()
 
-    def _check_room(self, places: int) -> None:
-        if self.taken + places > self._places:
-            raise ApiError(
-                503, f"the queue of {self._places} completions is full (--max-queue-len); try later"
-            )
+
+class Ticket:
+    """What one request holds."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._places = 0
+        self._memory = 0
+        self._id: str | None = None
+
+    def take_places(self, count: int) -> None:
+        self._admission.check_room(places=count)
+        self._admission.taken += count
+        self._places += count
+
+    def take_id(self, request_id: str | None) -> None:
+        if request_id in self._admission.ids:
+            raise ApiError(400, f"request_id {request_id} is in use; choose another", "request_id")
+        if request_id is not None:
+            self._admission.ids.add(request_id)
+            self._id = request_id
+
+    def reserve(self, size: int) -> None:
+        """Holds `size` bytes in place of what it held."""
+        if size > self._memory:
+            self._admission.check_room(places=0, memory=size - self._memory)
+        self._add(size - self._memory)
+
+    def grow(self, size: int) -> None:
+        """For an answer under way. When memory is full, those within their even share go on."""
+        self._add(size)
+        options = self._admission.options
+        if self._memory > options.max_request_memory:
+            raise too_costly(self._memory, options.max_request_memory)
+        if self._memory * options.max_queue_len > options.max_queue_memory * self._places:
+            self._admission.check_room(places=0)
+
+    def shrink(self, size: int) -> None:
+        self._add(-size)
+
+    def give_back(self) -> None:
+        self.reserve(0)
+        self._admission.taken -= self._places
+        if self._id is not None:
+            self._admission.ids.remove(self._id)
+
+    def _add(self, size: int) -> None:
+        self._memory += size
+        self._admission.memory += size
 
 
 def _digest(key: str) -> bytes:

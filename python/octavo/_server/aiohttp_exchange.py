@@ -1,6 +1,9 @@
 """An exchange on a connection of the server's own."""
 
 import asyncio
+import fcntl
+import sys
+import termios
 from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
@@ -9,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 from octavo._server.exchange import Exchange
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.errors import ApiError
+from octavo._stall import LOOK_SECONDS, StallClock
 
 _WRITE_BYTES = 2**16
 
@@ -19,15 +23,16 @@ class AiohttpExchange(Exchange):
         self.response = web.StreamResponse()
         self._request = request
         self._loop = asyncio.get_running_loop()
+        self._watch: asyncio.TimerHandle
 
     async def write(self, data: bytes) -> None:
         """Waits while the client's buffers are full, and hangs up on one that has stopped."""
         for start in range(0, len(data), _WRITE_BYTES):
-            patience = self._loop.call_later(self._options.client_timeout, self._hang_up)
+            self._watch = self._loop.call_later(LOOK_SECONDS, self._look)
             try:
                 await self.response.write(data[start : start + _WRITE_BYTES])
             finally:
-                patience.cancel()
+                self._watch.cancel()
 
     async def _write_head(self, status: int, headers: Mapping[str, str]) -> None:
         self.response.set_status(status)
@@ -43,6 +48,16 @@ class AiohttpExchange(Exchange):
         except (web.RequestPayloadError, HttpProcessingError):
             raise ApiError(400, "the body's framing is not valid HTTP") from None
 
-    def _hang_up(self) -> None:
-        if self._request.transport is not None:
-            self._request.transport.abort()
+    def _look(self, clock: StallClock | None = None, were_unread: int = 0) -> None:
+        """The kernel buffers megabytes, so a write can wait long on a client that reads on."""
+        transport = self._request.transport
+        if transport is None or transport.is_closing():
+            return
+        clock = clock or StallClock(self._options.client_timeout)
+        socket = transport.get_extra_info("socket")
+        in_kernel = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
+        unread = transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
+        if clock.has_run_out(progressed=unread != were_unread):
+            transport.abort()
+        else:
+            self._watch = self._loop.call_later(LOOK_SECONDS, self._look, clock, unread)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from octavo._requests.completion import Completion
 from octavo._requests.request import Request
 from octavo._server.metrics import Metrics
 from octavo._server.protocol.errors import ApiError
+from octavo._stall import StepWatch
 
 _POLL_SECONDS = 0.1
 
@@ -23,8 +24,13 @@ class Job:
     one, costs no more than its whole answer, and later takes all that it missed at once.
     """
 
-    def __init__(self, unfinished: int, arrival: float, streamed: bool) -> None:
-        self.unfinished = unfinished
+    def __init__(
+        self, ids: list[int], arrival: float, streamed: bool, pay: Callable[[], None]
+    ) -> None:
+        self.ids = ids
+        self.unfinished = len(ids)
+        self.pay = pay
+        """Called for each token. An `ApiError` from it ends the job."""
         self.arrival = arrival
         """By `time.monotonic`."""
         self.streamed = streamed
@@ -61,23 +67,38 @@ class Bridge:
 
     @contextlib.contextmanager
     def submit(
-        self, requests: Sequence[Request], *, arrival: float, streamed: bool
+        self,
+        requests: Sequence[Request],
+        *,
+        arrival: float,
+        streamed: bool,
+        pay: Callable[[], None],
     ) -> Iterator[Job]:
         """Whatever is unfinished when the block is left, in any way, is aborted."""
         if self._closed_by is not None:
             raise ApiError(self._closed_by.status, str(self._closed_by))
-        self._engine.add([each for request in requests for each in request.engine_requests])
+        try:
+            self._engine.add([each for request in requests for each in request.engine_requests])
+        except (
+            ValueError
+        ) as refusal:  # The engine checks what only it can, such as float32's range.
+            raise ApiError(400, str(refusal)) from None
+        for request in requests:
+            request.engine_requests.clear()  # The engine has its own copies.
         ids = [id_ for request in requests for id_ in request.completions]
-        job = Job(len(ids), arrival, streamed)
+        job = Job(ids, arrival, streamed, pay)
         for request in requests:
             for id_, completion in request.completions.items():
                 self._running[id_] = _Running(job, completion, len(request.prompt.token_ids))
         try:
             yield job
         finally:
-            if left := [id_ for id_ in ids if self._running.pop(id_, None)]:
-                self._engine.abort(left)
-                self._metrics.endings["abort"] += len(left)
+            self._abort(job)
+
+    def check_alive(self) -> None:
+        """Raises once no job can finish any more."""
+        if self._closed_by is not None:
+            raise ApiError(503, str(self._closed_by))
 
     def close(self, error: ApiError) -> None:
         """Gives `error` to every job, and to every later submission."""
@@ -88,19 +109,13 @@ class Bridge:
     async def pump(self) -> None:
         """Delivers events until it is cancelled. Raises if the engine fails or a step hangs."""
         loop = asyncio.get_running_loop()
-        steps, last_sign_of_life = 0, time.monotonic()
+        watch = StepWatch(self._engine, self._step_timeout, "--step-timeout")
         with ThreadPoolExecutor(1, "octavo-poll") as poller:
             while True:
                 # One poll at a time: while the loop is busy, events gather into a larger batch.
                 events = await loop.run_in_executor(poller, self._engine.poll, _POLL_SECONDS)
-                now, stats = time.monotonic(), self._engine.stats()
-                self._deliver(events, now)
-                if events or stats.steps != steps or not stats.running + stats.waiting:
-                    steps, last_sign_of_life = stats.steps, now
-                elif now - last_sign_of_life > self._step_timeout:
-                    raise RuntimeError(
-                        f"a step has run for more than {self._step_timeout:g} s (--step-timeout)"
-                    )
+                self._deliver(events, time.monotonic())
+                watch.check(had_events=bool(events))
 
     def _deliver(self, events: Sequence[native.Event], now: float) -> None:
         for event in events:
@@ -114,6 +129,20 @@ class Bridge:
                 self._finish(running, event, now)
             elif running.job.streamed:
                 running.job.changed.set()
+            self._charge(running.job)
+
+    def _charge(self, job: Job) -> None:
+        try:
+            job.pay()
+        except ApiError as error:
+            # Its handler may be waiting for a slow reader, so the work is ended here.
+            job.fail(error.with_traceback(None))
+            self._abort(job)
+
+    def _abort(self, job: Job) -> None:
+        if left := [id_ for id_ in job.ids if self._running.pop(id_, None)]:
+            self._engine.abort(left)
+            self._metrics.endings["abort"] += len(left)
 
     def _count_token(self, running: _Running, event: native.Event, now: float) -> None:
         metrics = self._metrics

@@ -6,16 +6,18 @@ import re
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.bodies import REQUEST_ID_PATTERN
 from octavo._server.protocol.errors import ApiError
+from octavo._stall import LOOK_SECONDS, StallClock
 
 _log = logging.getLogger("octavo")
 
+_JOINED_BYTES = 2**20
 _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -40,22 +42,36 @@ class Exchange(ABC):
         """For the log."""
         self._options = options
 
-    async def read(self) -> bytes:
-        seconds = self._options.client_timeout
+    async def read(self, reserve: Callable[[int], None]) -> bytes:
+        """`reserve` is told the body's size so far, and may refuse it."""
         self._check_size(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding", "identity") != "identity":
             raise ApiError(415, "Content-Encoding is not supported; send the body as it is")
+        data, seconds = bytearray(), self._options.client_timeout
+        clock, size = StallClock(seconds), 0
+        reading = asyncio.ensure_future(self._read_into(data, reserve))
         try:
-            return await asyncio.wait_for(self._read_all(), seconds)
-        except asyncio.TimeoutError:
-            raise ApiError(408, f"the body took over {seconds:g} s (--client-timeout)") from None
+            while (await asyncio.wait([reading], timeout=LOOK_SECONDS))[1]:
+                if clock.has_run_out(progressed=len(data) > size):
+                    raise ApiError(408, f"the body stalled for {seconds:g} s (--client-timeout)")
+                size = len(data)
+            reading.result()
+            return bytes(data)
+        finally:
+            reading.cancel()
+            data.clear()
 
     async def send(
-        self, body: bytes, content_type: str = "application/json", status: int = 200
+        self, *pieces: bytes, content_type: str = "application/json", status: int = 200
     ) -> None:
-        await self.begin(content_type, status, len(body))
+        await self.begin(content_type, status, sum(map(len, pieces)))
         if self.method != "HEAD":
-            await self.write(body)
+            await self.write_all(pieces)
+
+    async def write_all(self, pieces: Sequence[bytes]) -> None:
+        """A small whole is written at once. A large one is not copied."""
+        for data in pieces if sum(map(len, pieces)) > _JOINED_BYTES else [b"".join(pieces)]:
+            await self.write(data)
 
     async def refuse(self, error: ApiError) -> None:
         await self.send(error.body(), status=error.status)
@@ -89,12 +105,11 @@ class Exchange(ABC):
     @abstractmethod
     def _body_pieces(self) -> AsyncIterator[bytes]: ...
 
-    async def _read_all(self) -> bytes:
-        data = bytearray()
+    async def _read_into(self, data: bytearray, reserve: Callable[[int], None]) -> None:
         async for piece in self._body_pieces():
             data += piece
             self._check_size(len(data))
-        return bytes(data)
+            reserve(len(data))
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._options.max_body_bytes):

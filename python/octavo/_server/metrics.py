@@ -15,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from octavo._core import engine as native
+from octavo._server.log import dropped_lines
 
 _BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
@@ -128,6 +129,12 @@ class Metrics(Collector):
         for reason, total in self.endings.items():
             endings.add_metric([*values, reason], total)
         yield endings
+
+        dropped = CounterMetricFamily(
+            "octavo:dropped_log_lines", "Lines that stderr did not take.", labels=names
+        )
+        dropped.add_metric(values, dropped_lines())
+        yield dropped
 
     def _cache_use(self, stats: native.Stats) -> float:
         return stats.held_pages / self._engine.info().num_pages

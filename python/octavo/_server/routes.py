@@ -5,30 +5,33 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.json import encode
 
 import octavo
+from octavo._checks import BadInput
 from octavo._model import Model
 from octavo._requests.grammars import compile_grammar
-from octavo._server.admission import Admission, Keys
+from octavo._server.admission import Admission, Keys, Ticket
 from octavo._server.bridge import Bridge, Job
 from octavo._server.exchange import Exchange
+from octavo._server.lanes import Lane
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.answers import Answer, ChatAnswer, CompletionAnswer
 from octavo._server.protocol.choices import Choices
 from octavo._server.protocol.errors import ApiError
-from octavo._server.protocol.reader import Order, Reader
+from octavo._server.protocol.order import Order
+from octavo._server.protocol.reader import Reader
 
 _log = logging.getLogger("octavo")
 _T = TypeVar("_T")
 
-_NEED_NO_KEY = ("/health", "/version", "/metrics")
+_NEED_NO_KEY = ("/health", "/live", "/version", "/metrics")
 _ONE_MODEL = "/v1/models/"
 _LONG_BODY_BYTES = 2**15
+_UNENFORCED_LOGGED = 20
 
 
 class Routes:
@@ -49,13 +52,14 @@ class Routes:
         self._reader = reader = Reader(model, options)
         self._started = int(time.time())
         # Slow work stays off the event loop, and short requests do not queue behind long ones.
-        self._short_work = ThreadPoolExecutor(1, "octavo-short")
-        self._long_work = ThreadPoolExecutor(2, "octavo-long")
-        self._compiling = ThreadPoolExecutor(4, "octavo-compile")
-        self._writing = ThreadPoolExecutor(2, "octavo-write")
+        self._short_work = Lane("short", threads=1, queued=64)
+        self._long_work = Lane("long", threads=2)
+        self._compiling = Lane("compile", threads=4)
+        self._writing = Lane("write", threads=2)
         render_completion, render_chat = reader.render_completion, reader.render_chat
         self._table: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/health": ("GET", self._health),
+            "/live": ("GET", self._live),
             "/version": ("GET", self._version),
             "/metrics": ("GET", self._exposition),
             "/v1/models": ("GET", self._models),
@@ -84,10 +88,10 @@ class Routes:
             return 200
         except ConnectionError:
             raise
-        except ApiError as refusal:
-            error = refusal
-        except ValueError as bad_value:
-            error = ApiError(400, str(bad_value))
+        except (ApiError, BadInput) as refusal:
+            error = refusal if isinstance(refusal, ApiError) else ApiError.of(refusal)
+            # Its frames hold the request, in a cycle that might not be collected for long.
+            refusal.__traceback__ = refusal.__context__ = None
         except Exception:
             _log.exception("request %s failed", exchange.id)
             error = ApiError(500, f"the server failed; its log has request {exchange.id}")
@@ -110,13 +114,20 @@ class Routes:
 
     async def _health(self, exchange: Exchange) -> None:
         self._admission.check_open()
-        await exchange.send(b"", "text/plain")
+        if not self._options.health_ignores_load:
+            self._admission.check_room()
+        await exchange.send(content_type="text/plain")
+
+    async def _live(self, exchange: Exchange) -> None:
+        self._bridge.check_alive()
+        await exchange.send(content_type="text/plain")
 
     async def _version(self, exchange: Exchange) -> None:
         await exchange.send(encode({"version": octavo.__version__}))
 
     async def _exposition(self, exchange: Exchange) -> None:
-        await exchange.send(await self._read_metrics(), "text/plain; version=0.0.4; charset=utf-8")
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        await exchange.send(await self._read_metrics(), content_type=kind)
 
     async def _models(self, exchange: Exchange) -> None:
         cards = [self._card(name) for name in self._options.model_names]
@@ -139,27 +150,49 @@ class Routes:
         }
 
     async def _convert(self, convert: Callable[[bytes], object], exchange: Exchange) -> None:
-        self._admission.check_open()
-        with self._admission.hold(1):
-            await exchange.send(await self._read(exchange, lambda data: encode(convert(data))))
+        with self._admission.admit() as ticket:
+            body = await self._read(exchange, ticket, lambda data: encode(convert(data)))
+            ticket.reserve(len(body))
+            await exchange.send(body)
 
     async def _answer(
         self, read: Callable[[bytes], Order], kind: type[Answer], exchange: Exchange
     ) -> None:
-        self._admission.check_open()
         with contextlib.ExitStack() as held:
-            held.enter_context(self._admission.hold(1))
-            order = await self._read(exchange, read)
-            if order.grammar is not None and not order.grammar.is_compiled():
-                await _on(self._compiling, partial(compile_grammar, order.grammar))
-            body, completions = order.body, len(order.requests) * order.params.n
-            held.enter_context(self._admission.hold(completions - 1, body.request_id))
-            exchange.id = body.request_id or exchange.id
+            ticket = held.enter_context(self._admission.admit())
+            order = await self._read(exchange, ticket, read)
+            form, cost = order.form, order.cost
+            ticket.take_id(form.request_id)
+            ticket.take_places(len(order.requests) * order.params.n - 1)
+            ticket.reserve(cost.fixed)
+            exchange.id = form.request_id or exchange.id
+            await self._compile(order, exchange.id)
             job = held.enter_context(
-                self._bridge.submit(order.requests, arrival=exchange.arrival, streamed=body.stream)
+                self._bridge.submit(
+                    order.requests,
+                    arrival=exchange.arrival,
+                    streamed=form.stream,
+                    pay=partial(ticket.grow, cost.token + cost.scores),
+                )
             )
             answer = kind(order, exchange.id, self._options.model_names[0], self._model.tokenizer)
-            await (self._stream if body.stream else self._send)(exchange, order, job, answer)
+            held.callback(answer.abandon)
+            if form.stream:
+                await self._stream(exchange, order, job, answer, ticket)
+            else:
+                await self._send(exchange, order, job, answer)
+
+    async def _compile(self, order: Order, request_id: str) -> None:
+        if order.grammar is not None and not order.grammar.is_compiled():
+            try:
+                await self._compiling.run(partial(compile_grammar, order.grammar))
+            except BadInput:
+                await self._compiling.run(partial(self._reader.blame_a_tool, order.layout))
+                raise
+        if order.unenforced:
+            listed = ", ".join(order.unenforced[:_UNENFORCED_LOGGED])
+            more = ", and more" if len(order.unenforced) > _UNENFORCED_LOGGED else ""
+            _log.warning("request %s: not enforced: %s%s", request_id, listed, more)
 
     async def _send(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
         choices = Choices(order)
@@ -167,9 +200,11 @@ class Routes:
         deltas, exchange.usage = choices.take_deltas(), choices.usage()
         render = partial(answer.whole, deltas, exchange.usage)
         is_slow = answer.is_slow(deltas)
-        await exchange.send(await _on(self._writing, render) if is_slow else render())
+        await exchange.send(*(await self._writing.run(render) if is_slow else render()))
 
-    async def _stream(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
+    async def _stream(
+        self, exchange: Exchange, order: Order, job: Job, answer: Answer, ticket: Ticket
+    ) -> None:
         choices = Choices(order)
         await exchange.begin("text/event-stream")
         try:
@@ -179,21 +214,19 @@ class Routes:
                 is_over, deltas = not job.unfinished, choices.take_deltas()
                 usage = choices.usage() if answer.usage_in_every_event else None
                 if answer.is_slow(deltas):
-                    events = await _on(self._writing, partial(answer.events, deltas, usage))
+                    events = await self._writing.run(partial(answer.events, deltas, usage))
                 else:
                     events = answer.events(deltas, usage)
-                await exchange.write(events)
+                await exchange.write_all(events)
+                if order.cost.scores:
+                    ticket.shrink(order.cost.scores * sum(len(d.token_ids) for d in deltas))
                 if exchange.stream_interval and not is_over:
                     await asyncio.sleep(exchange.stream_interval)
         finally:
             exchange.usage = choices.usage()
         await exchange.write(answer.last_events(exchange.usage))
 
-    async def _read(self, exchange: Exchange, read: Callable[[bytes], _T]) -> _T:
-        data = await exchange.read()
-        threads = self._long_work if len(data) > _LONG_BODY_BYTES else self._short_work
-        return await _on(threads, partial(read, data))
-
-
-def _on(threads: ThreadPoolExecutor, work: Callable[[], _T]) -> Awaitable[_T]:
-    return asyncio.get_running_loop().run_in_executor(threads, work)
+    async def _read(self, exchange: Exchange, ticket: Ticket, read: Callable[[bytes], _T]) -> _T:
+        data = await exchange.read(ticket.reserve)
+        lane = self._long_work if len(data) > _LONG_BODY_BYTES else self._short_work
+        return await lane.run(partial(read, data))

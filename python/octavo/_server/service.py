@@ -32,7 +32,7 @@ class Service:
         """`labels` go on its metrics, and `read_metrics` answers /metrics in their place."""
         names = {"model_name": options.model_names[0], **(labels or {})}
         self.metrics = Metrics(model.engine, names)
-        self.admission = Admission(options.max_queue_len)
+        self.admission = Admission(options)
         self._bridge = Bridge(model.engine, self.metrics, options.step_timeout)
         self.routes = Routes(
             model, options, self._bridge, self.admission, read_metrics or self._read_metrics

@@ -1,23 +1,28 @@
-"""Chat templates, rendered in a sandbox with the names that transformers gives them."""
+"""Chat templates: from a conversation to the text of its prompt, with no message left out."""
 
-import json
+import functools
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 
 from octavo import _checks
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
+from octavo._checks import BadInput
+from octavo._files import read_utf8
+from octavo._text import probing
+from octavo._text.messages import Message, plain_messages
+from octavo._text.quoting import Quoter, unquote
+from octavo._text.sandbox import compile_template
 
-Message = Mapping[str, Any]
+_log = logging.getLogger("octavo")
+
+_TEMPLATES_KEPT = 16
+_END_MARK = "\ue000continue\ue000"
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class ChatOptions:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    special_tokens_in_messages: bool = False
+    """Whether a special token's name in a message is that token, and not text."""
+    how_to_replace: str = "pass chat_template"
+    """How the caller gives another template, for errors to say."""
 
     def __post_init__(self) -> None:
         # A file's name is a valid template too, and would silently become the whole prompt.
@@ -35,81 +44,126 @@ class ChatOptions:
             _checks.reject("chat_template", "Jinja source (read a file first)", self.template)
         if not isinstance(self.variables, Mapping):
             _checks.reject("chat_template_kwargs", "a dict", self.variables)
+        _checks.flag("special_tokens_in_messages", self.special_tokens_in_messages)
+
+
+def check_template(source: str, origin: str) -> None:
+    """Raises ValueError, which names `origin`, if `source` is not a template."""
+    if not re.search("{[{%]", source):
+        raise ValueError(f"{origin} holds no Jinja tag; give a chat template, in UTF-8")
+    try:
+        compile_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"{origin}, line {error.lineno}: {error.message}") from None
 
 
 class ChatTemplate:
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        """`sources` holds templates by name: `default`, and perhaps `tool_use`."""
-        self._sources = sources
-        self._special_tokens = special_tokens
-        # A template's name is its source, so that jinja2 keeps the recent ones compiled.
-        self._environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            loader=jinja2.FunctionLoader(lambda source: source),
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
-        )
-        self._environment.filters["tojson"] = _to_json
-        self._environment.globals.update(raise_exception=_raise, strftime_now=_strftime_now)
-
-    @classmethod
-    def find(
-        cls, files: ModelFiles, config: Fields, special_tokens: Mapping[str, str]
-    ) -> "ChatTemplate":
+    def __init__(
+        self, files: ModelFiles, config: Fields, named_tokens: Mapping[str, str], quoter: Quoter
+    ) -> None:
         """chat_template.jinja wins over `config`, which is tokenizer_config.json."""
         paths = {
             "default": files.find("chat_template.jinja"),
             "tool_use": files.find("additional_chat_templates/tool_use.jinja"),
         }
-        sources = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
-        return cls(_listed_templates(config) | sources, special_tokens)
-
-    @classmethod
-    def check(cls, source: str) -> None:
-        """Raises ValueError if `source` is not a template."""
-        ChatOptions(template=source)
-        try:
-            cls({}, {})._environment.get_template(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ValueError(f"the chat template, line {error.lineno}: {error.message}") from None
+        own_files = {name: read_utf8(path) for name, path in paths.items() if path}
+        self._sources = _listed_templates(config) | own_files
+        self._named_tokens = named_tokens
+        self._quoter = quoter
+        self._compiled = functools.lru_cache(_TEMPLATES_KEPT)(
+            functools.partial(_Compiled, named_tokens=named_tokens)
+        )
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        """The prompt, in which the special tokens that the caller's texts name are quoted."""
         if options.continue_final_message and options.add_generation_prompt:
-            raise ValueError("continue_final_message needs add_generation_prompt=False")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise ValueError("a conversation must be a list of one or more messages")
-        plain = [_plain_message(message, index) for index, message in enumerate(messages)]
-        if not options.continue_final_message:
-            return self._render(plain, options)
+            raise BadInput("continue_final_message needs add_generation_prompt=False")
+        plain = plain_messages(messages)
+        template = self._compiled(self._source(options))
+        if options.continue_final_message:
+            plain[-1] = {**plain[-1], "content": f"{plain[-1]['content']}{_END_MARK} "}
 
-        mark = "\ue000continue\ue000"
-        plain[-1]["content"] += mark
-        text, found, _ = self._render(plain, options).rpartition(mark)
-        if not found:
-            raise ValueError("the chat template drops the final message, so it cannot be continued")
+        variables = {"tools": options.tools, **options.variables}
+        fitted = template.habits.fit(plain)
+        if not options.special_tokens_in_messages:
+            fitted, variables = self._quoted(fitted, variables)
+        variables = {"add_generation_prompt": options.add_generation_prompt} | variables
+        text = template.render(fitted, variables)
+        if options.continue_final_message:
+            text = _up_to_mark(text)
+        if lost := template.lost_messages(plain, variables):
+            raise BadInput(
+                f"the chat template would leave message {lost[0]}, with the role "
+                f"{plain[lost[0]]['role'][:100]!r}, out of the prompt; change its role or its "
+                f"place, or {options.how_to_replace}"
+            )
         return text
 
-    def _render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+    def _source(self, options: ChatOptions) -> str:
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
         source = options.template or self._sources.get(name)
         if source is None:
-            raise ValueError("the model has no chat template; pass chat_template, or use generate")
+            raise BadInput(f"the model has no chat template; {options.how_to_replace}")
         if options.tools and "tools" not in source:
-            raise ValueError(
-                "the chat template has no place for tools; leave them out, or pass chat_template"
-            )
-        variables = {
-            **self._special_tokens,
-            "tools": options.tools,
-            "documents": None,
-            "add_generation_prompt": options.add_generation_prompt,
-            **options.variables,
-            "messages": messages,
-        }
+            way_out = f"leave them out, or {options.how_to_replace}"
+            raise BadInput(f"the chat template has no place for tools; {way_out}")
+        return source
+
+    def _quoted(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """A thought's tags stay tokens where the model or its operator speaks."""
+        quote = self._quoter.quote
         try:
-            return self._environment.get_template(source).render(variables)
+            return [quote(m, m["role"] in ("assistant", "system")) for m in messages], {
+                name: value if name in self._named_tokens else quote(value, name != "tools")
+                for name, value in variables.items()
+            }
+        except RecursionError:
+            raise BadInput("the conversation is nested too deeply") from None
+
+
+class _Compiled:
+    """One template, and what has been learnt of it."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        try:
+            self._template = compile_template(source)
+        except Exception as error:  # Python's compiler has limits of its own.
+            raise _failure(error) from None
+        self._defaults = {**named_tokens, "documents": None}
+        trial = {"tools": probing.TOOLS, "add_generation_prompt": False}
+        render = functools.partial(self.render, variables=trial)
+        self.habits = probing.learn_habits(source, render)
+        self._picks_messages = probing.shows_no_message(render)
+        if self._picks_messages:
+            _log.warning("the chat template hides even a lone user message, so none is checked for")
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render({**self._defaults, **variables, "messages": messages})
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise ValueError(f"the chat template failed: {' '.join(str(error).split())}") from None
+            raise _failure(error) from None
+
+    def lost_messages(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> list[int] | None:
+        if self._picks_messages:
+            return None
+        render = functools.partial(self.render, variables=variables)
+        return probing.lost_messages(messages, self.habits, render)
+
+
+def _failure(error: Exception) -> BadInput:
+    return BadInput(f"the chat template failed: {' '.join(unquote(str(error)).split())}")
+
+
+def _up_to_mark(text: str) -> str:
+    """A template that trimmed the space after the mark would have trimmed the message's own."""
+    before, found, after = text.rpartition(_END_MARK)
+    if not found:
+        raise BadInput("the chat template drops the final message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _listed_templates(config: Fields) -> dict[str, str]:
@@ -120,74 +174,3 @@ def _listed_templates(config: Fields) -> dict[str, str]:
             named = [Fields(entry, f"{config.source}: chat_template") for entry in entries]
             return {entry.text("name"): entry.text("template") for entry in named}
     config.reject("chat_template", "a string or a list of named templates")
-
-
-def _plain_message(message: Message, index: int) -> dict[str, Any]:
-    """A copy whose content is one string, which is all that text models' templates expect."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f'message {index} must be like {{"role": "user", "content": "..."}}')
-    content = message.get("content")
-    if content is None and message["role"] == "assistant":  # It only called tools.
-        content = ""
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, index) for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"message {index} needs content: a string or a list of text parts")
-    # Clients send unset fields as null, and templates ask only whether a field is there.
-    plain = {key: value for key, value in message.items() if value is not None}
-    if calls := plain.pop("tool_calls", None):
-        listed = calls if isinstance(calls, list | tuple) else [None]
-        plain["tool_calls"] = [_plain_call(call, index) for call in listed]
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])  # As templates name it.
-    return plain | {"content": content}
-
-
-def _plain_call(call: Any, index: int) -> dict[str, Any]:
-    """The protocol carries arguments as JSON text, and templates expect them parsed."""
-    match call:
-        case {"function": {"name": str(), "arguments": str(text)} as function}:
-            try:
-                arguments = json.loads(text or "{}")
-            except (ValueError, RecursionError):
-                raise ValueError(
-                    f"message {index} has a tool call whose arguments are not valid JSON"
-                ) from None
-            return {**call, "function": {**function, "arguments": arguments}}
-        case {"function": {"name": str()}} | {"name": str()}:
-            return dict(call)
-    form = '{"function": {"name": "...", "arguments": "{...}"}}'
-    raise ValueError(f"message {index}: tool_calls must be a list, each like {form}")
-
-
-def _part_text(part: object, index: int) -> str:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-        case {"type": kind} if kind != "text":
-            raise ValueError(f"message {index} has a part of type {kind!r}; only text is supported")
-    raise ValueError(f'message {index} has a part that is not {{"type": "text", "text": "..."}}')
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it is just its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it as an instance attribute)
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike jinja2's filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().astimezone().strftime(pattern)

@@ -1,13 +1,18 @@
 """What is refused before llguidance sees it. Past these sizes, its time and memory grow fast."""
 
+import json
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
+
+from octavo._checks import BadInput
 
 _MAX_SOURCE_BYTES = 2**19
 _MAX_REGEX = 2048
 _MAX_ALL_REGEXES = 16384
 _MAX_PROPERTIES = 400
 _MAX_ALL_PROPERTIES = 5000
+_MAX_ALL_REMAINDERS = 2**23
 
 
 def check_source(lark: str) -> None:
@@ -18,14 +23,31 @@ def check_regex(regex: str) -> None:
     _check_size(len(regex), _MAX_REGEX, "characters in one regex")
 
 
-def check_schema(schema: Mapping[str, Any]) -> None:
+def checked_text(schema: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps(schema, allow_nan=False, default=_as_dict)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInput(f"the schema is not valid JSON: {error}") from None
+    check_source(text)  # Before the slow part.
+    _check_schema(schema)
+    return text
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _check_schema(schema: Mapping[str, Any]) -> None:
     regexes: set[str] = set()
     if isinstance(style := schema.get("x-guidance"), Mapping):  # Its strings are all regexes.
         regexes.update(value for value in style.values() if isinstance(value, str))
     all_properties = 0
+    divisors: set[float] = set()
     for node in _objects(schema):
         if isinstance(target := node.get("$ref"), str) and not target.startswith("#"):
-            raise ValueError(
+            raise BadInput(
                 f"the schema refers to {target[:200]!r}, but nothing outside it is ever fetched; "
                 "put that schema under $defs"
             )
@@ -33,13 +55,22 @@ def check_schema(schema: Mapping[str, Any]) -> None:
             regexes.add(regex)
         if isinstance(by_regex := node.get("patternProperties"), Mapping):
             regexes.update(by_regex)
+        if isinstance(divisor := node.get("multipleOf"), int | float):
+            divisors.add(divisor)
         for names in (node.get("properties"), node.get("required")):
             if isinstance(names, Mapping | list):
                 _check_size(len(names), _MAX_PROPERTIES, "properties in one object")
                 all_properties += len(names) if isinstance(names, Mapping) else 0
     _check_size(all_properties, _MAX_ALL_PROPERTIES, "properties in the schema")
+    _check_size(sum(map(_remainders, divisors)), _MAX_ALL_REMAINDERS, "remainders of multipleOf")
     check_regex(max(regexes, key=len, default=""))
     _check_size(sum(map(len, regexes)), _MAX_ALL_REGEXES, "characters in the schema's regexes")
+
+
+def _remainders(divisor: float) -> int:
+    """llguidance makes a state for each. 0.25 has as many as 25."""
+    exact = Decimal(repr(+divisor))
+    return abs(int(exact.scaleb(-min(int(exact.normalize().as_tuple().exponent), 0))))
 
 
 def _objects(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -55,4 +86,4 @@ def _objects(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 def _check_size(size: int, limit: int, what: str) -> None:
     if size > limit:
-        raise ValueError(f"there are {size} {what}, but the limit is {limit}; make it smaller")
+        raise BadInput(f"there are {size} {what}, but the limit is {limit}; make it smaller")

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from octavo._checks import BadInput
 from octavo._structured import StructuredOutputsParams
 from octavo._text import grammar_limits
+from octavo._text.schemas import fit_schema
 
 ANY_TEXT = r"/(.|\n)*/"
 
@@ -24,30 +26,31 @@ def grammar(rules: Mapping[str, str]) -> str:
     """It begins at the rule named `start`."""
     source = "".join(f"{name}: {expression}\n" for name, expression in rules.items())
     grammar_limits.check_source(source)
+    if "\0" in source:
+        raise BadInput("a grammar cannot hold a NUL character; write it as \\x00")
     return source
+
+
+def whole_answer(params: StructuredOutputsParams) -> str:
+    return grammar({"start": answer(params)})
 
 
 def answer(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         grammar_limits.check_regex(params.regex)
         if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it.
-            raise ValueError("the regex ends in a lone backslash; double it, or leave it out")
+            raise BadInput("the regex ends in a lone backslash; double it, or leave it out")
         return f"/{_llguidance().regex_to_lark(params.regex, use_ascii='d')}/"
     if params.choice is not None:
         grammar_limits.check_source("|".join(params.choice))  # Before the slow part.
         return f"/{'|'.join(map(_escaped, params.choice))}/"
-    return json_value(params.json if isinstance(params.json, Mapping) else {"type": "object"})
+    schema = params.json if isinstance(params.json, Mapping) else {"type": "object"}
+    return json_value(fit_schema(schema, strict=True).schema)
 
 
 def json_value(schema: Mapping[str, Any]) -> str:
-    own_style = schema.get("x-guidance", _JSON_STYLE)
-    try:
-        text = json.dumps({**schema, "x-guidance": own_style}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"the schema is not valid JSON: {error}") from None
-    grammar_limits.check_source(text)  # Before the slow part.
-    grammar_limits.check_schema(schema)
-    return f"%json {text}"
+    """`schema` must have come from `fit_schema`."""
+    return f"%json {grammar_limits.checked_text({'x-guidance': _JSON_STYLE, **schema})}"
 
 
 def text_without(word: str) -> str:

@@ -3,30 +3,49 @@
 import codecs
 from collections.abc import Mapping, Sequence
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+from octavo._text.thoughts import Thinking, ThoughtSplitter
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
     """Turns tokens into deltas of text. A delta holds whole characters and is never taken back."""
 
     def __init__(
-        self, pieces: Mapping[int, bytes], stops: Sequence[str] = (), *, include_stop: bool = False
+        self,
+        pieces: Mapping[int, bytes],
+        stops: Sequence[str] = (),
+        *,
+        include_stop: bool = False,
+        thinking: Thinking = Thinking.OFF,
     ) -> None:
+        """Stop strings are sought in the answer, and not in a thought before it."""
         self.stop: str | None = None
         """The stop string that ended the text, once one has."""
         self._pieces = pieces
         self._stops = stops
         self._include_stop = include_stop
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._decoder = Utf8Decoder(errors="replace")
+        self._splitter = ThoughtSplitter(thinking)
         # The last characters wait here, since they may turn out to begin a stop string.
         self._held = ""
         self._max_held = max(map(len, stops), default=1) - 1
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that `token` makes certain. Once `stop` is set, the stream is over."""
-        text = self._held + self._decoder.decode(self._pieces[token])
+        text = self._decoder.decode(self._pieces[token])
         if not self._stops:
             return text
+        thought, answer = self._splitter.split(text)
+        return thought + self._push_answer(self._held + answer, may_stop)
+
+    def flush(self) -> str:
+        """What was held back. An unfinished character becomes U+FFFD."""
+        held = self._splitter.undecided + self._held
+        self._splitter.undecided = self._held = ""
+        return held + self._decoder.decode(b"", final=True)
+
+    def _push_answer(self, text: str, may_stop: bool) -> str:
         if may_stop and (found := self._first_stop(text)):
             end, start = found
             self.stop, self._held = text[start:end], ""
@@ -35,11 +54,6 @@ class TextStream:
         certain = max(len(text) - self._max_held, 0)
         self._held = text[certain:]
         return text[:certain]
-
-    def flush(self) -> str:
-        """What was held back. An unfinished character becomes U+FFFD."""
-        rest, self._held = self._held + self._decoder.decode(b"", final=True), ""
-        return rest
 
     def _first_stop(self, text: str) -> tuple[int, int] | None:
         """The end and start of the stop string that is complete first, among those that are new."""

@@ -7,7 +7,9 @@ import tokenizers
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
+from octavo._checks import BadInput
 from octavo._text.chat import ChatTemplate
+from octavo._text.quoting import Quoter, is_quoted, unquote
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ADDED_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -24,6 +26,7 @@ class Pieces(dict[int, bytes]):
         return piece
 
     def text(self, tokens: Iterable[int]) -> str:
+        """What `tokens` add to a text that has begun."""
         return b"".join(map(self.__getitem__, tokens)).decode(errors="replace")
 
 
@@ -33,7 +36,6 @@ class Tokenizer:
         config = files.fields("tokenizer_config.json")
         _add_listed_tokens(self._backend, config)
         named = _named_tokens(files.fields("special_tokens_map.json")) | _named_tokens(config)
-        self.chat_template = ChatTemplate.find(files, config, named)
 
         end = self._backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.end_token_ids = [] if end is None else [end]
@@ -43,6 +45,9 @@ class Tokenizer:
         self.markers = {t.content: id_ for id_, t in added if id_ in special or _is_tag(t.content)}
         """The ids of the tokens that are markup and not text, such as `<think>`, by name."""
         self.special_ids = frozenset(special)
+        self._quoter = Quoter(self._backend, special)
+        self.chat_template = ChatTemplate(files, config, named, self._quoter)
+        self._drops_first_space = _drops_first_space(self._backend)
         self.spell = spell = _speller(self._backend)
         """A token's bytes, worked out afresh."""
         self._all_pieces = Pieces(spell)
@@ -50,17 +55,56 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise ValueError(
-                    f"a prompt is not valid Unicode at character {error.start}; pass it as UTF-8"
-                ) from None
+            _check_unicode(text)
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
+    def encode_rendered(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """For what `chat_template` renders. The special tokens that it has quoted stay text."""
+        usual = [text for text in texts if not is_quoted(text)]
+        encoded = iter(self.encode(usual, add_special_tokens=add_special_tokens))
+
+        def encode_quoted(text: str) -> list[int]:
+            _check_unicode(unquote(text))
+            return self._quoter.encode(text, add_special_tokens=add_special_tokens)
+
+        return [encode_quoted(text) if is_quoted(text) else next(encoded) for text in texts]
+
+    def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool) -> str:
+        """The text that begins with `tokens`."""
+        shares = self.decode_each(tokens, skip_special_tokens=skip_special_tokens)
+        return b"".join(shares).decode(errors="replace")
+
+    def decode_each(self, tokens: Iterable[int], *, skip_special_tokens: bool) -> list[bytes]:
+        """Each token's share of the text that begins with them."""
+        shares = list(map(self.pieces(skip_special_tokens=skip_special_tokens).__getitem__, tokens))
+        first = next((place for place, share in enumerate(shares) if share), None)
+        if self._drops_first_space and first is not None:
+            shares[first] = shares[first].removeprefix(b" ")
+        return shares
+
+    def align(self, tokens: Iterable[int], text: str) -> list[bytes]:
+        """Each token's share of the `text` that it came from, which lacks an added BOS or space."""
+        data, start, shares = text.encode(), 0, []
+        for token in tokens:
+            piece = self._all_pieces[token]
+            if not data.startswith(piece, start):
+                piece = self._plain_pieces[token].removeprefix(b" ")
+            shares.append(data[start : start + len(piece)])
+            start += len(piece)
+        return shares
+
     def pieces(self, *, skip_special_tokens: bool) -> Pieces:
         return self._plain_pieces if skip_special_tokens else self._all_pieces
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadInput(
+            f"a prompt is not valid Unicode at character {error.start}; pass it as UTF-8"
+        ) from None
 
 
 def _is_tag(name: str) -> bool:
@@ -100,9 +144,19 @@ def _named_tokens(config: Fields) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
+def _decoder(backend: tokenizers.Tokenizer) -> Callable[[list[str]], str]:
+    return " ".join if backend.decoder is None else backend.decoder.decode
+
+
+def _drops_first_space(backend: tokenizers.Tokenizer) -> bool:
+    """SentencePiece puts a space before a text, and word-level tokenizers before every word."""
+    decode = _decoder(backend)
+    return decode(["▁a"]) == "a" or decode(["a", "a"]) == "a a"
+
+
 def _speller(backend: tokenizers.Tokenizer) -> Callable[[int], bytes]:
     """The library decodes to text, which loses the tokens that hold part of a character."""
-    decode = " ".join if backend.decoder is None else backend.decoder.decode
+    decode = _decoder(backend)
     byte_of = _byte_level_alphabet() if decode(["Ã©"]) == "é" else {}
     has_byte_fallback = decode(["<0x41>"]) == "A"
     added = backend.get_added_tokens_decoder()
@@ -117,7 +171,7 @@ def _speller(backend: tokenizers.Tokenizer) -> Callable[[int], bytes]:
         if has_byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(name)):
             return bytes.fromhex(byte[1])
         # Decoded after another token, because SentencePiece drops a text's first space.
-        return str(decode(["a", name])).removeprefix("a").encode()
+        return decode(["a", name]).removeprefix("a").encode()
 
     return spell
 

@@ -14,6 +14,7 @@ REQUEST_ID_PATTERN = r"\A[!-~]{1,128}\Z"
 
 _Alternatives = Annotated[int, Meta(ge=0, le=native.MAX_LOGPROBS)]
 _Stop = Annotated[str, Meta(max_length=1024)]
+_Messages = Annotated[list[dict[str, Any]], Meta(max_length=16384)]
 
 # Fields that never change an answer.
 _WITHOUT_EFFECT = frozenset(
@@ -64,7 +65,8 @@ class StreamOptions(Struct):
 
 
 class JsonSchema(Struct):
-    schema: dict[str, Any]
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -114,7 +116,7 @@ class CompletionBody(Generation, kw_only=True):
 
 
 class ChatBody(Generation, kw_only=True):
-    messages: list[dict[str, Any]]
+    messages: _Messages
     tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -129,7 +131,7 @@ class ChatBody(Generation, kw_only=True):
 
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: _Messages | None = None
     tools: list[dict[str, Any]] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo._outputs import Logprob
+from octavo._core.engine import Logprobs
 from octavo._requests.completion import Completion
 from octavo._requests.request import Request
-from octavo._server.protocol.reader import Order
+from octavo._server.protocol.order import Order
 
 
 class Delta(NamedTuple):
@@ -16,7 +16,7 @@ class Delta(NamedTuple):
     is_first: bool
     text: str
     token_ids: list[int]
-    logprobs: list[dict[int, Logprob]] | None
+    logprobs: list[Logprobs] | None
     finish_reason: str | None
     stop_reason: int | str | None
 
@@ -66,8 +66,8 @@ class Choices:
     def _take(self, choice: Choice) -> Delta:
         completion, start = choice.completion, choice.tokens_taken
         choice.tokens_taken = len(completion.token_ids)
-        scores = completion.logprobs
-        if self._order.prompt_only:
+        scores = None if self._order.params.logprobs is None else completion.take_scores()
+        if self._order.form.prompt_only:
             return Delta(choice, True, "", [], None if scores is None else [], "length", None)
         self._completion_tokens += choice.tokens_taken - start
         return Delta(
@@ -75,7 +75,7 @@ class Choices:
             start == 0,
             completion.take_delta(),
             completion.token_ids[start:],
-            None if scores is None else scores[start:],
+            scores,
             completion.finish_reason,
             completion.stop_reason,
         )

@@ -1,46 +1,35 @@
 """From a request's body to work for the engine. Any thread may call it; tokenising is slow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from octavo import _checks
+from octavo._checks import BadInput
 from octavo._core.grammar import Grammar
 from octavo._model import Model
 from octavo._requests.batch import make_batch
-from octavo._requests.prompts import Prompt
-from octavo._requests.request import Request, RequestMaker
+from octavo._requests.grammars import compile_grammar
+from octavo._requests.prompts import Prompt, check_prompt, encode_chats
+from octavo._requests.request import RequestMaker
 from octavo._sampling import SamplingParams
 from octavo._server.options import ServerOptions
-from octavo._server.protocol import bodies
+from octavo._server.protocol import bodies, cost
 from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.order import Form, Order
 from octavo._server.protocol.reply.grammar import reply_grammar
-from octavo._server.protocol.reply.layout import THINK_CLOSER, THINK_OPENER, Layout
+from octavo._server.protocol.reply.layout import Layout
 from octavo._server.protocol.reply.request import read_layout
-from octavo._structured import StructuredOutputsParams
+from octavo._server.protocol.sampling import read_params
+from octavo._text import lark
 from octavo._text.chat import ChatOptions
+from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER
 
 _B = TypeVar("_B", bound=bodies.Body)
 
 
-@dataclass(frozen=True)
-class Order:
-    """What one call to a generating route asks for."""
-
-    body: bodies.Generation
-    params: SamplingParams
-    requests: list[Request]
-    """One for each prompt."""
-    grammar: Grammar | None
-    """It must pass `compile_grammar`, which can be slow, before the requests are submitted."""
-    echo: bool = False
-    prompt_only: bool = False
-    """max_tokens was 0. The engine draws one token all the same, and the answer leaves it out."""
-    layout: Layout = field(default_factory=Layout)
-
-
 class Reader:
-    """Its methods raise `ApiError`, or ValueError for a bad value."""
+    """For a bad request, its methods raise `ApiError` or `BadInput`."""
 
     def __init__(self, model: Model, options: ServerOptions) -> None:
         self._model = model
@@ -55,12 +44,16 @@ class Reader:
     def completion(self, data: bytes) -> Order:
         body = self._read(data, bodies.CompletionBody)
         prompt_only = body.echo and body.max_tokens == 0
-        own = {"max_tokens": 1 if prompt_only else body.max_tokens, "logprobs": body.logprobs}
+        own: dict[str, Any] = {
+            "max_tokens": 1 if prompt_only else body.max_tokens,
+            "logprobs": body.logprobs,
+        }
         if body.echo:
             self._model.require_tokenizer("echo")
             if body.prompt_logprobs is None:
                 own["prompt_logprobs"] = body.logprobs
-        params = self._params(body, own, default_max_tokens=16)
+        defaults = {"max_tokens": 16} | self._model.recommended_sampling
+        params, unenforced = read_params(body, own, defaults)
 
         inputs = _listed_prompts(body.prompt)
         self._check_count(len(inputs), params.n)
@@ -72,11 +65,10 @@ class Reader:
             else Prompt(None, each, body.cache_salt)
             for each in inputs
         ]
-        grammar = None
-        if params.structured_outputs is not None:
-            grammar = self._grammars.for_answer(params.structured_outputs, body.cache_salt)
-        requests = self._requests(prompts, params, grammar)
-        return Order(body, params, requests, grammar, body.echo, prompt_only)
+        structure = params.structured_outputs
+        source = None if structure is None else lark.whole_answer(structure)
+        form = replace(_form(body), echo=body.echo, prompt_only=prompt_only)
+        return self._order(form, prompts, params, source, Layout(), unenforced)
 
     def chat(self, data: bytes) -> Order:
         body = self._read(data, bodies.ChatBody)
@@ -86,19 +78,29 @@ class Reader:
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        params = self._params(body, own, default_max_tokens=None)
+        defaults = {"max_tokens": None} | self._model.recommended_sampling
+        params, unenforced = read_params(body, own, defaults)
         self._check_count(1, params.n)
-        text = self._render(body)
-        layout = read_layout(body, text, self._options)
+        prompt = replace(
+            self._chat_prompt(body, body.add_special_tokens), cache_salt=body.cache_salt
+        )
+        layout = read_layout(body, prompt.text or "", self._options)
         tokenizer = self._model.require_tokenizer("chat")
         if any(tokenizer.markers.get(name) in tokenizer.special_ids for name in layout.markers()):
             params.skip_special_tokens = False
-        lark = reply_grammar(layout, params.structured_outputs, tokenizer.markers)
-        grammar = None if lark is None else self._grammars.from_lark(lark, body.cache_salt)
+        source = reply_grammar(layout, params.structured_outputs, tokenizer.markers)
+        unenforced += layout.unenforced
+        return self._order(_form(body), [prompt], params, source, layout, unenforced)
 
-        (token_ids,) = self._encode([text], body.add_special_tokens)
-        requests = self._requests([Prompt(text, token_ids, body.cache_salt)], params, grammar)
-        return Order(body, params, requests, grammar, layout=layout)
+    def blame_a_tool(self, layout: Layout) -> None:
+        """Raises for the first tool whose schema is refused on its own, if any. It is slow."""
+        for name, schema in layout.functions.items():
+            if schema is not None:
+                source = lark.grammar({"start": lark.json_value(schema)})
+                try:
+                    compile_grammar(Grammar(self._grammars.vocabulary(), source))
+                except BadInput as error:
+                    raise ApiError(400, f"the tool {name[:100]!r}: {error}", "tools") from None
 
     def render_completion(self, data: bytes) -> list[dict[str, Any]]:
         """The tokens that each prompt would have. vllm-router chooses a replica by them."""
@@ -111,9 +113,11 @@ class Reader:
         body = self._read(data, bodies.TokenizeBody)
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
-        text = self._render(body) if body.prompt is None else body.prompt
         special = body.add_special_tokens
-        (tokens,) = self._encode([text], body.messages is None if special is None else special)
+        if body.prompt is None:
+            tokens = self._chat_prompt(body, bool(special)).token_ids
+        else:
+            (tokens,) = self._encode([body.prompt], special is not False)
         pieces = self._model.require_tokenizer("/tokenize").pieces(skip_special_tokens=False)
         return {
             "count": len(tokens),
@@ -125,8 +129,8 @@ class Reader:
     def detokenize(self, data: bytes) -> dict[str, Any]:
         body = self._read(data, bodies.DetokenizeBody)
         _checks.in_vocabulary("tokens", body.tokens, self._model.vocab_size)
-        pieces = self._model.require_tokenizer("/detokenize").pieces(skip_special_tokens=False)
-        return {"prompt": pieces.text(body.tokens)}
+        tokenizer = self._model.require_tokenizer("/detokenize")
+        return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self._options.model_names:
@@ -138,18 +142,6 @@ class Reader:
         self.check_model(body.model)
         return body
 
-    def _params(
-        self, body: bodies.Generation, own: dict[str, Any], default_max_tokens: int | None
-    ) -> SamplingParams:
-        if body.stream and body.prompt_logprobs is not None:
-            raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
-        names = [name for name in bodies.Sampling.__struct_fields__ if name != "model"]
-        values = {name: getattr(body, name) for name in names} | own
-        values["structured_outputs"] = _structure(body)
-        given = {name: value for name, value in values.items() if value is not None}
-        defaults: dict[str, Any] = {"max_tokens": default_max_tokens}
-        return SamplingParams(**defaults | self._model.recommended_sampling | given)
-
     def _check_count(self, prompts: int, n: int) -> None:
         if n > self._options.max_n:
             raise ApiError(400, f"n is {n}, but the limit is {self._options.max_n} (--max-n)", "n")
@@ -160,26 +152,82 @@ class Reader:
                 "(--max-queue-len); send fewer at a time",
             )
 
-    def _render(self, body: bodies.ChatBody | bodies.TokenizeBody) -> str:
+    def _chat_prompt(
+        self, body: bodies.ChatBody | bodies.TokenizeBody, add_special_tokens: bool
+    ) -> Prompt:
         options = ChatOptions(
             template=self._options.chat_template,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
             tools=body.tools or None,
             variables=body.chat_template_kwargs,
+            special_tokens_in_messages=self._options.special_tokens_in_messages,
+            how_to_replace="start the server with --chat-template",
         )
-        template = self._model.require_tokenizer("chat").chat_template
-        return template.render(body.messages or (), options)
+        chats = [body.messages or ()]
+        return encode_chats(self._model, chats, options, add_special_tokens=add_special_tokens)[0]
 
     def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         tokenizer = self._model.require_tokenizer("a text prompt")
         return tokenizer.encode(texts, add_special_tokens=add_special_tokens)
 
-    def _requests(
-        self, prompts: list[Prompt], params: SamplingParams, grammar: Grammar | None
-    ) -> list[Request]:
+    def _order(
+        self,
+        form: Form,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        grammar_source: str | None,
+        layout: Layout,
+        unenforced: Sequence[str],
+    ) -> Order:
+        """Nothing is made for each completion until the cost of them all is known to be allowed."""
+        price = cost.estimate(
+            prompts,
+            params,
+            repeats_prompt=form.echo or form.return_token_ids,
+            grammar_bytes=len(grammar_source or ""),
+            vocab_size=self._model.vocab_size,
+        )
+        self._check_cost(price, prompts, params, form)
+        grammar = None
+        if grammar_source is not None:
+            grammar = self._grammars.from_lark(grammar_source, prompts[0].cache_salt)
         each = [params] * len(prompts)
-        return make_batch(self._maker, prompts, each, streamed=True, grammar=grammar)
+        requests = make_batch(
+            self._maker, prompts, each, streamed=True, grammar=grammar, thinking=layout.thinking
+        )
+        return Order(
+            form=form,
+            params=params,
+            requests=requests,
+            cost=price,
+            grammar=grammar,
+            layout=layout,
+            unenforced=unenforced,
+        )
+
+    def _check_cost(
+        self, price: cost.Cost, prompts: list[Prompt], params: SamplingParams, form: Form
+    ) -> None:
+        """It counts the tokens that are sure to come. Others are counted as they do."""
+        sure = max(params.min_tokens, (params.max_tokens or 0) if params.ignore_eos else 0, 1)
+        longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
+        tokens = min(sure, max(self._model.max_model_len - len(longest.token_ids), 1))
+        each = price.token + (0 if form.stream else price.scores)
+        size = price.fixed + len(prompts) * params.n * tokens * each
+        if size > self._options.max_request_memory:
+            check_prompt(self._model, longest)  # If it is too long, that is the error to give.
+            raise cost.too_costly(size, self._options.max_request_memory)
+
+
+def _form(body: bodies.Generation) -> Form:
+    return Form(
+        request_id=body.request_id,
+        stream=body.stream,
+        stream_options=body.stream_options or bodies.StreamOptions(),
+        return_token_ids=body.return_token_ids,
+        return_prompt_logprobs=body.prompt_logprobs is not None,
+    )
 
 
 def _check_think_tokens(model: Model) -> None:
@@ -189,23 +237,6 @@ def _check_think_tokens(model: Model) -> None:
             f"--reasoning-parser needs {THINK_OPENER} and {THINK_CLOSER} to be tokens, and this "
             "tokenizer lacks them; leave it out"
         )
-
-
-def _structure(body: bodies.Generation) -> StructuredOutputsParams | None:
-    given = {k: v for k, v in (body.structured_outputs or {}).items() if v is not None}
-    if unknown := given.keys() - {each.name for each in fields(StructuredOutputsParams)}:
-        message = f"structured_outputs.{min(unknown)[:100]} is not supported; leave it out"
-        raise ApiError(400, message, "structured_outputs")
-    form = body.response_format
-    if form is None or form.type == "text":
-        return StructuredOutputsParams(**given) if given else None
-    if given:
-        raise ApiError(400, "give either response_format or structured_outputs", "response_format")
-    if form.type == "json_object":
-        return StructuredOutputsParams(json_object=True)
-    if form.json_schema is None:
-        raise ApiError(400, "response_format lacks its json_schema", "response_format")
-    return StructuredOutputsParams(json=form.json_schema.schema)
 
 
 def _listed_prompts(prompt: str | list[Any]) -> list[str | list[int]]:

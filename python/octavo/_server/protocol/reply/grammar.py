@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from octavo._server.protocol.reply.layout import THINK_CLOSER, THINK_OPENER, Layout, Thinking
+from octavo._server.protocol.reply.layout import Layout
 from octavo._structured import StructuredOutputsParams
 from octavo._text import lark
+from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
 
 _TEXT_THAT_IS_NO_CALL = r"/[\s;]*[^{\s;](.|\n)*/"
 

@@ -1,20 +1,12 @@
 """What a reply may hold, and how the model marks each part."""
 
-import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-THINK_OPENER, THINK_CLOSER = "<think>", "</think>"
+from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
+
 REASONING_PARSERS = ("qwen3",)
-
-
-class Thinking(enum.Enum):
-    """Where the prompt leaves the model."""
-
-    OFF = enum.auto()
-    MAY_BEGIN = enum.auto()
-    HAS_BEGUN = enum.auto()
 
 
 class CallFormat(NamedTuple):
@@ -39,6 +31,8 @@ class Layout:
     call_format: CallFormat = CALL_FORMATS["llama3_json"]
     functions: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
     """Those that may be called, by name, each with the schema that it is held to, if any."""
+    unenforced: Sequence[str] = ()
+    """What had to be left out of those schemas."""
     must_call: bool = False
     many_calls: bool = True
 

@@ -1,12 +1,14 @@
 """Splitting a model's text into reasoning, content and tool calls."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
 
-from octavo._server.protocol.reply.layout import THINK_CLOSER, THINK_OPENER, Layout, Thinking
+from octavo._server.protocol.reply.layout import Layout
 from octavo._server.protocol.reply.tape import Reading, Tape
+from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
 
 _SPACE = " \t\r\n"
 
@@ -57,11 +59,10 @@ class ReplyParser:
         if (yield from self._begins_thinking()):
             yield from self._read_thought()
         if layout.functions and layout.call_format.closer:
-            while (yield from tape.pour(self._add_content, until=layout.call_format.opener)):
-                yield from self._read_calls()
+            yield from self._read_text_and_calls(self._add_content)
             return
         if layout.functions:
-            yield from self._read_calls()
+            yield from self._read_calls(self._add_content)
         yield from tape.pour(self._add_content)
 
     def _begins_thinking(self) -> Reading[bool]:
@@ -75,10 +76,32 @@ class ReplyParser:
         return True
 
     def _read_thought(self) -> Reading[None]:
-        if (yield from self._tape.pour(self._add_reasoning, until=THINK_CLOSER)):
-            yield from self._drop("\n", THINK_CLOSER, "\n", "\n")
+        """A call in it is only a draft, unless the thought is never closed."""
+        layout, tape = self._layout, self._tape
+        # A grammar lets no reply end in its thought, and holds no draft to a schema.
+        may_call = layout.functions and layout.call_format.closer and not layout.restricts_calls()
+        ends = [THINK_CLOSER, layout.call_format.opener] if may_call else [THINK_CLOSER]
+        while end := (yield from tape.pour(self._add_reasoning, *ends)):
+            if end == THINK_CLOSER:
+                yield from self._drop("\n", THINK_CLOSER, "\n", "\n")
+                return
+            yield from tape.skip_any(_SPACE)
+            call = yield from self._read_call()
+            tape.rewind()
+            if call is None:
+                yield from tape.skip_any(_SPACE)
+                yield from tape.skip_word(end)
+                self._add_reasoning(tape.take())
+            elif (yield from tape.has_ahead(THINK_CLOSER)):
+                ends = [THINK_CLOSER]
+            else:
+                yield from self._read_text_and_calls(self._add_reasoning)
 
-    def _read_calls(self) -> Reading[None]:
+    def _read_text_and_calls(self, add_text: Callable[[str], None]) -> Reading[None]:
+        while (yield from self._tape.pour(add_text, self._layout.call_format.opener)):
+            yield from self._read_calls(add_text)
+
+    def _read_calls(self, add_text: Callable[[str], None]) -> Reading[None]:
         """Reads calls until something else comes."""
         tape, gap = self._tape, _SPACE + self._layout.call_format.separator
         while True:
@@ -89,7 +112,7 @@ class ReplyParser:
             call = yield from self._read_call()
             text = tape.take()
             if call is None:
-                self._add_content(text)
+                add_text(text)
                 return
             self._parts.calls.append(call)
             self.num_calls += 1

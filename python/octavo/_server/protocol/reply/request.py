@@ -4,16 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from octavo._checks import BadInput
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.bodies import ChatBody
 from octavo._server.protocol.errors import ApiError
-from octavo._server.protocol.reply.layout import (
-    CALL_FORMATS,
-    THINK_CLOSER,
-    THINK_OPENER,
-    Layout,
-    Thinking,
-)
+from octavo._server.protocol.reply.layout import CALL_FORMATS, Layout
+from octavo._text.schemas import Fitted, fit_schema
+from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
 
 _Json = Mapping[str, Any]
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -36,19 +33,17 @@ def read_layout(body: ChatBody, prompt: str, options: ServerOptions) -> Layout:
                 raise ApiError(
                     400, f"tool_choice is auto, but no format is known; {advice}", "tools"
                 )
-            schemas = {name: _schema(f) if f.get("strict") else None for name, f in offered.items()}
+            schemas = {n: _fit(f).schema if f.get("strict") else None for n, f in offered.items()}
             return replace(layout, functions=schemas)
         case "required":
             if not offered:
                 raise ApiError(400, "tool_choice is required, but there are no tools", "tools")
-            schemas = {name: _schema(function) for name, function in offered.items()}
-            return replace(layout, functions=schemas, must_call=True)
+            return _requiring(layout, offered)
         case {"type": "function", "function": {"name": str(name)}}:
             if name not in offered:
                 message = f"tool_choice names {name[:100]!r}, which is not among the tools"
                 raise ApiError(400, message, "tool_choice")
-            schemas = {name: _schema(offered[name])}
-            return replace(layout, functions=schemas, must_call=True, many_calls=False)
+            return _requiring(replace(layout, many_calls=False), {name: offered[name]})
     named = '{"type": "function", "function": {"name": ...}}'
     raise ApiError(400, f"tool_choice must be none, auto, required or {named}", "tool_choice")
 
@@ -78,9 +73,25 @@ def _functions(tools: Sequence[_Json]) -> dict[str, _Json]:
     return functions
 
 
-def _schema(function: _Json) -> _Json:
-    schema = function.get("parameters") or _NO_ARGUMENTS
+def _requiring(layout: Layout, functions: Mapping[str, _Json]) -> Layout:
+    fitted = {name: _fit(function) for name, function in functions.items()}
+    return replace(
+        layout,
+        functions={name: each.schema for name, each in fitted.items()},
+        unenforced=[
+            f"{keyword} of the tool {name[:100]!r}"
+            for name, each in fitted.items()
+            for keyword in each.unenforced
+        ],
+        must_call=True,
+    )
+
+
+def _fit(function: _Json) -> Fitted:
+    name, schema = function["name"][:100], function.get("parameters") or _NO_ARGUMENTS
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
-        name = function["name"][:100]
         raise ApiError(400, f"the parameters of {name!r} must be the schema of an object", "tools")
-    return {**schema, "type": "object"}
+    try:
+        return fit_schema({**schema, "type": "object"}, strict=bool(function.get("strict")))
+    except BadInput as error:
+        raise ApiError(400, f"the tool {name!r}: {error}", "tools") from None

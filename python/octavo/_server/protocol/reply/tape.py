@@ -68,21 +68,33 @@ class Tape:
                 depth += 1 if letter == "{" else -1
         return self._text[start : self._cursor]
 
-    def pour(self, sink: Callable[[str], object], until: str = "") -> Reading[bool]:
-        """Takes text as it comes, up to the end, or to `until` and any line break just before it.
-
-        Returns whether it found `until`.
-        """
-        while not until or (found := self._text.find(until)) < 0:
-            held = _overlap(self._text, f"\n{until}") or _overlap(self._text, until)
-            self._cursor = len(self._text) - (held if until and not self._is_complete else 0)
-            sink(self.take())
+    def has_ahead(self, word: str) -> Reading[bool]:
+        """Whether `word` comes anywhere after the cursor."""
+        start = self._cursor
+        while self._text.find(word, start) < 0:
             if self._is_complete:
                 return False
+            start = max(start, len(self._text) - len(word))
             yield
-        self._cursor = len(self._text[:found].removesuffix("\n"))
-        sink(self.take())
         return True
+
+    def pour(self, sink: Callable[[str], object], *until: str) -> Reading[str]:
+        """Takes text as it comes, up to the end, or to a word and any line break just before it.
+
+        Returns the word of `until` that came first, or nothing.
+        """
+        words = re.compile("|".join(map(re.escape, until)))
+        while not until or not (found := words.search(self._text)):
+            starts = (start for word in until for start in (word, f"\n{word}"))
+            held = max((_overlap(self._text, start) for start in starts), default=0)
+            self._cursor = len(self._text) - (0 if self._is_complete else held)
+            sink(self.take())
+            if self._is_complete:
+                return ""
+            yield
+        self._cursor = len(self._text[: found.start()].removesuffix("\n"))
+        sink(self.take())
+        return found[0]
 
     def _skip_to(self, letters: re.Pattern[str]) -> Reading[str]:
         while (yield from self.peek()):

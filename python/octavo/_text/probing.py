@@ -1,0 +1,95 @@
+"""Finding out what a template shows, by rendering conversations whose texts are numbers."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from octavo._checks import BadInput
+from octavo._text.habits import Habits
+from octavo._text.messages import Message, function_of, with_function
+
+Render = Callable[[Sequence[Message]], str]
+"""Raises `BadInput` if the template does."""
+
+# Digits pass unchanged through every filter that templates use, such as `upper` and `tojson`.
+_LABEL = "73914628505817"
+_LABELS = re.compile(rf"{_LABEL}(\d{{8}})")
+
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": "F.", "parameters": _PARAMETERS}}
+]
+"""What `learn_habits` calls."""
+
+_SYSTEM, _USER, _ASSISTANT = ({"role": r, "content": "a"} for r in ("system", "user", "assistant"))
+
+
+def lost_messages(messages: Sequence[Message], habits: Habits, render: Render) -> list[int] | None:
+    """The indices of those whose text or calls are not all shown. None if the template fails."""
+    owners: list[int] = []
+
+    def label(index: int) -> str:
+        owners.append(index)
+        return f"{_LABEL}{len(owners) - 1:08}"
+
+    def labelled(message: Message, index: int) -> Message:
+        copy = {**message, "content": label(index)} if message["content"].strip() else {**message}
+        if calls := message.get("tool_calls"):
+            copy["tool_calls"] = [_labelled_call(call, label(index)) for call in calls]
+        return copy
+
+    try:
+        text = render(habits.fit([labelled(each, i) for i, each in enumerate(messages)]))
+    except BadInput:
+        return None
+    shown = set(map(int, _LABELS.findall(text)))
+    return sorted({index for number, index in enumerate(owners) if number not in shown})
+
+
+def shows_no_message(render: Render) -> bool:
+    """Whether the template leaves out even a user's only message, which must be on purpose."""
+    return bool(lost_messages([_USER], Habits(), render))
+
+
+def learn_habits(source: str, render: Render) -> Habits:
+    habits = Habits(knows_developer=bool(re.search("""['"]developer['"]""", source)))
+
+    def adopt(messages: Sequence[Message], *changes: dict[str, Any]) -> None:
+        """Makes the first change, if any is needed, with which all of `messages` are shown."""
+        nonlocal habits
+        trials = (replace(habits, **change) for change in ({}, *changes))
+        habits = next((t for t in trials if lost_messages(messages, t, render) == []), habits)
+
+    adopt([_USER, {**_ASSISTANT, "content": ""}, _USER], {"needs_text": True})
+    if lost_messages([_SYSTEM, _USER], habits, render) == []:
+        adopt([_SYSTEM, _USER, _ASSISTANT], {"system_needs_user": True})
+    adopt([_USER, *_round()], {"short_ids": True}, {"arguments": "text"})
+    adopt([_USER, *_round(calls=2)], {"one_call": True})
+    two_rounds = [_USER, *_round(text="a"), *_round(text="a"), _ASSISTANT, _USER]
+    adopt(two_rounds, {"text_of_calls": "apart"}, {"text_of_calls": "gathered"})
+    either = replace(habits, arguments="either")
+    return either if habits.arguments == "object" and _shows_text(either, render) else habits
+
+
+def _shows_text(habits: Habits, render: Render) -> bool:
+    """Whether arguments that are no JSON are shown as they are."""
+    broken = f'{{"a": "{_LABEL}'
+    try:
+        return broken in render(habits.fit([_USER, *_round(arguments=broken)]))
+    except BadInput:
+        return False
+
+
+def _round(calls: int = 1, text: str = "", arguments: object = None) -> list[Message]:
+    """An assistant's calls, and their results."""
+    ids = [f"call_{place:024}" for place in range(calls)]
+    function = {"name": "f", "arguments": arguments or {"a": "a"}}
+    made = [{"id": id_, "type": "function", "function": function} for id_ in ids]
+    results = [{"role": "tool", "tool_call_id": id_, "name": "f", "content": "a"} for id_ in ids]
+    return [{"role": "assistant", "content": text, "tool_calls": made}, *results]
+
+
+def _labelled_call(call: Message, label: str) -> Message:
+    is_text = isinstance(function_of(call).get("arguments"), str)
+    return with_function(call, name=label, arguments=label if is_text else {"a": label})
