@@ -21,7 +21,7 @@ LIKE_QWEN = """\
     {% endfor %}</s>
   {% endif %}
 {% endfor %}
-{{ "<s>assistant " if add_generation_prompt }}{{ prefill }}"""
+{% if add_generation_prompt %}<s>assistant {% endif %}{{ prefill }}"""
 
 # It trims text, refuses several calls in a message, and shows no text beside a call.
 LIKE_LLAMA = """\
@@ -35,7 +35,7 @@ LIKE_LLAMA = """\
   {% else %}<s>{{ m.role }} {{ m.content | trim }}</s>
   {% endif %}
 {% endfor %}
-{{ "<s>assistant " if add_generation_prompt }}{{ prefill }}"""
+{% if add_generation_prompt %}<s>assistant {% endif %}{{ prefill }}"""
 
 # Ids have nine characters, user and assistant take turns around calls, no text is shown beside a
 # call, no message is empty, and the system's words go in the user's, if those come last.
@@ -49,9 +49,10 @@ LIKE_MISTRAL = """\
   {% if m.role != loop.cycle("user", "assistant") %}{{ raise_exception("Take turns") }}{% endif %}
   {% if not m.content %}{{ raise_exception("Say something") }}{% endif %}
 {% endfor %}
-<s>{{ tools | tojson if tools }}
+<s>{{ tools | tojson }}
 {% for m in rest %}
-  {% if m.role == "user" %}[ask]{{ system ~ "\\n\\n" if system and loop.last }}{{ m.content }}[/ask]
+  {% if m.role == "user" %}[ask]{{ system ~ "\\n\\n" if system and loop.last else "" }}
+{{- m.content }}[/ask]
   {% elif m.role == "tool" %}[result {{ checked(m.tool_call_id) }}]{{ m.content }}
   {% elif "tool_calls" in m %}
     {% for c in m.tool_calls %}[call {{ checked(c.id) }}]{{ c.function | tojson }}{% endfor %}</s>
