@@ -26,7 +26,7 @@ if(OCTAVO_ENGINE)
 endif()
 
 if(OCTAVO_PYTHON OR OCTAVO_TESTS)
-  add_subdirectory(bench)
+  add_subdirectory(src/measure)
 endif()
 if(OCTAVO_PYTHON)
   add_subdirectory(python)

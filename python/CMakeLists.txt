@@ -8,10 +8,12 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/bench.cpp
   bindings/engine.cpp
   bindings/grammar.cpp
+  bindings/model.cpp
   bindings/module.cpp
+  bindings/spec.cpp
   bindings/tensor.cpp
 )
-target_link_libraries(_core PRIVATE octavo::attention octavo::bench octavo::engine)
+target_link_libraries(_core PRIVATE octavo::attention octavo::engine octavo::measure)
 target_compile_definitions(_core PRIVATE OCTAVO_VERSION="${PROJECT_VERSION}")
 
 if(SKBUILD)

@@ -6,7 +6,7 @@
 
 #include "core/check.h"
 #include "device/driver.h"
-#include "measure_attention.h"
+#include "measure/measure_attention.h"
 #include "module.h"
 
 namespace octavo::python {
@@ -14,23 +14,24 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-using bench::AttentionMeasurement;
+using measure::AttentionMeasurement;
 
 Device device_of(bool cuda) { return cuda ? Device::cuda() : Device::cpu(); }
 
 AttentionMeasurement measure_attention(const std::vector<std::array<int, 3>>& requests, int heads,
                                        int kv_heads, int head_dim, int page_size,
                                        const std::string& cache_dtype, bool fast, bool cuda) {
-  bench::AttentionWorkload workload{.heads = heads,
-                                    .kv_heads = kv_heads,
-                                    .head_dim = head_dim,
-                                    .page_size = page_size,
-                                    .cache_dtype = parse_dtype(cache_dtype),
-                                    .math = fast ? attention::Math::fast : attention::Math::exact};
+  measure::AttentionWorkload workload{
+      .heads = heads,
+      .kv_heads = kv_heads,
+      .head_dim = head_dim,
+      .page_size = page_size,
+      .cache_dtype = parse_dtype(cache_dtype),
+      .math = fast ? attention::Math::fast : attention::Math::exact};
   for (const auto& [count, query_tokens, kv_tokens] : requests) {
     workload.groups.push_back({count, query_tokens, kv_tokens});
   }
-  return bench::measure_attention(workload, device_of(cuda));
+  return measure::measure_attention(workload, device_of(cuda));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// octavo._core.engine: python/octavo/_core/engine.pyi is its contract.
+// octavo._core.engine: the native engine. It speaks token ids; text and files belong to Python.
 
 #include "engine/engine.h"
 
@@ -8,7 +8,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -16,7 +16,7 @@
 #include <chrono>
 
 #include "core/check.h"
-#include "model/probe.h"
+#include "fields.h"
 #include "module.h"
 
 namespace octavo::python {
@@ -25,125 +25,7 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 using namespace engine;
-using model::CacheFormat;
-using model::ModelConfig;
-using model::Probe;
 using Tokens = std::vector<std::int32_t>;
-/// Of K and of V, one number a KV head.
-using HeadNumbers = std::pair<std::vector<float>, std::vector<float>>;
-
-/// Raises KeyboardInterrupt if Ctrl-C has been pressed. Needs the GIL.
-void check_signals() {
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
-/// A checkpoint over Python's buffers, which cannot be unmapped while it lives.
-class BorrowedCheckpoint {
- public:
-  using Entry = std::tuple<nb::object, std::string, std::vector<std::int64_t>>;
-  using Entries = std::map<std::string, Entry>;
-
-  explicit BorrowedCheckpoint(const Entries& entries) {
-    for (const auto& [name, entry] : entries) {
-      const auto& [bytes, dtype, shape] = entry;
-      const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(view_of(bytes).ptr());
-      require(PyBuffer_IsContiguous(&buffer, 'C') != 0, "engine: ", name, " is not contiguous");
-      tensors_[name] = {.bytes = {static_cast<const std::byte*>(buffer.buf),
-                                  static_cast<std::size_t>(buffer.len)},
-                        .dtype = dtype,
-                        .shape = shape,
-                        .file_backed = is_read_only_mapping(buffer.obj)};
-    }
-  }
-
-  const model::Checkpoint& tensors() const { return tensors_; }
-
- private:
-  nb::handle view_of(nb::handle exporter) {
-    PyObject* view = PyMemoryView_FromObject(exporter.ptr());
-    if (view == nullptr) throw nb::python_error();
-    return views_.emplace_back(nb::steal(view));
-  }
-
-  bool is_read_only_mapping(nb::handle exporter) {
-    return exporter && exporter.type().is(mmap_type_) &&
-           PyMemoryView_GET_BUFFER(view_of(exporter).ptr())->readonly != 0;
-  }
-
-  nb::object mmap_type_ = nb::module_::import_("mmap").attr("mmap");
-  std::vector<nb::object> views_;
-  model::Checkpoint tensors_;
-};
-
-Device parse_device(const std::string& name) {
-  require(name == "cpu" || name == "cuda", "engine: device is '", name, "'; use cpu or cuda");
-  return name == "cuda" ? Device::cuda() : Device::cpu();
-}
-
-ops::Rounding parse_rounding(const std::string& name) {
-  constexpr std::array names = {"none", "fixed", "per_row", "per_group"};
-  const auto index = std::ranges::find(names, name) - names.begin();
-  require(index < std::ssize(names), "engine: there is no rounding '", name, "'");
-  return static_cast<ops::Rounding>(index);
-}
-
-attention::Math math_for(bool fast) {
-  return fast ? attention::Math::fast : attention::Math::exact;
-}
-
-void make_cache_format(CacheFormat* self, const std::string& dtype, std::vector<float> k_scales,
-                       std::vector<float> v_scales, bool mixes_keys) {
-  new (self) CacheFormat{parse_dtype(dtype), std::move(k_scales), std::move(v_scales), mixes_keys};
-}
-
-void make_model_config(ModelConfig* self, int vocab_size, int hidden_size, int intermediate_size,
-                       int num_layers, int num_heads, int num_kv_heads, int head_dim,
-                       float norm_epsilon, bool qkv_bias, bool qk_norm, bool tied_embeddings,
-                       const std::vector<int>& windows, const std::vector<float>& frequencies,
-                       float attention_factor, const std::string& dtype, bool quantize,
-                       const std::string& rounding) {
-  new (self) ModelConfig{vocab_size,
-                         hidden_size,
-                         intermediate_size,
-                         num_layers,
-                         num_heads,
-                         num_kv_heads,
-                         head_dim,
-                         norm_epsilon,
-                         qkv_bias,
-                         qk_norm,
-                         tied_embeddings,
-                         windows,
-                         frequencies,
-                         attention_factor,
-                         parse_dtype(dtype),
-                         quantize,
-                         parse_rounding(rounding)};
-}
-
-void make_engine_config(EngineConfig* self, const std::string& device,
-                        std::vector<CacheFormat> cache_formats, int max_model_len,
-                        std::optional<int> max_num_batched_tokens, int max_num_seqs,
-                        bool enable_chunked_prefill, bool enable_prefix_caching, int page_size,
-                        std::optional<int> num_pages, double gpu_memory_utilization, bool fast_math,
-                        bool enforce_eager, std::optional<double> target_itl_ms,
-                        int tensor_parallel_size, bool ranks_share_gpu) {
-  new (self) EngineConfig{.device = parse_device(device),
-                          .cache_formats = std::move(cache_formats),
-                          .max_model_len = max_model_len,
-                          .max_num_batched_tokens = max_num_batched_tokens,
-                          .target_itl_ms = target_itl_ms,
-                          .max_num_seqs = max_num_seqs,
-                          .enable_chunked_prefill = enable_chunked_prefill,
-                          .enable_prefix_caching = enable_prefix_caching,
-                          .page_size = page_size,
-                          .num_pages = num_pages,
-                          .gpu_memory_utilization = gpu_memory_utilization,
-                          .attention_math = math_for(fast_math),
-                          .enforce_eager = enforce_eager,
-                          .tensor_parallel_size = tensor_parallel_size,
-                          .ranks_share_gpu = ranks_share_gpu};
-}
 
 void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_t seed,
                      std::optional<int> max_tokens, int min_tokens, Tokens stop_token_ids,
@@ -152,44 +34,33 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
                      std::map<std::int32_t, float> logit_bias, std::optional<Tokens> allowed,
                      std::optional<int> logprobs, std::optional<int> prompt_logprobs,
                      std::string cache_salt) {
-  new (self) Submission{
-      .id = id,
-      .prompt = std::move(prompt),
-      .params = {seed, max_tokens, min_tokens, std::move(stop_token_ids), temperature, top_p, top_k,
-                 min_p, presence_penalty, frequency_penalty, repetition_penalty,
-                 std::move(logit_bias), std::move(allowed), logprobs, prompt_logprobs},
-      .cache_salt = std::move(cache_salt)};
+  new (self) Submission{.id = id,
+                        .prompt = std::move(prompt),
+                        .params = {.seed = seed,
+                                   .max_tokens = max_tokens,
+                                   .min_tokens = min_tokens,
+                                   .stop_token_ids = std::move(stop_token_ids),
+                                   .temperature = temperature,
+                                   .top_p = top_p,
+                                   .top_k = top_k,
+                                   .min_p = min_p,
+                                   .presence_penalty = presence_penalty,
+                                   .frequency_penalty = frequency_penalty,
+                                   .repetition_penalty = repetition_penalty,
+                                   .logit_bias = std::move(logit_bias),
+                                   .allowed_token_ids = std::move(allowed),
+                                   .logprobs = logprobs,
+                                   .prompt_logprobs = prompt_logprobs},
+                        .cache_salt = std::move(cache_salt)};
 }
 
-void make_engine(Engine* self, const ModelConfig& model, const EngineConfig& config,
-                 const std::optional<BorrowedCheckpoint::Entries>& weights) {
-  std::optional<BorrowedCheckpoint> checkpoint;
-  if (weights) checkpoint.emplace(*weights);
+void make_engine(Engine* self, const model::ModelSpec& model, const EngineConfig& config,
+                 const std::optional<model::Checkpoint>& weights) {
   const nb::gil_scoped_release released;
-  new (self) Engine(model, config, checkpoint ? &checkpoint->tensors() : nullptr, [] {
+  new (self) Engine(model, config, weights ? &*weights : nullptr, [] {
     const nb::gil_scoped_acquire held;
     check_signals();
   });
-}
-
-std::vector<HeadNumbers> kv_bounds(const ModelConfig& model,
-                                   const BorrowedCheckpoint::Entries& weights) {
-  const BorrowedCheckpoint checkpoint(weights);
-  const nb::gil_scoped_release released;
-  std::vector<HeadNumbers> layers;
-  for (const auto& [k, v] : model::kv_bounds(model, checkpoint.tensors()))
-    layers.emplace_back(k, v);
-  return layers;
-}
-
-/// A probe works on the caller's thread, and keeps the GIL.
-void make_probe(Probe* self, const ModelConfig& model, const std::string& device,
-                const BorrowedCheckpoint::Entries& weights, int max_length) {
-  new (self)
-      Probe(model, parse_device(device), BorrowedCheckpoint(weights).tensors(), max_length, [] {
-        check_signals();
-        return true;
-      });
 }
 
 /// Waits in short turns, because only a thread that holds the GIL can notice Ctrl-C.
@@ -213,29 +84,31 @@ std::optional<const char*> finish_reason(const Event& event) {
   return names.at(static_cast<std::size_t>(*event.finish_reason));
 }
 
+std::pair<std::int64_t, std::int64_t> experts_reached(const Engine& engine) {
+  const auto [experts, routings] = engine.experts_reached();
+  return {experts, routings};
+}
+
 void bind_inputs(nb::module_& module) {
-  nb::class_<ModelConfig>(module, "ModelConfig")
-      .def("__init__", make_model_config, nb::kw_only(), "vocab_size"_a, "hidden_size"_a,
-           "intermediate_size"_a, "num_layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a,
-           "norm_epsilon"_a, "qkv_bias"_a, "qk_norm"_a, "tied_embeddings"_a, "windows"_a,
-           "rope_inverse_frequencies"_a, "rope_attention_factor"_a, "dtype"_a, "quantize"_a = false,
-           "rounding"_a = "none");
+  bind_struct(
+      module, "EngineConfig", "src/engine/config.h explains each option.",
+      field("device", &EngineConfig::device), field("cache_formats", &EngineConfig::cache_formats),
+      field("max_model_len", &EngineConfig::max_model_len),
+      field("max_num_batched_tokens", &EngineConfig::max_num_batched_tokens),
+      field("target_itl_ms", &EngineConfig::target_itl_ms),
+      field("max_num_seqs", &EngineConfig::max_num_seqs),
+      field("enable_chunked_prefill", &EngineConfig::enable_chunked_prefill),
+      field("enable_prefix_caching", &EngineConfig::enable_prefix_caching),
+      field("page_size", &EngineConfig::page_size), field("num_pages", &EngineConfig::num_pages),
+      field("gpu_memory_utilization", &EngineConfig::gpu_memory_utilization),
+      field("attention_math", &EngineConfig::attention_math),
+      field("enforce_eager", &EngineConfig::enforce_eager),
+      field("tensor_parallel_size", &EngineConfig::tensor_parallel_size),
+      field("ranks_share_gpu", &EngineConfig::ranks_share_gpu));
 
-  nb::class_<CacheFormat>(module, "CacheFormat")
-      .def("__init__", make_cache_format, "dtype"_a, "k_scales"_a = nb::tuple(),
-           "v_scales"_a = nb::tuple(), "mixes_keys"_a = false);
-
-  const EngineConfig config;
-  nb::class_<EngineConfig>(module, "EngineConfig")
-      .def("__init__", make_engine_config, nb::kw_only(), "device"_a, "cache_formats"_a,
-           "max_model_len"_a, "max_num_batched_tokens"_a = nb::none(),
-           "max_num_seqs"_a = config.max_num_seqs, "enable_chunked_prefill"_a = true,
-           "enable_prefix_caching"_a = true, "page_size"_a = config.page_size,
-           "num_pages"_a = nb::none(), "gpu_memory_utilization"_a = config.gpu_memory_utilization,
-           "fast_math"_a = false, "enforce_eager"_a = false, "target_itl_ms"_a = nb::none(),
-           "tensor_parallel_size"_a = 1, "ranks_share_gpu"_a = false);
-
-  nb::class_<Submission>(module, "Request")
+  nb::class_<Submission>(
+      module, "Request",
+      "One completion of one prompt. src/engine/submission.h explains each option.")
       .def("__init__", make_submission, nb::kw_only(), "id"_a, "prompt"_a, "seed"_a,
            "max_tokens"_a = nb::none(), "min_tokens"_a = 0, "stop_token_ids"_a = nb::tuple(),
            "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "min_p"_a = 0.0,
@@ -245,20 +118,26 @@ void bind_inputs(nb::module_& module) {
 }
 
 void bind_outputs(nb::module_& module) {
-  nb::class_<Logprobs>(module, "Logprobs")
+  nb::class_<Logprobs>(module, "Logprobs", "One position, before penalties and temperature.")
       .def_ro("token", &Logprobs::token)
       .def_ro("logprob", &Logprobs::logprob)
-      .def_ro("rank", &Logprobs::rank)
-      .def_ro("top", &Logprobs::top);
+      .def_ro("rank", &Logprobs::rank, "1 for the likeliest token.")
+      .def_ro("top", &Logprobs::top, "(token, logprob), likeliest first.");
 
-  nb::class_<Event>(module, "Event")
+  nb::class_<Event>(
+      module, "Event",
+      "A request's new token, or its end, or both. Only its last has a finish reason.")
       .def_ro("id", &Event::id)
-      .def_ro("token", &Event::token)
+      .def_ro("token", &Event::token,
+              "None only with abort and error. With stop, it is the stop token.")
       .def_ro("logprobs", &Event::logprobs)
-      .def_ro("prompt_logprobs", &Event::prompt_logprobs)
+      .def_ro("prompt_logprobs", &Event::prompt_logprobs,
+              "With the first token, if asked for: one for each prompt token but the first.")
       .def_ro("num_cached_tokens", &Event::num_cached_tokens)
       .def_ro("queue_seconds", &Event::queue_seconds)
-      .def_prop_ro("finish_reason", finish_reason)
+      .def_prop_ro("finish_reason", finish_reason,
+                   nb::sig("def finish_reason(self) -> typing.Literal['stop', 'length', 'abort', "
+                           "'error'] | None"))
       .def_ro("message", &Event::message);
 
   nb::class_<Info>(module, "Info")
@@ -271,7 +150,7 @@ void bind_outputs(nb::module_& module) {
       .def_ro("activation_bytes", &Info::activation_bytes)
       .def_ro("max_num_batched_tokens", &Info::max_num_batched_tokens);
 
-  nb::class_<Stats>(module, "Stats")
+  nb::class_<Stats>(module, "Stats", "A snapshot, no older than the last event.")
       .def_ro("running", &Stats::running)
       .def_ro("waiting", &Stats::waiting)
       .def_ro("free_pages", &Stats::free_pages)
@@ -285,54 +164,34 @@ void bind_outputs(nb::module_& module) {
       .def_ro("computed_tokens", &Stats::computed_tokens);
 }
 
-void bind_probe(nb::module_& module) {
-  nb::class_<model::Trace>(module, "Trace").def_ro("kernels", &model::Trace::kernels);
-
-  nb::class_<ops::Comparison>(module, "Comparison")
-      .def_ro("logprob", &ops::Comparison::logprob)
-      .def_ro("divergence", &ops::Comparison::divergence)
-      .def_ro("agrees", &ops::Comparison::agrees)
-      .def_ro("predicts", &ops::Comparison::predicts);
-
-  const auto run = [](Probe& probe, const Tokens& tokens, const std::vector<CacheFormat>& formats,
-                      bool fast_math) { return probe.run(tokens, formats, math_for(fast_math)); };
-  const auto compare = [](Probe& probe, const model::Trace& reference, const model::Trace& trial,
-                          const Tokens& targets) {
-    return probe.compare(reference, trial, targets);
-  };
-  const auto peaks = [](const Probe& probe, int layer) {
-    const auto [k, v] = probe.peaks(layer);
-    return HeadNumbers(k, v);
-  };
-  nb::class_<Probe>(module, "Probe")
-      .def("__init__", make_probe, "model"_a, "device"_a, "weights"_a, "max_length"_a)
-      .def("run", run, "tokens"_a, "cache_formats"_a, "fast_math"_a = false)
-      .def("compare", compare, "reference"_a, "trial"_a, "targets"_a)
-      .def("stored", &Probe::stored, "layer"_a)
-      .def("peaks", peaks, "layer"_a)
-      .def("weight_kinds", &Probe::weight_kinds);
-}
-
 }  // namespace
 
 void bind_engine(nb::module_ module) {
   module.attr("MAX_LOGPROBS") = ops::max_top_logprobs;
   bind_inputs(module);
   bind_outputs(module);
-  bind_probe(module);
-  module.def("kv_bounds", kv_bounds, "model"_a, "weights"_a);
 
   const nb::call_guard<nb::gil_scoped_release> without_gil;
-  nb::class_<Engine>(module, "Engine")
-      .def("__init__", make_engine, "model"_a, "config"_a, "weights"_a.none())
-      .def("add", &Engine::add, "requests"_a, without_gil)
+  nb::class_<Engine>(module, "Engine",
+                     "Generates on a thread of its own, which never takes the GIL. Any thread may "
+                     "call any method, and none waits for a running step.")
+      .def("__init__", make_engine, "model"_a, "config"_a, "weights"_a.none(),
+           "Loads the model without the GIL; Ctrl-C interrupts it. None makes random weights.")
+      .def("add", &Engine::add, "requests"_a, without_gil,
+           "Queues all of them, in order, or raises ValueError and queues none.")
       .def(
           "abort", [](Engine& engine, const std::vector<RequestId>& ids) { engine.abort(ids); },
-          "ids"_a)
-      .def("poll", poll, "timeout"_a)
+          "ids"_a, "Ends each, unless it ends by itself first. Unknown ids are ignored.")
+      .def("poll", poll, "timeout"_a,
+           "Every event since the last call, after waiting up to so many seconds for the first. "
+           "Once the engine has failed or is closed, and no event is left, it raises.")
       .def("info", &Engine::info)
       .def("weight_kinds", &Engine::weight_kinds)
-      .def("saturated", &Engine::saturated)
+      .def("saturated", &Engine::saturated,
+           "For each layer, the elements of K and of V that were too large for its cache.")
+      .def("experts_reached", experts_reached,
+           "(experts, routings) so far. Their ratio is the mean number of experts that a step "
+           "reaches in a layer.")
       .def("stats", &Engine::stats)
       .def("close", &Engine::close, without_gil);
 }

@@ -3,6 +3,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 
+#include <cerrno>
+#include <filesystem>
+
 #include "device/driver.h"
 #include "module.h"
 #include "octavo/error.h"
@@ -19,6 +22,9 @@ void translate(const std::exception_ptr& error, void* /*payload*/) {
     PyErr_SetString(PyExc_ValueError, invalid.what());
   } catch (const octavo::OutOfMemory& exhausted) {
     PyErr_SetString(PyExc_MemoryError, exhausted.what());
+  } catch (const std::filesystem::filesystem_error& refused) {
+    errno = refused.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, refused.path1().c_str());
   }
 }
 
@@ -32,6 +38,8 @@ NB_MODULE(_core, module) {
   module.def("cuda_device_count", &octavo::device::cuda_device_count);
   octavo::python::bind_attention(module.def_submodule("attention"));
   octavo::python::bind_bench(module.def_submodule("bench"));
+  octavo::python::bind_spec(module.def_submodule("spec"));
+  octavo::python::bind_model(module.def_submodule("model"));
   octavo::python::bind_engine(module.def_submodule("engine"));
   octavo::python::bind_grammar(module.def_submodule("grammar"));
 }

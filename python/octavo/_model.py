@@ -8,6 +8,7 @@ from octavo import _core
 from octavo._cache.formats import Fp8Cache
 from octavo._cache.saturation import SaturationWatch
 from octavo._core import engine as native
+from octavo._core.model import CacheFormat, Math
 from octavo._options import EngineOptions
 from octavo._pace import PaceWatch
 from octavo._ranks import describe_ranks, share_one_gpu
@@ -66,18 +67,20 @@ def load_model(options: EngineOptions) -> Model:
     fp8_cache = None if options.kv_cache_dtype == "auto" else Fp8Cache(source)
     aliases = {"auto": source.dtype, "fp8": "fp8_e4m3"}
     cache_dtype = aliases.get(options.kv_cache_dtype, options.kv_cache_dtype)
-    wide = [native.CacheFormat(source.dtype)] * config.num_layers
+    wide = [CacheFormat(dtype=source.dtype)] * len(source.mixers)
     engine = _start_engine(source, fp8_cache.formats(cache_dtype) if fp8_cache else wide)
     model = Model(
         engine=engine,
         tokenizer=tokenizer,
-        vocab_size=config.vocab_size,
+        vocab_size=config.outline.vocab_size,
         max_model_len=source.max_model_len,
-        end_token_ids=frozenset(token for token in end_ids if 0 <= token < config.vocab_size),
+        end_token_ids=frozenset(
+            token for token in end_ids if 0 <= token < config.outline.vocab_size
+        ),
         dtype=source.dtype,
         cache_dtype=cache_dtype,
         recommended_sampling=sampling,
-        saturation=SaturationWatch(engine, config.num_kv_heads * config.head_dim),
+        saturation=SaturationWatch(engine, source.mixers),
         pace=PaceWatch(engine, options.target_itl_ms),
     )
     _announce(model, source)
@@ -86,7 +89,7 @@ def load_model(options: EngineOptions) -> Model:
     return model
 
 
-def _start_engine(source: Source, formats: list[native.CacheFormat]) -> native.Engine:
+def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
     options = source.options
     config = native.EngineConfig(
         device=source.device,
@@ -100,17 +103,17 @@ def _start_engine(source: Source, formats: list[native.CacheFormat]) -> native.E
         page_size=options.block_size,
         num_pages=options.num_gpu_blocks_override,
         gpu_memory_utilization=options.gpu_memory_utilization,
-        fast_math=options.attention_math == "fast",
+        attention_math=Math[options.attention_math],
         enforce_eager=options.enforce_eager,
         tensor_parallel_size=options.tensor_parallel_size,
         ranks_share_gpu=share_one_gpu(),
     )
-    model = source.native_config(quantize=options.quantization is not None)
+    model = source.spec(quantize=options.quantization is not None)
     return native.Engine(model, config, None if source.is_dummy else source.weights)
 
 
 def _announce(model: Model, source: Source) -> None:
-    options, family = source.options, source.config.family
+    options, family = source.options, source.config.model_type
     info = model.engine.info()
     kind = ("random " if options.load_format == "dummy" else "") + model.engine.weight_kinds()
     _log.info(

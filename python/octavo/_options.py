@@ -13,7 +13,7 @@ from octavo import _checks
 _Kind = Literal[
     "path", "file", "text", "count", "integer", "share", "ms", "seconds", "flag", "object", "layers"
 ]
-_QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
+_QUANTIZATIONS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _LAYER_KINDS = ("sliding_window", "full_attention")
 
 

@@ -3,7 +3,7 @@
 import os
 
 from octavo import _core
-from octavo._checkpoint.config import ModelConfig
+from octavo._core.spec import ModelSpec
 from octavo._device import preload
 
 
@@ -12,14 +12,8 @@ def share_one_gpu() -> bool:
     return os.environ.get("OCTAVO_RANKS_SHARE_GPU") == "1"
 
 
-def prepare_ranks(size: int, config: ModelConfig, device: str) -> None:
-    if not _divides(size, config):
-        sizes = [each for each in range(1, config.num_heads + 1) if _divides(each, config)]
-        raise ValueError(
-            f"tensor_parallel_size is {size}, which cannot share {config.num_heads} heads, "
-            f"{config.num_kv_heads} KV heads and {config.intermediate_size} MLP channels equally; "
-            f"use one of {', '.join(map(str, sizes))}"
-        )
+def prepare_ranks(size: int, model: ModelSpec, device: str) -> None:
+    model.validate_ranks(size)
     if size > 1 and device == "cuda" and not share_one_gpu():
         if size > (count := _core.cuda_device_count()):
             raise ValueError(
@@ -34,9 +28,3 @@ def describe_ranks(size: int, device: str) -> str:
         return f"{size}, which share the CPU's threads; sizes are totals"
     where = "which share one GPU" if share_one_gpu() else "one a GPU, linked by NCCL"
     return f"{size}, {where}; sizes are totals"
-
-
-def _divides(size: int, config: ModelConfig) -> bool:
-    """KV heads are repeated where there are fewer than ranks."""
-    kv_heads_fit = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
-    return kv_heads_fit and config.num_heads % size == 0 and config.intermediate_size % size == 0

@@ -5,9 +5,10 @@ import logging
 
 from octavo._checkpoint.config import read_config
 from octavo._checkpoint.files import locate
-from octavo._checkpoint.weights import StoredTensor, map_weights
-from octavo._checks import INT32_MAX
-from octavo._core import engine as native
+from octavo._checkpoint.modules import Weights
+from octavo._checkpoint.weights import open_weights
+from octavo._core.model import StoredTensor
+from octavo._core.spec import AttentionSpec, ModelSpec, Rounding
 from octavo._device import choose_device
 from octavo._options import EngineOptions
 from octavo._ranks import prepare_ranks
@@ -24,10 +25,10 @@ class Source:
         self.options = options
         self.device = choose_device(options.device)
         self.files = locate(options.model, options.revision)
-        self.config = read_config(self.files, options.hf_overrides)
+        self.config = read_config(self.files, options.hf_overrides, options.max_model_len)
         self.max_model_len = self._max_model_len()
         self._check_quantization()
-        prepare_ranks(options.tensor_parallel_size, self.config, self.device)
+        prepare_ranks(options.tensor_parallel_size, self.config.outline, self.device)
         self.tokenizer = self._load_tokenizer()
 
     @property
@@ -36,14 +37,14 @@ class Source:
 
     @functools.cached_property
     def weights(self) -> dict[str, StoredTensor]:
-        return {} if self.is_dummy else map_weights(self.files)
+        return {} if self.is_dummy else open_weights(self.files)
 
     @functools.cached_property
     def dtype(self) -> str:
         """Of all that is not FP8."""
         if self.options.dtype != "auto":
             return "float16" if self.options.dtype == "half" else self.options.dtype
-        embeddings = self.weights.get("model.embed_tokens.weight")
+        embeddings = Weights(self.weights).decoder.find("embed_tokens.weight")
         saved = self.config.dtype or (embeddings.dtype if embeddings else "bfloat16")
         if saved in ("bfloat16", "float16"):
             return saved
@@ -57,32 +58,29 @@ class Source:
             return self.config.quantization is not None
         return any(tensor.dtype == "fp8_e4m3" for tensor in self.weights.values())
 
-    def native_config(self, *, quantize: bool = False) -> native.ModelConfig:
+    def spec(self, *, quantize: bool = False) -> ModelSpec:
         """`quantize` asks for FP8 weights. What an FP8 checkpoint left in 16 bits stays so."""
-        config = self.config
-        stored = config.quantization if self.has_fp8_weights else None
-        return native.ModelConfig(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            num_layers=config.num_layers,
-            num_heads=config.num_heads,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
-            norm_epsilon=config.norm_epsilon,
-            qkv_bias=config.qkv_bias,
-            qk_norm=config.qk_norm,
-            tied_embeddings=config.tied_embeddings,
-            windows=config.windows,
-            rope_inverse_frequencies=config.rope.inverse_frequencies,
-            rope_attention_factor=config.rope.attention_factor,
+        stored = self.config.quantization if self.has_fp8_weights else None
+        weights = Weights(
+            self.weights,
             dtype=self.dtype,
             quantize=self.is_dummy if self.has_fp8_weights else quantize,
-            rounding=stored.rounding if stored else "per_row",
+            rounding=stored.rounding if stored else Rounding.per_row,
+            are_random=self.is_dummy,
         )
+        return self.config.describe(weights)
+
+    @functools.cached_property
+    def stored_spec(self) -> ModelSpec:
+        return self.spec()
+
+    @functools.cached_property
+    def mixers(self) -> list[AttentionSpec]:
+        """Each layer's."""
+        return [layer.mixer for layer in self.stored_spec.layers]
 
     def _max_model_len(self) -> int:
-        asked, limit = self.options.max_model_len, min(self.config.rope.max_positions, INT32_MAX)
+        asked, limit = self.options.max_model_len, self.config.max_positions
         if asked is not None and asked > limit:
             raise ValueError(
                 f"max_model_len is {asked}, but the model has {limit} positions; "

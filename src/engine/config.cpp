@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "model/mixer.h"
 
 namespace octavo::engine {
 
@@ -19,7 +20,7 @@ int EngineConfig::ranks_per_device() const {
   return device.is_cuda() && !ranks_share_gpu ? 1 : tensor_parallel_size;
 }
 
-void validate(const EngineConfig& config, const model::ModelConfig& model) {
+void validate(const EngineConfig& config, const model::ModelSpec& model) {
   constexpr int max_size = 1 << 24;
   const std::pair<const char*, int> sizes[] = {
       {"max_model_len", config.max_model_len},
@@ -45,8 +46,9 @@ void validate(const EngineConfig& config, const model::ModelConfig& model) {
             "engine: target_itl_ms sizes chunks, so it needs enable_chunked_prefill");
   }
 
+  model::validate_device(model, config.device);
   model::validate_ranks(model, config.tensor_parallel_size);
-  model::validate(config.cache_formats, model);
+  model::validate(config.cache_formats, model::cache_needs(model, {}));
 }
 
 }  // namespace octavo::engine

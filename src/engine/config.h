@@ -8,7 +8,7 @@
 #include "device/group.h"
 #include "engine/prefix_cache.h"
 #include "model/cache.h"
-#include "model/config.h"
+#include "model/spec.h"
 
 namespace octavo::engine {
 
@@ -43,6 +43,6 @@ struct EngineConfig {
 };
 
 /// Throws `InvalidArgument`, naming the option, unless `config` can run `model`.
-void validate(const EngineConfig& config, const model::ModelConfig& model);
+void validate(const EngineConfig& config, const model::ModelSpec& model);
 
 }  // namespace octavo::engine

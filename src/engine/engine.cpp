@@ -10,7 +10,7 @@
 
 namespace octavo::engine {
 
-Engine::Engine(const model::ModelConfig& model, const EngineConfig& config,
+Engine::Engine(const model::ModelSpec& model, const EngineConfig& config,
                const model::Checkpoint* checkpoint, const std::function<void()>& while_loading) {
   model::validate(model);
   validate(config, model);
@@ -31,7 +31,7 @@ Engine::Engine(const model::ModelConfig& model, const EngineConfig& config,
              .token_capacity = info_.token_capacity};
 }
 
-void Engine::work(const model::ModelConfig& model, const EngineConfig& config,
+void Engine::work(const model::ModelSpec& model, const EngineConfig& config,
                   const model::Checkpoint* checkpoint, std::promise<Info> loaded) {
   bool is_loaded = false;
   std::optional<Ranks> ranks;  // callers hear of a failure first: ending the ranks may take long
@@ -40,6 +40,7 @@ void Engine::work(const model::ModelConfig& model, const EngineConfig& config,
     Loop loop(config, *ranks, mailbox_);
     weight_kinds_ = ranks->decoder().weight_kinds();
     saturations_ = ranks->saturations();
+    experts_reached_ = ranks->decoder().experts_reached();
     loaded.set_value(ranks->info());
     is_loaded = true;
     loop.run();
@@ -58,9 +59,9 @@ void Engine::add(std::vector<Submission> submissions) {
   mailbox_.add(requests);
 }
 
-std::vector<model::Saturation::Counts> Engine::saturated() const {
-  std::vector<model::Saturation::Counts> total;
-  for (const model::Saturation& saturation : saturations_) {
+std::vector<model::Counters::Pair> Engine::saturated() const {
+  std::vector<model::Counters::Pair> total;
+  for (const model::Counters& saturation : saturations_) {
     const auto layers = saturation.read();
     total.resize(layers.size());
     for (std::size_t i = 0; i < layers.size(); ++i) {

@@ -5,6 +5,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <thread>
@@ -25,7 +26,7 @@ class Engine {
  public:
   /// Returns once the model is loaded, with random weights if `checkpoint` is null. Meanwhile it
   /// calls `while_loading` often, on this thread; an exception from that stops the loading.
-  Engine(const model::ModelConfig& model, const EngineConfig& config,
+  Engine(const model::ModelSpec& model, const EngineConfig& config,
          const model::Checkpoint* checkpoint, const std::function<void()>& while_loading = {});
   ~Engine() { close(); }
 
@@ -41,7 +42,10 @@ class Engine {
   const std::string& weight_kinds() const { return weight_kinds_; }
   Stats stats() const { return mailbox_.stats(); }
   /// For each layer, the elements so far that were too large for its cache.
-  std::vector<model::Saturation::Counts> saturated() const;
+  std::vector<model::Counters::Pair> saturated() const;
+  /// So far: the experts that got a token, summed over every routing of a step's tokens in a layer,
+  /// and the number of those routings.
+  model::Counters::Pair experts_reached() const { return experts_reached_->read().front(); }
 
   /// Drops every request, stops the thread at the next layer, and frees the device's memory.
   void close();
@@ -49,13 +53,14 @@ class Engine {
  private:
   /// The whole life of the thread. It loads the model too, so that only one thread runs each
   /// rank, and it has only one pool of OpenMP workers.
-  void work(const model::ModelConfig& model, const EngineConfig& config,
+  void work(const model::ModelSpec& model, const EngineConfig& config,
             const model::Checkpoint* checkpoint, std::promise<Info> loaded);
 
   Mailbox mailbox_;
   Info info_;
   std::string weight_kinds_;
-  std::vector<model::Saturation> saturations_;
+  std::vector<model::Counters> saturations_;
+  std::optional<model::Counters> experts_reached_;
   RequestLimits limits_;
   std::once_flag joined_;
   std::thread thread_;

@@ -48,13 +48,13 @@ void MemoryBudget::check_weights(std::size_t bytes) const {
                        "; raise it or use a smaller model");
 }
 
-int MemoryBudget::count_pages(const model::ModelConfig& model, const model::Shard& shard,
-                              std::size_t used) const {
-  const std::size_t layer_elements =
-      std::size_t{2} * config_.page_size * shard.kv_heads.count * model.head_dim;
+int MemoryBudget::count_pages(const std::vector<model::CacheNeed>& needs, std::size_t used) const {
   std::size_t page_bytes = 0;
-  for (const auto& format : config_.cache_formats) {
-    page_bytes += layer_elements * size_of(format.dtype);
+  std::size_t wide_page_bytes = 0;
+  for (std::size_t layer = 0; layer < needs.size(); ++layer) {
+    const std::size_t elements = config_.page_size * needs[layer].elements_per_token();
+    page_bytes += elements * size_of(config_.cache_formats[layer].dtype);
+    wide_page_bytes += elements * size_of(DType::bf16);
   }
 
   if (config_.num_pages) {
@@ -68,7 +68,6 @@ int MemoryBudget::count_pages(const model::ModelConfig& model, const model::Shar
   }
 
   // A whole number of 16-bit pages, so that FP8 gets exactly twice as many.
-  const std::size_t wide_page_bytes = layer_elements * 2 * model.num_layers;
   const std::size_t room = minus(allowed_, used) / wide_page_bytes * wide_page_bytes;
   const std::size_t pages = room / page_bytes;
   const std::size_t needed = ceil_div(config_.max_model_len, config_.page_size);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "device/driver.h"
 #include "engine/config.h"
-#include "model/config.h"
 
 namespace octavo::engine {
 
@@ -17,8 +17,7 @@ class MemoryBudget {
 
   void check_weights(std::size_t bytes) const;
   /// The size of the page pool, when `used` bytes are spent on everything else.
-  int count_pages(const model::ModelConfig& model, const model::Shard& shard,
-                  std::size_t used) const;
+  int count_pages(const std::vector<model::CacheNeed>& needs, std::size_t used) const;
 
  private:
   EngineConfig config_;

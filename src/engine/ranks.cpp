@@ -19,7 +19,7 @@ std::unique_ptr<device::Group> make_group(const EngineConfig& config) {
 
 }  // namespace
 
-Ranks::Ranks(const model::ModelConfig& model, const EngineConfig& config,
+Ranks::Ranks(const model::ModelSpec& model, const EngineConfig& config,
              const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going)
     : group_(make_group(config)), runners_(group_->size()) {
   try {
@@ -27,17 +27,14 @@ Ranks::Ranks(const model::ModelConfig& model, const EngineConfig& config,
       followers_.emplace_back(&Ranks::follow, this, rank, model, config, checkpoint);
     }
     load(0, model, config, checkpoint, keep_going);
-    const int repeats = std::max(1, group_->size() / model.num_kv_heads);
-    for (int rank = 0; rank < group_->size(); rank += repeats) {
-      saturations_.push_back(runners_[rank]->cache().saturation());
-    }
+    for (const auto& runner : runners_) saturations_.push_back(runner->cache().saturation());
   } catch (...) {
     dismiss();
     throw;
   }
 }
 
-void Ranks::load(int rank, const model::ModelConfig& model, EngineConfig config,
+void Ranks::load(int rank, const model::ModelSpec& model, EngineConfig config,
                  const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going) {
   if (config.ranks_per_device() < group_->size()) config.device = Device::cuda(rank);
   if (group_->size() > 1) device::share_threads(group_->size());
@@ -48,7 +45,7 @@ void Ranks::load(int rank, const model::ModelConfig& model, EngineConfig config,
   group_->member(rank).meet();
 }
 
-void Ranks::follow(int rank, const model::ModelConfig& model, const EngineConfig& config,
+void Ranks::follow(int rank, const model::ModelSpec& model, const EngineConfig& config,
                    const model::Checkpoint* checkpoint) {
   const auto always = [] { return true; };  // the leader decides, and the runners agree with it
   bool is_loaded = false;

@@ -18,7 +18,7 @@ namespace octavo::engine {
 /// The methods are `Runner`'s. After a failure on any rank, they throw it.
 class Ranks {
  public:
-  Ranks(const model::ModelConfig& model, const EngineConfig& config,
+  Ranks(const model::ModelSpec& model, const EngineConfig& config,
         const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going);
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
@@ -28,7 +28,7 @@ class Ranks {
   Info info() const;
   const model::Decoder& decoder() const { return runners_.front()->decoder(); }
   /// Together they count each KV head once.
-  const std::vector<model::Saturation>& saturations() const { return saturations_; }
+  const std::vector<model::Counters>& saturations() const { return saturations_; }
 
   void prepare(const Step& step);
   bool launch(const model::KeepGoing& keep_going,
@@ -39,10 +39,10 @@ class Ranks {
 
  private:
   /// Returns once every rank has loaded.
-  void load(int rank, const model::ModelConfig& model, EngineConfig config,
+  void load(int rank, const model::ModelSpec& model, EngineConfig config,
             const model::Checkpoint* checkpoint, const model::KeepGoing& keep_going);
   /// The whole life of a follower's thread, which ends with the group.
-  void follow(int rank, const model::ModelConfig& model, const EngineConfig& config,
+  void follow(int rank, const model::ModelSpec& model, const EngineConfig& config,
               const model::Checkpoint* checkpoint);
   void prepare_on(int rank);
   void dismiss();
@@ -50,7 +50,7 @@ class Ranks {
   std::unique_ptr<device::Group> group_;
   std::vector<std::optional<Runner>> runners_;
   std::vector<std::thread> followers_;
-  std::vector<model::Saturation> saturations_;
+  std::vector<model::Counters> saturations_;
   const Step* step_ = nullptr;  ///< during `prepare`
 };
 

@@ -37,7 +37,7 @@ model::CacheOptions cache_options(const EngineConfig& config, int num_pages) {
 
 }  // namespace
 
-Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
+Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
                device::Communicator& communicator, const model::Checkpoint* checkpoint,
                const model::KeepGoing& keep_going)
     : config_(config),
@@ -47,20 +47,20 @@ Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
       communicator_(communicator) {
   // Whatever can be refused without the weights is refused before they load. A cache of one page
   // shows whether attention takes this shape, and how much workspace it needs.
-  require(!config.device.is_cuda() || model.head_dim % 16 == 0, "engine: head_dim is ",
-          model.head_dim, ", but on a GPU it must be a multiple of 16; use the CPU");
-  const model::Shard shard(model, communicator_.rank(), communicator_.size());
+  const model::Rank rank{*driver_, *stream_, *ops_, communicator_};
+  const std::vector<model::CacheNeed> needs = model::cache_needs(model, rank.shard());
   const MemoryBudget budget(config, driver_->memory());
   communicator_.meet();  // ranks that share a device have all seen its memory unspent
-  budget.check_weights(model::survey_weights(model, shard, checkpoint));
+  budget.check_weights(model::survey_weights(model, rank.shard(), checkpoint));
   const std::size_t workspace =
-      model::Cache(model, shard, cache_options(config, 1), *driver_).workspace_bytes();
+      model::Cache(needs, cache_options(config, 1), *driver_).workspace_bytes();
 
-  const model::Rank rank{*driver_, *stream_, *ops_, communicator_};
   model::Weights weights = model::load_weights(model, rank, checkpoint, keep_going);
   try {
-    decoder_ = std::make_unique<model::Decoder>(model, std::move(weights), rank,
-                                                config.token_budget(), config.max_model_len);
+    const model::DecoderLimits limits{.tokens = config.token_budget(),
+                                      .positions = config.max_model_len,
+                                      .logit_rows = slab_rows(config, model.vocab_size)};
+    decoder_ = std::make_unique<model::Decoder>(model, std::move(weights), rank, limits);
     inputs_ = std::make_unique<StepInputs>(driver_, config.token_budget(), config.page_size);
     if (has_sampler()) allocate_sampler(model.vocab_size);
   } catch (const OutOfMemory&) {
@@ -70,8 +70,8 @@ Runner::Runner(const model::ModelConfig& model, const EngineConfig& config,
   }
 
   const auto num_pages = static_cast<int>(communicator_.least(
-      budget.count_pages(model, shard, decoder_->weight_bytes() + activation_bytes() + workspace)));
-  cache_ = std::make_unique<model::Cache>(model, shard, cache_options(config, num_pages), *driver_);
+      budget.count_pages(needs, decoder_->weight_bytes() + activation_bytes() + workspace)));
+  cache_ = std::make_unique<model::Cache>(needs, cache_options(config, num_pages), *driver_);
   if (config.device.is_cuda() && communicator_.size() > 1) {
     communicator_.all_reduce(decoder_->states(), *stream_);  // NCCL connects on first use
   }

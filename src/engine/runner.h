@@ -33,7 +33,7 @@ struct Info {
 class Runner {
  public:
   /// Loads the model, with random weights if `checkpoint` is null, and sizes the cache.
-  Runner(const model::ModelConfig& model, const EngineConfig& config,
+  Runner(const model::ModelSpec& model, const EngineConfig& config,
          device::Communicator& communicator, const model::Checkpoint* checkpoint,
          const model::KeepGoing& keep_going);
   ~Runner();

@@ -74,7 +74,7 @@ void StepInputs::upload(const Step& step, int tokens, int rows, Stream stream) {
   std::fill(staged.tokens + step.tokens, staged.tokens + tokens, 0);
   std::fill(staged.positions + step.tokens, staged.positions + tokens, 0);
   std::fill(staged.slots + step.tokens, staged.slots + tokens, -1);
-  std::fill(staged.rows + step.rows, staged.rows + rows, 0);
+  std::fill(staged.rows + step.rows, staged.rows + rows, -1);
   std::fill(staged.rules + step.rows, staged.rules + rows, ops::SampleRule{.given_token = 0});
   upload_edits(step, staged.rules, stream);
   place_masks(step, staged.rules, stream);

@@ -29,7 +29,7 @@ class StepInputs {
 
   // Of the step uploaded last.
   model::Inputs model_inputs(int tokens) const;
-  /// int32 [count]: the tokens of the step that need logits.
+  /// int32 [count]: the tokens of the step that need logits, and then -1 for padding.
   TensorView rows(int count) const;
   const ops::SampleRule* rules() const { return on_device_.rules; }
   attention::Batch batch() const { return {query_offsets_, kv_lengths_, page_offsets_, page_ids_}; }

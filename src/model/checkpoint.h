@@ -1,52 +1,64 @@
 #pragma once
 
 // A checkpoint's tensors, found by name and checked. Every refusal is an `InvalidArgument` that
-// names the tensor.
+// names the tensor or its file.
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "model/config.h"
+#include "octavo/tensor.h"
 
 namespace octavo::model {
 
-/// A dense tensor as a checkpoint stores it, in host memory that someone else owns.
-struct StoredTensor {
-  std::span<const std::byte> bytes;
-  std::string dtype;  ///< as `name_of` spells it; only checked if the model uses the tensor
-  std::vector<std::int64_t> shape;
-  /// The bytes lie in a read-only mapping of a file, so their pages can be dropped once read.
-  bool file_backed = false;
+using Shape = std::vector<std::int64_t>;
+
+/// Such as "[2, 3]".
+std::string describe(const Shape& shape);
+
+/// Bytes that any number of threads may read at once.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+  virtual void read(std::int64_t offset, std::span<std::byte> target) const = 0;
+  /// Throws if the reads so far may not all have seen the same contents.
+  virtual void check_unchanged() const = 0;
 };
 
-/// Tensors by their Hugging Face names.
+/// A dense tensor as a checkpoint stores it.
+struct StoredTensor {
+  std::shared_ptr<const Storage> storage = {};
+  std::int64_t offset = 0;  ///< in bytes
+  std::string dtype = {};   ///< as `name_of` spells it; only checked if the model uses the tensor
+  Shape shape = {};
+};
+
 using Checkpoint = std::unordered_map<std::string, StoredTensor>;
 
-/// A stored tensor, and the block of it that is wanted. A vector is one column.
-struct Part {
-  std::string name;
-  std::vector<std::int64_t> shape;
-  Range rows;
-  Range columns = {0, 1};
+/// A checkpoint's tensor that is known to be of a floating-point type. It owns nothing.
+class FoundTensor {
+ public:
+  FoundTensor(const Checkpoint& checkpoint, const std::string& name, bool may_be_fp8 = false);
+
+  const std::string& name() const { return entry_->first; }
+  const Shape& shape() const { return entry_->second.shape; }
+  DType dtype() const { return dtype_; }
+
+  void require_shape(const Shape& expected) const;
+  /// Copies `count` elements, from `first` on, as they are stored.
+  void read(std::int64_t first, std::int64_t count, void* target) const;
+  std::vector<float> floats() const;
+
+ private:
+  const Checkpoint::value_type* entry_;
+  DType dtype_;
 };
 
-/// The block that `part` names, as a host matrix in float32, BF16 or FP16.
-TensorView find(const Checkpoint& checkpoint, const Part& part);
-/// The same for a "*.weight" that may also be e4m3.
-TensorView find_weight(const Checkpoint& checkpoint, const Part& part);
-/// The block of a vector.
-std::vector<float> read_vector(const Checkpoint& checkpoint, const Part& part);
-
-/// The scales of an e4m3 weight's block, [rows] or [rows, groups], whether the checkpoint has one a
-/// tensor, a row or a block.
-std::vector<float> read_weight_scales(const Checkpoint& checkpoint, const Part& weight);
-float read_input_scale(const Checkpoint& checkpoint, const Part& weight);
-
-/// Keeps a tensor from counting as resident beside the weights made from it.
-void drop_pages(const StoredTensor& stored);
+/// `Storage::check_unchanged` for all of it.
+void check_unchanged(const Checkpoint& checkpoint);
 
 }  // namespace octavo::model

@@ -1,71 +1,80 @@
 #include "model/decoder.h"
 
 #include <algorithm>
-#include <cmath>
-#include <set>
 #include <utility>
-#include <vector>
 
-#include "core/check.h"
 #include "core/integer.h"
 
 namespace octavo::model {
-namespace {
 
-/// Angles are rounded to float32, as they were when the models were trained.
-device::Tensor make_rotations(const ModelConfig& config, const Rank& rank, int positions) {
-  constexpr int slab = 4096;  // positions a copy, so that the host never holds the whole table
-  const int half = config.head_dim / 2;
-  device::Tensor table(rank.driver, DType::f32, {positions, config.head_dim});
-  std::vector<float> values(std::size_t{slab} * config.head_dim);
-  for (int first = 0; first < positions; first += slab) {
-    const int count = std::min(slab, positions - first);
-    float* row = values.data();
-    for (int position = first; position < first + count; ++position, row += config.head_dim) {
-      for (int i = 0; i < half; ++i) {
-        const float angle = static_cast<float>(position) * config.rope_inverse_frequencies[i];
-        row[i] = std::cos(angle) * config.rope_attention_factor;
-        row[half + i] = std::sin(angle) * config.rope_attention_factor;
-      }
-    }
-    rank.driver.copy(table.slice(0, first, count).data, values.data(),
-                     (row - values.data()) * sizeof(float), rank.stream);
+Decoder::Decoder(const ModelSpec& model, Weights weights, const Rank& rank,
+                 const DecoderLimits& limits)
+    : rank_(rank),
+      weights_(std::move(weights)),
+      embedding_factor_(model.embedding.factor),
+      residual_factor_(model.residual_factor),
+      norm_epsilon_(model.norm_epsilon),
+      logit_rule_(model.head.logits),
+      experts_reached_(rank.driver.device(), 1) {
+  for (const RopeSpec& rope : model.ropes) {
+    const RopeTable& table = ropes_.emplace_back(rope, rank, limits.positions);
+    activation_bytes_ += table.rotations.bytes();
+    if (table.query_scales) activation_bytes_ += table.query_scales.bytes();
   }
-  return table;
+  allocate(model, limits);
 }
 
-}  // namespace
+void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
+  using Need = ops::ScratchNeed;
+  const ops::Ops& ops = rank_.ops;
+  const DType dtype = ops.activation_dtype();
+  const int tokens = limits.tokens;
+  Need mixer;
+  Need feed;
+  std::int64_t mixed_width = 0;
+  for (const Layer& layer : weights_.layers) {
+    const std::int64_t width = layer.mixer->out().shape().columns;
+    const Need gathered = Need::of_tensor(dtype, tokens, model.hidden_size) +
+                          Need::of_tensor(dtype, tokens, width);  // by `finish`, in place of mixing
+    mixer = mixer | ((layer.mixer->need(ops, tokens) | gathered) +
+                     ops.linear_need(layer.mixer->out(), tokens));
+    feed = feed | layer.feed->need(ops, tokens);
+    mixed_width = std::max(mixed_width, width);
+  }
+  const Need head = weights_.head ? ops.linear_need(*weights_.head, limits.logit_rows) : Need{};
+  mixer.temporary = feed.temporary = (mixer | feed | head).temporary;
 
-Decoder::Decoder(const ModelConfig& config, Weights weights, const Rank& rank, int max_tokens,
-                 int max_positions)
-    : config_(config),
-      rank_(rank),
-      weights_(std::move(weights)),
-      rotations_(make_rotations(config, rank, max_positions)),
-      operand_bytes_(rank.ops.reserve_operands(max_tokens)) {
-  const Shard shard(config, rank.communicator.rank(), rank.communicator.size());
-  const auto activation = [&](int width) {
-    return device::Tensor(rank.driver, rank.ops.activation_dtype(),
-                          {round_up(max_tokens, ops::row_multiple), width});
-  };
-  residual_ = activation(config.hidden_size);
-  hidden_ = activation(config.hidden_size);
-  qkv_ = activation((shard.heads.count + 2 * shard.kv_heads.count) * config.head_dim);
-  attended_ = activation(shard.heads.count * config.head_dim);
-  gate_up_ = activation(2 * shard.channels.count);
-  gated_ = activation(shard.channels.count);
-  for (const LayerWeights& layer : weights_.layers) layer.attention_out->precede(*layer.gate_up);
+  const std::int64_t rows = round_up(tokens, ops::row_multiple);
+  residual_ = device::Tensor(rank_.driver, dtype, {rows, model.hidden_size});
+  mixed_ = device::Tensor(rank_.driver, dtype, {rows, mixed_width});
+  const std::size_t scratch_bytes = mixer.kept + feed.kept + feed.temporary;
+  scratch_memory_ = rank_.driver.allocate(scratch_bytes);
+  auto* memory = static_cast<std::byte*>(scratch_memory_.get());
+  std::byte* temporary = memory + mixer.kept + feed.kept;
+  mixer_scratch_.emplace(residual_.device, dtype, memory, temporary, mixer);
+  feed_scratch_.emplace(residual_.device, dtype, memory + mixer.kept, temporary, feed);
+  activation_bytes_ += residual_.bytes() + mixed_.bytes() + scratch_bytes;
 }
 
 bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going) {
   const std::int64_t tokens = inputs.tokens.shape[0];
-  const Flow flow{.residual = residual_.slice(0, 0, tokens), .hidden = hidden_.slice(0, 0, tokens)};
+  const Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots};
   embed(inputs.tokens, flow.residual);
   ops::Result update;
   for (int index = 0; keep_going(); ++index) {
-    const TensorView attended = attend(index, flow, update, inputs, cache);
-    if (index == config_.num_layers - 1) return true;
-    update = feed_forward(weights_.layers[index], flow, attended);
+    const Layer& layer = weights_.layers[index];
+    const TensorView mixed = mixed_rows(layer, tokens);
+    const ops::Operand x =
+        begin_block(flow, update, layer.before_mixer, layer.mixer->input(), *mixer_scratch_);
+    layer.mixer->mix(x, mixed,
+                     {.rank = rank_,
+                      .scratch = *mixer_scratch_,
+                      .inputs = inputs,
+                      .ropes = ropes_,
+                      .cache = cache,
+                      .layer = index});
+    if (&layer == &weights_.layers.back()) return true;
+    update = finish_layer(layer, flow, mixed);
   }
   return false;
 }
@@ -73,98 +82,87 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
 void Decoder::finish(const TensorView& rows) {
   const std::int64_t count = rows.shape[0];
   if (count == 0) return;
-  // Rows cannot be gathered in place, so they move to buffers that attention is done with.
-  const Flow flow{.residual = hidden_.slice(0, 0, count), .hidden = residual_.slice(0, 0, count)};
-  const TensorView attended =
-      TensorView::dense(qkv_.data, qkv_.dtype, qkv_.device, {count, attended_.shape[1]});
-  rank_.ops.gather_rows(residual_, rows, flow.residual);
-  rank_.ops.gather_rows(attended_, rows, attended);
-  const ops::Result update = feed_forward(weights_.layers.back(), flow, attended);
-  rank_.ops.add_and_norm(flow.residual, update, weights_.final_norm, config_.norm_epsilon,
-                         flow.hidden);
+  const Layer& layer = weights_.layers.back();
+  const auto gather = [&](const TensorView& all) {
+    const TensorView some = mixer_scratch_->plain(count, all.shape[1]);
+    rank_.ops.gather_rows(all, rows, some);
+    return some;
+  };
+  mixer_scratch_->clear();
+  const Flow flow{.residual = gather(residual_), .presence = rows};
+  const ops::Result update = finish_layer(layer, flow, gather(mixed_rows(layer, mixed_.shape[0])));
+  add_and_norm(flow, update, weights_.final_norm, {residual_.slice(0, 0, count)});
+}
+
+void Decoder::project(const TensorView& states, const TensorView& out) {
+  rank_.ops.project(states, *weights_.head, logit_rule_, out, *feed_scratch_);
 }
 
 void Decoder::embed(const TensorView& tokens, const TensorView& out) {
   if (weights_.embedding) {
-    rank_.ops.embed(*weights_.embedding, tokens, out);
+    rank_.ops.embed(*weights_.embedding, tokens, embedding_factor_, out);
   } else {
     rank_.driver.fill(out.data, 0, out.elements() * size_of(out.dtype), rank_.stream);
   }
   if (rank_.communicator.size() > 1) rank_.communicator.all_reduce(out, rank_.stream);
 }
 
-TensorView Decoder::attend(int index, const Flow& flow, const ops::Result& update,
-                           const Inputs& inputs, Cache& cache) {
-  const LayerWeights& layer = weights_.layers[index];
-  const std::int64_t tokens = inputs.tokens.shape[0];
-  const TensorView attended = attended_.slice(0, 0, tokens);
-
-  const ops::Operand normed = add_and_norm(flow, update, layer.attention_norm, *layer.qkv);
-  const ops::Result qkv = rank_.ops.linear(normed, *layer.qkv, qkv_.slice(0, 0, tokens));
-  rank_.ops.rope_and_append({.qkv = qkv,
-                             .bias = layer.qkv_bias,
-                             .q_norm = layer.q_norm,
-                             .k_norm = layer.k_norm,
-                             .norm_epsilon = config_.norm_epsilon,
-                             .rotations = rotations_,
-                             .mixes_keys = cache.mixes_keys(index),
-                             .positions = inputs.positions,
-                             .slots = inputs.slots,
-                             .cache = cache.layer(index),
-                             .saturated = cache.saturation().counters(index)});
-  cache.attend(index, qkv.slice(1, 0, attended.shape[1]).split_last(config_.head_dim),
-               attended.split_last(config_.head_dim), rank_.stream);
-  return attended;
+TensorView Decoder::mixed_rows(const Layer& layer, std::int64_t rows) const {
+  return TensorView::dense(mixed_.data, mixed_.dtype, mixed_.device,
+                           {rows, layer.mixer->out().shape().columns});
 }
 
-ops::Result Decoder::feed_forward(const LayerWeights& layer, const Flow& flow,
-                                  const TensorView& attended) {
-  const std::int64_t tokens = attended.shape[0];
-  const ops::Operand rounded = rank_.ops.round_for(*layer.attention_out, attended);
-  const ops::Result update = make_update(flow, rounded, *layer.attention_out);
-
-  const ops::Operand normed = add_and_norm(flow, update, layer.mlp_norm, *layer.gate_up);
-  const ops::Operand gated = rank_.ops.operand_for(*layer.down, gated_.slice(0, 0, tokens));
-  rank_.ops.gated_linear(normed, *layer.gate_up, gate_up_.slice(0, 0, tokens), gated);
-  return make_update(flow, gated, *layer.down);
+ops::Result Decoder::finish_layer(const Layer& layer, const Flow& flow, const TensorView& mixed) {
+  const ops::Matrix& out = layer.mixer->out();
+  const ops::Result from_mixer =
+      rank_.ops.linear(rank_.ops.round(mixed, out.input(), *mixer_scratch_), out,
+                       {.bias = layer.mixer->out_bias(),
+                        .residual = direct_residual(flow, layer.after_mixer),
+                        .next = &layer.feed->first_matrix()},
+                       *mixer_scratch_);
+  const ops::Operand x = begin_block(flow, end_block(from_mixer, layer.after_mixer),
+                                     layer.before_feed, layer.feed->input(), *feed_scratch_);
+  const ops::Result from_feed =
+      layer.feed->run(x, {.ops = rank_.ops,
+                          .scratch = *feed_scratch_,
+                          .residual = direct_residual(flow, layer.after_feed),
+                          .presence = flow.presence,
+                          .reached = experts_reached_.pair(0)});
+  return end_block(from_feed, layer.after_feed);
 }
 
-ops::Operand Decoder::add_and_norm(const Flow& flow, const ops::Result& update,
-                                   const TensorView& gains, const ops::Matrix& weights) {
-  const ops::Operand normed = rank_.ops.operand_for(weights, flow.hidden);
-  rank_.ops.add_and_norm(flow.residual, update, gains, config_.norm_epsilon, normed);
-  return normed;
+ops::Operand Decoder::begin_block(const Flow& flow, const ops::Result& update,
+                                  const TensorView& gains, ops::InputFormat format,
+                                  ops::Scratch& scratch) {
+  scratch.clear();
+  const ops::Operand x = scratch.operand(format, flow.residual.shape[0], flow.residual.shape[1]);
+  add_and_norm(flow, update, gains, x);
+  return x;
 }
 
-ops::Result Decoder::make_update(const Flow& flow, const ops::Operand& x,
-                                 const ops::Matrix& weights) {
-  if (rank_.communicator.size() == 1) {
-    return rank_.ops.linear_update(x, weights, flow.hidden, flow.residual);
+TensorView Decoder::direct_residual(const Flow& flow, const TensorView& after) const {
+  const bool is_added_as_it_is = rank_.communicator.size() == 1 && !after && residual_factor_ == 1;
+  return is_added_as_it_is ? flow.residual : TensorView{};
+}
+
+ops::Result Decoder::end_block(ops::Result term, const TensorView& after) {
+  if (rank_.communicator.size() > 1) {
+    term = {rank_.ops.settle(term)};  // each rank has scales of its own
+    rank_.communicator.all_reduce(term.elements, rank_.stream);
   }
-  // Each rank has scales of its own.
-  const TensorView sum = rank_.ops.settle(rank_.ops.linear(x, weights, flow.hidden));
-  rank_.communicator.all_reduce(sum, rank_.stream);
-  return sum;
+  if (!after) return term;
+  rank_.ops.norm({.update = term, .gains = after, .epsilon = norm_epsilon_}, {term.elements});
+  return {term.elements};
 }
 
-void Decoder::project(const TensorView& states, const TensorView& out) {
-  rank_.ops.linear(states, weights_.head ? *weights_.head : *weights_.embedding, out);
-}
-
-std::string Decoder::weight_kinds() const {
-  std::set<std::string_view> kinds;
-  for (const LayerWeights& layer : weights_.layers) {
-    kinds.insert({layer.qkv->kind(), layer.attention_out->kind(), layer.gate_up->kind(),
-                  layer.down->kind()});
-  }
-  std::string text;
-  for (const std::string_view kind : kinds) text += concat(text.empty() ? "" : " and ", kind);
-  return text;
-}
-
-std::size_t Decoder::activation_bytes() const {
-  return rotations_.bytes() + operand_bytes_ + residual_.bytes() + hidden_.bytes() + qkv_.bytes() +
-         attended_.bytes() + gate_up_.bytes() + gated_.bytes();
+void Decoder::add_and_norm(const Flow& flow, const ops::Result& update, const TensorView& gains,
+                           const ops::Operand& out) {
+  rank_.ops.norm({.residual = flow.residual,
+                  .update = update,
+                  .factor = residual_factor_,
+                  .gains = gains,
+                  .epsilon = norm_epsilon_},
+                 out);
 }
 
 }  // namespace octavo::model

@@ -1,85 +1,95 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "device/tensor.h"
-#include "model/cache.h"
-#include "model/config.h"
-#include "model/rank.h"
+#include "model/counters.h"
 #include "model/weights.h"
 
 namespace octavo::model {
 
-/// One step's tokens, on the device.
-struct Inputs {
-  TensorView tokens = {};     ///< int32 [tokens]
-  TensorView positions = {};  ///< int32 [tokens]
-  TensorView slots = {};      ///< int64 [tokens]; negative for a padding row, which writes nothing
+/// The most that a decoder is asked for.
+struct DecoderLimits {
+  int tokens = 0;      ///< in a step
+  int positions = 0;   ///< in a request
+  int logit_rows = 0;  ///< in a call of `project`
 };
 
-/// One shard of a Llama-family model. Its calls queue work on the rank's stream, between buffers at
-/// fixed addresses, and neither allocate on the device nor wait for it.
+/// One shard of a model. Its calls queue work on the rank's stream, between buffers at fixed
+/// addresses, and neither allocate on the device nor wait for it.
 class Decoder {
  public:
-  /// A step has at most `max_tokens`, each at a position below `max_positions`.
-  Decoder(const ModelConfig& config, Weights weights, const Rank& rank, int max_tokens,
-          int max_positions);
+  Decoder(const ModelSpec& model, Weights weights, const Rank& rank, const DecoderLimits& limits);
 
-  /// Appends the tokens to every layer of `cache`, which must be planned for them, and stops after
-  /// the last one's attention. Returns false if `keep_going`, which is asked before each layer, cut
-  /// it short.
+  /// Appends the tokens to every layer of `cache`, which must be planned for them, and stops once
+  /// the last one has mixed them. Returns false if `keep_going`, which is asked before each layer,
+  /// cut it short.
   bool forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going);
   /// Runs the rest of the last layer, which no other token depends on, for only the int32 `rows` of
-  /// that `forward`. Their outputs become the first rows of `states`. It can be called once.
+  /// that `forward`; a negative one is padding. Their outputs become the first rows of `states`. It
+  /// can be called once.
   void finish(const TensorView& rows);
-  /// [max_tokens or more, hidden_size]
+  /// [the limit on tokens or more, hidden_size]
   TensorView states() const { return residual_; }
-  /// Fills float32 `out` [rows, vocabulary] with the logits of rows like those. Only a shard with
-  /// the tables can.
+  /// Fills float32 `out` [rows, vocabulary] with the logits of rows like those. Only the first
+  /// shard can.
   void project(const TensorView& states, const TensorView& out);
 
-  /// Each `Matrix::kind` among the layers, once.
-  std::string weight_kinds() const;
+  /// One pair: the experts that got a token, summed over all routings, and the routings.
+  const Counters& experts_reached() const { return experts_reached_; }
+  const std::string& weight_kinds() const { return weights_.kinds; }
   std::size_t weight_bytes() const { return weights_.bytes; }
   /// The device memory held beside the weights.
-  std::size_t activation_bytes() const;
+  std::size_t activation_bytes() const { return activation_bytes_; }
 
  private:
-  /// Each [tokens, hidden_size]. A block adds `update`, the previous block's output, to `residual`,
-  /// and leaves its own in `hidden`. That way the sum is fused with the norm. A large product may
-  /// instead add itself to `residual`.
+  /// The rows that go through a layer.
   struct Flow {
-    TensorView residual;
-    TensorView hidden;
+    TensorView residual;  ///< [rows, hidden_size]
+    TensorView presence;  ///< as in `ops::RoutedTokens`
   };
 
-  /// The other ranks add zeros to rank 0's embeddings, and so need neither the table nor the
+  void allocate(const ModelSpec& model, const DecoderLimits& limits);
+  /// The other ranks add zeros to the first one's embeddings, and so need neither the table nor the
   /// tokens.
   void embed(const TensorView& tokens, const TensorView& out);
-  /// A layer as far as attention, whose output it returns.
-  TensorView attend(int index, const Flow& flow, const ops::Result& update, const Inputs& inputs,
-                    Cache& cache);
-  /// The rest of it: the product of that output, and the MLP.
-  ops::Result feed_forward(const LayerWeights& layer, const Flow& flow, const TensorView& attended);
-  /// Adds `update` to the residual, and returns the norm of that as the input of `weights`.
-  ops::Operand add_and_norm(const Flow& flow, const ops::Result& update, const TensorView& gains,
-                            const ops::Matrix& weights);
-  /// A block's last product, summed over the ranks. It is absent if it is in the residual already.
-  ops::Result make_update(const Flow& flow, const ops::Operand& x, const ops::Matrix& weights);
+  /// Where a layer's mixer leaves so many rows.
+  TensorView mixed_rows(const Layer& layer, std::int64_t rows) const;
+  /// A layer from there on: the mixer's last GEMM, and the feed, whose update it returns.
+  ops::Result finish_layer(const Layer& layer, const Flow& flow, const TensorView& mixed);
 
-  ModelConfig config_;
+  // A block does not add its update to the residual: the next block's norm does, in the same pass.
+
+  /// Adds the last block's `update` to the residual, and returns the norm of that in a cleared
+  /// `scratch`.
+  ops::Operand begin_block(const Flow& flow, const ops::Result& update, const TensorView& gains,
+                           ops::InputFormat format, ops::Scratch& scratch);
+  /// The residual, if a block's last GEMM may add itself to it, given the norm `after` the block.
+  TensorView direct_residual(const Flow& flow, const TensorView& after) const;
+  /// From this rank's term, the update: summed over the ranks, and normed if there are gains.
+  ops::Result end_block(ops::Result term, const TensorView& after);
+  void add_and_norm(const Flow& flow, const ops::Result& update, const TensorView& gains,
+                    const ops::Operand& out);
+
   Rank rank_;
   Weights weights_;
-  device::Tensor rotations_;  ///< as `ops::RopeAndAppend` takes them
-  std::size_t operand_bytes_;
-  // Activations, each [max_tokens, its width].
+  float embedding_factor_;
+  float residual_factor_;
+  float norm_epsilon_;
+  ops::LogitRule logit_rule_;
+  Counters experts_reached_;
+  std::vector<RopeTable> ropes_;
+  // `finish` reads these two, so their addresses must not depend on the number of tokens.
   device::Tensor residual_;
-  device::Tensor hidden_;
-  device::Tensor qkv_;
-  device::Tensor attended_;
-  device::Tensor gate_up_;
-  device::Tensor gated_;
+  device::Tensor mixed_;
+  // One block's update is read while the next one's input is written, so they take turns.
+  std::optional<ops::Scratch> mixer_scratch_;
+  std::optional<ops::Scratch> feed_scratch_;
+  device::Allocation scratch_memory_;
+  std::size_t activation_bytes_ = 0;
 };
 
 }  // namespace octavo::model

@@ -2,84 +2,154 @@
 
 #include <algorithm>
 #include <cmath>
-#include <string>
+#include <numeric>
 
 #include "core/check.h"
 #include "core/codec.h"
+#include "model/stored_matrix.h"
+#include "model/weights.h"
 
 namespace octavo::model {
 namespace {
 
-std::vector<float> whole_vector(const Checkpoint& checkpoint, const std::string& name, int size) {
-  return read_vector(checkpoint, {name, {size}, {0, size}});
+using Floats = std::vector<float>;
+
+/// For each row of a matrix's share, the squared length of (the row × `gains`).
+Floats squared_lengths(const Checkpoint& checkpoint, const WeightSpec& spec, const Layout& layout,
+                       const Floats& gains) {
+  constexpr std::int64_t slab_rows = 1024;
+  const StoredMatrix stored(checkpoint, spec, layout);
+  const ops::MatrixShape shape = layout.shape();
+  const bool is_fp8 = stored.dtype() == DType::e4m3;
+  const ops::WeightFormat format =
+      is_fp8 ? stored.fp8_format() : ops::WeightFormat{.scales = Floats(shape.rows, 1)};
+  const bool has_groups = format.groups(shape) > 1;
+  const std::int64_t row_bytes = shape.columns * size_of(stored.dtype());
+  std::vector<std::byte> slab(std::min(slab_rows, shape.rows) * row_bytes);
+  Floats squares(shape.rows);
+  for (std::int64_t first = 0; first < shape.rows; first += slab_rows) {
+    const std::int64_t count = std::min(slab_rows, shape.rows - first);
+    stored.read(first, count, stored.dtype(), slab.data());
+#pragma omp parallel for
+    for (std::int64_t row = 0; row < count; ++row) {
+      Floats values(shape.columns);
+      convert(&slab[row * row_bytes], stored.dtype(), values.data(), DType::f32, shape.columns);
+      const float* scales = format.scales_of(shape, first + row);
+      float sum = 0;
+      for (int i = 0; i < shape.columns; ++i) {
+        const float term = values[i] * scales[has_groups ? i / ops::group_columns : 0] * gains[i];
+        sum += term * term;
+      }
+      squares[first + row] = sum;
+    }
+  }
+  return squares;
 }
 
-/// The bound of each channel of the K or V projection called `name`, after a norm with `gains`.
-std::vector<float> channel_bounds(const ModelConfig& config, const Checkpoint& checkpoint,
-                                  const std::string& name, const std::vector<float>& gains) {
-  const int width = config.num_kv_heads * config.head_dim;
-  const int hidden = config.hidden_size;
-  const Part part{name + ".weight", {width, hidden}, {0, width}, {0, hidden}};
-  const TensorView weights = find_weight(checkpoint, part);
-  const auto scales = weights.dtype == DType::e4m3 ? read_weight_scales(checkpoint, part)
-                                                   : std::vector<float>(width, 1);
-  const std::int64_t groups = std::ssize(scales) / width;
-  auto bounds =
-      config.qkv_bias ? whole_vector(checkpoint, name + ".bias", width) : std::vector<float>(width);
-#pragma omp parallel for
-  for (int row = 0; row < width; ++row) {
-    std::vector<float> values(hidden);
-    convert(weights.select(0, row).data, weights.dtype, values.data(), DType::f32, hidden);
-    float squares = 0;
-    for (int i = 0; i < hidden; ++i) {
-      const float scale = scales[row * groups + (groups > 1 ? i / ops::group_columns : 0)];
-      const float term = values[i] * scale * gains[i];
-      squares += term * term;
-    }
-    bounds[row] = std::abs(bounds[row]) + std::sqrt(squares * static_cast<float>(hidden));
+/// Gains under which a norm's output bounds the residual, in a model whose blocks end in norms.
+///
+/// The residual is a sum of terms, each a vector at most √hidden_size long times some gains g. For
+/// a row of weights w, Cauchy-Schwarz gives Σ |w × g| ≤ |w × √(Σ s × Σ g² / s)| with any positive
+/// s for each term. That is tightest where s follows the size of g.
+class ResidualBound {
+ public:
+  ResidualBound(const ModelSpec& model, const Checkpoint& checkpoint)
+      : model_(model), checkpoint_(checkpoint), squares_(model.hidden_size) {
+    const int hidden = model.hidden_size;
+    const float longest = std::ranges::max(
+        squared_lengths(checkpoint, model.embedding.table, table_layout(model), Floats(hidden, 1)));
+    add(Floats(hidden, std::sqrt(longest / hidden)), model.embedding.factor);
   }
-  drop_pages(checkpoint.at(part.name));
+
+  /// Before the layer `index`, which must not be less than in the last call.
+  Floats gains_before(int index) {
+    for (; layers_ < index; ++layers_) {
+      const LayerSpec& layer = model_.layers[layers_];
+      for (const VectorSpec* after : {&layer.after_mixer, &layer.after_feed}) {
+        require(static_cast<bool>(*after), "model: no norm bounds the keys and values of layer ",
+                index, "; run `octavo calibrate`, and pass its file as kv_scales");
+        add(read_vector(checkpoint_, *after, {{model_.hidden_size}}), model_.residual_factor);
+      }
+    }
+    Floats gains = squares_;
+    for (float& gain : gains) gain = std::sqrt(sizes_ * gain);
+    return gains;
+  }
+
+ private:
+  void add(const Floats& gains, float factor) {
+    const float size =
+        std::sqrt(std::inner_product(gains.begin(), gains.end(), gains.begin(), 0.0F));
+    if (size == 0) return;
+    sizes_ += factor * size;
+    for (std::size_t i = 0; i < gains.size(); ++i)
+      squares_[i] += factor * gains[i] * gains[i] / size;
+  }
+
+  const ModelSpec& model_;
+  const Checkpoint& checkpoint_;
+  Floats squares_;   ///< Σ g² / s
+  float sizes_ = 0;  ///< Σ s
+  int layers_ = 0;   ///< whose blocks are among the terms
+};
+
+/// The bound of each channel of K and then of V, after a norm with `gains`.
+Floats channel_bounds(const AttentionSpec& spec, const Checkpoint& checkpoint,
+                      const Floats& gains) {
+  const auto hidden = static_cast<int>(gains.size());
+  const Section kv{spec.kv_heads * spec.head_dim};
+  const Layout layout{.sections = {{.rows = spec.heads * spec.head_dim, .share = {}}, kv, kv},
+                      .columns = hidden};
+  Floats bounds = squared_lengths(checkpoint, spec.qkv, layout, gains);
+  const Floats bias = spec.qkv_bias ? read_vector(checkpoint, spec.qkv_bias, layout.sections)
+                                    : Floats(bounds.size());
+  for (std::size_t i = 0; i < bounds.size(); ++i) {
+    bounds[i] = std::abs(bias[i]) + std::sqrt(bounds[i] * static_cast<float>(hidden));
+  }
   return bounds;
 }
 
-/// A normed head is at most √head_dim long before its gains.
-float normed_key_bound(const std::vector<float>& gains) {
-  const auto [least, most] = std::ranges::minmax(gains);
-  return std::max(-least, most) * std::sqrt(static_cast<float>(gains.size()));
+/// Before its gains, a head is at most as long as all that one norm covers.
+Floats normed_key_bounds(const AttentionSpec& spec, const Checkpoint& checkpoint) {
+  const int width = spec.head_dim * (spec.norms_span_heads ? spec.kv_heads : 1);
+  const Floats gains = read_vector(checkpoint, spec.k_norm, {{width}});
+  Floats bounds(spec.kv_heads);
+  for (int i = 0; i < spec.kv_heads * spec.head_dim; ++i) {
+    float& bound = bounds[i / spec.head_dim];
+    bound = std::max(bound, std::abs(gains[i % width]) * std::sqrt(static_cast<float>(width)));
+  }
+  return bounds;
 }
 
-PerHead layer_bounds(const ModelConfig& config, const Checkpoint& checkpoint, int layer) {
-  const std::string root = concat("model.layers.", layer, '.');
-  const auto gains = whole_vector(checkpoint, root + "input_layernorm.weight", config.hidden_size);
-  const int dim = config.head_dim;
-  PerHead bounds{.k = std::vector<float>(config.num_kv_heads),
-                 .v = std::vector<float>(config.num_kv_heads)};
-
-  const auto values = channel_bounds(config, checkpoint, root + "self_attn.v_proj", gains);
-  for (int i = 0; i < std::ssize(values); ++i) {
-    bounds.v[i / dim] = std::max(bounds.v[i / dim], values[i]);
+PerHead layer_bounds(const AttentionSpec& spec, const RopeSpec& rope, const Checkpoint& checkpoint,
+                     const Floats& gains) {
+  const int width = spec.kv_heads * spec.head_dim;
+  const Floats channels = channel_bounds(spec, checkpoint, gains);
+  PerHead bounds{.k = Floats(spec.kv_heads), .v = Floats(spec.kv_heads)};
+  for (int i = 0; i < width; ++i) {
+    const int head = i / spec.head_dim;
+    bounds.k[head] = std::hypot(bounds.k[head], channels[i]);
+    bounds.v[head] = std::max(bounds.v[head], channels[width + i]);
   }
-  if (config.qk_norm) {
-    std::ranges::fill(bounds.k, normed_key_bound(whole_vector(
-                                    checkpoint, root + "self_attn.k_norm.weight", dim)));
-  } else {
-    const auto keys = channel_bounds(config, checkpoint, root + "self_attn.k_proj", gains);
-    for (int i = 0; i < std::ssize(keys); ++i) {
-      bounds.k[i / dim] = std::hypot(bounds.k[i / dim], keys[i]);
-    }
-  }
-  for (float& bound : bounds.k) bound *= std::abs(config.rope_attention_factor);
+  if (spec.k_norm) bounds.k = normed_key_bounds(spec, checkpoint);
+  const bool all_turn = std::ssize(rope.inverse_frequencies) == rope.head_dim / 2;
+  for (float& bound : bounds.k) bound *= std::max(rope.attention_factor, all_turn ? 0.0F : 1.0F);
   return bounds;
 }
 
 }  // namespace
 
-std::vector<PerHead> kv_bounds(const ModelConfig& config, const Checkpoint& checkpoint) {
-  validate(config);
+std::vector<PerHead> kv_bounds(const ModelSpec& model, const Checkpoint& checkpoint) {
+  validate(model);
+  std::optional<ResidualBound> residual;
   std::vector<PerHead> bounds;
-  bounds.reserve(config.num_layers);
-  for (int layer = 0; layer < config.num_layers; ++layer) {
-    bounds.push_back(layer_bounds(config, checkpoint, layer));
+  for (const LayerSpec& layer : model.layers) {
+    if (!layer.before_mixer && !residual) residual.emplace(model, checkpoint);
+    const Floats gains = layer.before_mixer
+                             ? read_vector(checkpoint, layer.before_mixer, {{model.hidden_size}})
+                             : residual->gains_before(static_cast<int>(bounds.size()));
+    const auto& attention = std::get<AttentionSpec>(layer.mixer);
+    bounds.push_back(layer_bounds(attention, model.ropes[attention.rope], checkpoint, gains));
   }
   return bounds;
 }

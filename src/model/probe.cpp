@@ -25,23 +25,24 @@ std::vector<T> count_to(int end) {
 
 }  // namespace
 
-Probe::Probe(const ModelConfig& config, Device device, const Checkpoint& checkpoint, int max_length,
+Probe::Probe(const ModelSpec& model, Device device, const Checkpoint& checkpoint, int max_length,
              KeepGoing keep_going)
-    : config_(config),
+    : vocab_size_(model.vocab_size),
       max_length_(max_length),
       chunk_(std::min(max_length, device.is_cuda() ? 8192 : 512)),
       keep_going_(std::move(keep_going)),
       driver_(device::open(device)),
       stream_(driver_->make_stream()),
-      ops_(ops::make_ops(device, config.dtype, *stream_)) {
-  validate(config);
+      ops_(ops::make_ops(device, model.dtype, *stream_)) {
+  validate(model);
+  validate_device(model, device);
   require(max_length > 0, "probe: max_length is ", max_length, ", but it must be positive");
-  require(!device.is_cuda() || config.head_dim % 16 == 0, "probe: head_dim is ", config.head_dim,
-          ", but on a GPU it must be a multiple of 16; use the CPU");
-  survey_weights(config, Shard(config, 0, 1), &checkpoint);
+  needs_ = cache_needs(model, {});
+  survey_weights(model, {}, &checkpoint);
   const Rank rank{*driver_, *stream_, *ops_, communicator_};
-  decoder_ = std::make_unique<Decoder>(config, load_weights(config, rank, &checkpoint, keep_going_),
-                                       rank, chunk_, max_length);
+  decoder_ = std::make_unique<Decoder>(
+      model, load_weights(model, rank, &checkpoint, keep_going_), rank,
+      DecoderLimits{.tokens = chunk_, .positions = max_length, .logit_rows = slab_rows});
 }
 
 Probe::~Probe() {
@@ -62,21 +63,21 @@ void Probe::check_tokens(std::span<const std::int32_t> tokens) const {
   require(!tokens.empty() && std::ssize(tokens) <= max_length_, "probe: there are ", tokens.size(),
           " tokens, outside 1 to ", max_length_);
   for (const std::int32_t token : tokens) {
-    require(token >= 0 && token < config_.vocab_size, "probe: there is a token id ", token,
-            ", but the model's ids run from 0 to ", config_.vocab_size - 1);
+    require(token >= 0 && token < vocab_size_, "probe: there is a token id ", token,
+            ", but the model's ids run from 0 to ", vocab_size_ - 1);
   }
 }
 
 Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFormat>& formats,
                  attention::Math math) {
   check_tokens(tokens);
-  validate(formats, config_);
+  validate(formats, needs_);
   length_ = static_cast<int>(tokens.size());
   const auto pages = count_to<std::int32_t>(ceil_div(length_, page_size));
   const auto num_pages = static_cast<int>(pages.size());
   cache_.reset();
   cache_ = std::make_unique<Cache>(
-      config_, Shard(config_, 0, 1),
+      needs_,
       CacheOptions{
           .formats = formats,
           .num_pages = num_pages,
@@ -88,8 +89,9 @@ Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFo
   const device::Tensor ids = upload(tokens);
   const device::Tensor positions = upload<std::int32_t>(count_to<std::int32_t>(length_));
   const device::Tensor slots = upload<std::int64_t>(count_to<std::int64_t>(length_));
-  Trace trace{.states = {*driver_, ops_->activation_dtype(), {length_, config_.hidden_size}},
-              .kernels = cache_->kernels()};
+  Trace trace{
+      .states = {*driver_, ops_->activation_dtype(), {length_, decoder_->states().shape[1]}},
+      .kernels = cache_->kernels()};
   for (int first = 0; first < length_; first += chunk_) {
     const int count = std::min(chunk_, length_ - first);
     const std::int32_t query_offsets[] = {0, count};
@@ -115,12 +117,12 @@ std::vector<ops::Comparison> Probe::compare(const Trace& reference, const Trace&
   check_tokens(targets);
   const std::int64_t rows = std::ssize(targets);
   for (const TensorView& states : {reference.states, trial.states}) {
-    require(states.shape[0] >= rows && states.shape[1] == config_.hidden_size &&
+    require(states.shape[0] >= rows && states.shape[1] == decoder_->states().shape[1] &&
                 states.dtype == ops_->activation_dtype() && states.device == driver_->device(),
             "probe: a run of ", states, " is too short for ", rows, " targets, or another model's");
   }
   const device::Tensor ids = upload(targets);
-  const device::Tensor logits(*driver_, DType::f32, {2, slab_rows, config_.vocab_size});
+  const device::Tensor logits(*driver_, DType::f32, {2, slab_rows, vocab_size_});
   const device::Allocation found = driver_->allocate(slab_rows * sizeof(ops::Comparison));
   std::vector<ops::Comparison> comparisons(rows);
   for (std::int64_t first = 0; first < rows; first += slab_rows) {
@@ -131,8 +133,8 @@ std::vector<ops::Comparison> Probe::compare(const Trace& reference, const Trace&
       return out;
     };
     const TensorView expected = project(reference, 0);
-    ops_->compare(expected, &trial == &reference ? expected : project(trial, 1),
-                  ids.slice(0, first, count), static_cast<ops::Comparison*>(found.get()));
+    ops::compare(expected, &trial == &reference ? expected : project(trial, 1),
+                 ids.slice(0, first, count), static_cast<ops::Comparison*>(found.get()), *stream_);
     driver_->copy(&comparisons[first], found.get(), count * sizeof(ops::Comparison), *stream_);
     driver_->synchronize(*stream_);
     require<Error>(keep_going_(), "probe: interrupted");
@@ -141,7 +143,7 @@ std::vector<ops::Comparison> Probe::compare(const Trace& reference, const Trace&
 }
 
 std::vector<float> Probe::stored(int layer) const {
-  require(cache_ && layer >= 0 && layer < config_.num_layers, "probe: no run has filled a layer ",
+  require(cache_ && layer >= 0 && layer < std::ssize(needs_), "probe: no run has filled a layer ",
           layer);
   const KvCache& pages = cache_->layer(layer);
   const int bytes = size_of(pages.k.dtype);
@@ -149,12 +151,13 @@ std::vector<float> Probe::stored(int layer) const {
   driver_->copy(copy.data(), pages.k.data, copy.size(), *stream_);
   driver_->synchronize(*stream_);
 
-  const int dim = config_.head_dim;
-  std::vector<float> values(std::int64_t{2} * config_.num_kv_heads * length_ * dim);
+  const int dim = needs_[layer].head_dim;
+  const int heads = needs_[layer].all_kv_heads;
+  std::vector<float> values(std::int64_t{2} * heads * length_ * dim);
   float* next = values.data();
   for (TensorView half : {pages.k, pages.v}) {
     half.data = copy.data() + (half.as<std::byte>() - pages.k.as<std::byte>());
-    for (int head = 0; head < config_.num_kv_heads; ++head) {
+    for (int head = 0; head < heads; ++head) {
       for (int token = 0; token < length_; ++token, next += dim) {
         const TensorView slot = half.select(0, token / page_size).select(0, token % page_size);
         convert(slot.select(0, head).data, half.dtype, next, DType::f32, dim);
@@ -166,16 +169,17 @@ std::vector<float> Probe::stored(int layer) const {
 
 PerHead Probe::peaks(int layer) const {
   const std::vector<float> values = stored(layer);
-  const std::int64_t per_head = std::int64_t{length_} * config_.head_dim;
+  const std::int64_t per_head = std::int64_t{length_} * needs_[layer].head_dim;
+  const int heads = needs_[layer].all_kv_heads;
   PerHead peaks;
-  for (int head = 0; head < 2 * config_.num_kv_heads; ++head) {
+  for (int head = 0; head < 2 * heads; ++head) {
     float peak = 0;
     for (const float value : std::span(values).subspan(head * per_head, per_head)) {
       require<Error>(std::isfinite(value), "probe: layer ", layer, " has keys or values that are ",
                      "not finite; check the weights, or use bfloat16");
       peak = std::max(peak, std::abs(value));
     }
-    (head < config_.num_kv_heads ? peaks.k : peaks.v).push_back(peak);
+    (head < heads ? peaks.k : peaks.v).push_back(peak);
   }
   return peaks;
 }

@@ -8,6 +8,7 @@
 
 #include "model/decoder.h"
 #include "model/kv_bounds.h"
+#include "ops/comparison.h"
 
 namespace octavo::model {
 
@@ -22,7 +23,7 @@ struct Trace {
 class Probe {
  public:
   /// A text has at most `max_length` tokens. Whenever `keep_going` says no, an `Error` is thrown.
-  Probe(const ModelConfig& config, Device device, const Checkpoint& checkpoint, int max_length,
+  Probe(const ModelSpec& model, Device device, const Checkpoint& checkpoint, int max_length,
         KeepGoing keep_going);
   ~Probe();
 
@@ -47,7 +48,8 @@ class Probe {
   device::Tensor upload(std::span<const T> values) const;
   void check_tokens(std::span<const std::int32_t> tokens) const;
 
-  ModelConfig config_;
+  int vocab_size_;
+  std::vector<CacheNeed> needs_;
   int max_length_;
   int chunk_;  ///< tokens a step
   KeepGoing keep_going_;

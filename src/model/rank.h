@@ -4,6 +4,7 @@
 
 #include "device/communicator.h"
 #include "device/driver.h"
+#include "model/shard.h"
 #include "ops/ops.h"
 
 namespace octavo::model {
@@ -14,6 +15,8 @@ struct Rank {
   Stream stream;
   ops::Ops& ops;  ///< queues on `stream`
   device::Communicator& communicator;
+
+  Shard shard() const { return {communicator.rank(), communicator.size()}; }
 };
 
 /// Asked between the parts of a long job, which is given up on false. All ranks must answer alike.

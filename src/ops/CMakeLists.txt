@@ -1,5 +1,5 @@
-octavo_library(ops)
-target_link_libraries(octavo_ops PUBLIC octavo::attention PRIVATE OpenMP::OpenMP_CXX)
+octavo_library(ops scratch.cpp)
+target_link_libraries(octavo_ops PUBLIC octavo::device PRIVATE OpenMP::OpenMP_CXX)
 add_subdirectory(cpu)
 
 if(OCTAVO_WITH_CUDA)

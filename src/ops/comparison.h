@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/host_device.h"
+#include "octavo/tensor.h"
 
 namespace octavo::ops {
 
@@ -30,5 +31,19 @@ struct RowPair {
             .predicts = top == target};
   }
 };
+
+// The two halves of `compare`.
+void compare_on_cpu(const TensorView& reference, const TensorView& logits,
+                    const TensorView& targets, Comparison* out);
+void compare_on_cuda(const TensorView& reference, const TensorView& logits,
+                     const TensorView& targets, Comparison* out, Stream stream);
+
+/// Compares float32 `logits` [rows, vocabulary] with `reference`, which is like it. `targets` is
+/// int32 [rows], and `out` a device array with one entry a row.
+inline void compare(const TensorView& reference, const TensorView& logits,
+                    const TensorView& targets, Comparison* out, Stream stream) {
+  if (logits.device.is_cuda()) return compare_on_cuda(reference, logits, targets, out, stream);
+  compare_on_cpu(reference, logits, targets, out);
+}
 
 }  // namespace octavo::ops

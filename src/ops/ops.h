@@ -1,45 +1,60 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <span>
 #include <string>
-#include <string_view>
 
 #include "octavo/kv_cache.h"
-#include "ops/comparison.h"
-#include "ops/fp8.h"
+#include "ops/matrix.h"
+#include "ops/routing.h"
 #include "ops/sampling.h"
+#include "ops/scratch.h"
 
 namespace octavo::ops {
 
-/// A weight matrix [rows, columns] in its device's own layout. Only the `Ops` that made it reads
-/// it.
-class Matrix {
- public:
-  virtual ~Matrix() = default;
-  virtual std::size_t bytes() const = 0;
-  /// How it is held and multiplied, for people, such as "widened fp8".
-  virtual std::string_view kind() const = 0;
-  /// A hint that this matrix's product has long to wait for its input, and is followed by `next`'s.
-  virtual void precede(const Matrix& /*next*/) {}
+/// What a gated GEMM applies to its gate.
+enum class Activation : std::uint8_t {
+  silu,
+  gelu_tanh,  ///< GELU by the tanh approximation
 };
 
-/// What happens between the QKV product and attention, in this order: bias, a norm of each query
-/// and key head, rotation, mixing, and the write of K and V to the cache.
-struct RopeAndAppend {
-  /// [tokens, (heads + 2 × kv_heads) × head_dim]. Q is replaced; K and V are left unspecified.
+/// What follows a GEMM's sums, in this order.
+struct Epilogue {
+  TensorView bias = {};                      ///< optional: float32, one for each row of weights
+  Activation activation = Activation::silu;  ///< for `gated_linear` alone
+  /// Optional, for `linear`: it may add its result to this, and then returns an absent one.
+  TensorView residual = {};
+  /// An optional hint, for a GEMM whose input is long in coming: the weights of the next GEMM,
+  /// which it may bring into the cache while it waits.
+  const Matrix* next = nullptr;
+};
+
+/// sum = residual + factor × update; the residual becomes the sum; out = its RMS norm × gains.
+struct Norm {
+  TensorView residual = {};  ///< if absent, the update's elements may be overwritten with the sum
+  Result update = {};        ///< optional, if there is a residual
+  float factor = 1;
+  TensorView gains = {};  ///< float32 [width]; without them, out is the sum itself
+  float epsilon = 0;
+};
+
+/// What happens between the QKV GEMM and attention, in this order: a norm of the queries and of the
+/// keys, rotation, the queries' scale, mixing, and the write of K and V to the cache.
+struct RopeAppend {
+  /// [tokens, (heads + 2 × kv_heads) × head_dim]. Q's values are written to the elements; those of
+  /// K and V are left unspecified.
   Result qkv = {};
-  TensorView bias = {};    ///< optional: float32, one per column of `qkv`
-  TensorView q_norm = {};  ///< optional: float32 [head_dim], RMS norm weights
-  TensorView k_norm = {};  ///< present if and only if `q_norm` is
+  /// Optional: float32 gains of an RMS norm. They are [head_dim], and each head has its own norm;
+  /// or, with `mean_squares`, there is one for each column of Q, and all heads share a norm.
+  TensorView q_norm = {};
+  TensorView k_norm = {};        ///< likewise; present if and only if `q_norm` is
+  TensorView mean_squares = {};  ///< optional: as `Ops::mean_squares` writes them
   float norm_epsilon = 0;
   /// float32 [positions, head_dim]: head_dim / 2 cosines, then as many sines. Channel i turns with
   /// channel i + head_dim / 2.
   TensorView rotations = {};
+  TensorView query_scales = {};  ///< optional: float32 [positions]
   /// Multiplies each query and key head by one orthogonal matrix, which changes no score, but
   /// spreads large channels over the rest before the cache rounds them. With n the largest power of
   /// two in head_dim / 2, each run of n channels and its partners get a Walsh-Hadamard transform.
@@ -51,78 +66,96 @@ struct RopeAndAppend {
   TensorView saturated = {};
 };
 
+/// The columns of `Ops::mean_squares`: Q's, K's, and zeros up to the size that ranks can sum.
+constexpr int mean_square_columns = 8;
+
+/// logit = factor × sum, and then, if the cap is positive, cap × tanh(logit / cap).
+struct LogitRule {
+  float factor = 1;
+  float cap = 0;
+};
+
+/// The tokens that `route` sends to experts.
+struct RoutedTokens {
+  TensorView x = {};  ///< [tokens, hidden]
+  /// Optional: int32 or int64 [tokens]. A negative one marks padding, which reaches no expert.
+  TensorView presence = {};
+  /// Optional: int64 [2], raised by the number of experts that got a token, and by 1.
+  TensorView reached = {};
+};
+
 /// A decoder's operations, queued on one device's stream.
 ///
 /// Tensors are dense, on that device, and of `activation_dtype()` unless stated. Callers are inside
-/// Octavo, so shapes are trusted; zero rows are allowed. On the CPU, a row's bits depend on neither
-/// the other rows nor the thread count.
+/// Octavo, so shapes are trusted; zero rows are allowed. No call leaves anything behind for
+/// another, except in its result. On the CPU, a row's bits depend on neither the other rows nor the
+/// thread count.
 class Ops {
  public:
   virtual ~Ops() = default;
 
   /// The kernels that run, such as "cpu avx2".
   virtual std::string name() const = 0;
-  /// float32 on the CPU; the weights' type on a GPU.
+  /// float32 on the CPU; the model's 16-bit type on a GPU.
   virtual DType activation_dtype() const = 0;
 
   /// Calls `step`, which queues many ops and attention runs. The CPU keeps its threads at hand.
   virtual void run_step(const std::function<void()>& step) { step(); }
 
-  /// Stacks host matrices of equal width, converted to the weights' type, or to e4m3 with `fp8`.
-  /// Each is float32, BF16 or FP16, or e4m3 if `fp8` has scales. It has contiguous rows at any
-  /// stride and alignment, and is not needed after the call.
-  virtual std::unique_ptr<Matrix> load_matrix(std::span<const TensorView> parts,
-                                              const std::optional<Fp8Format>& fp8) = 0;
-  /// Stored element (r, c) is `deviation × random_bell(seed, r × columns + c)`. An `fp8` must have
-  /// scales.
-  virtual std::unique_ptr<Matrix> random_matrix(std::int64_t rows, std::int64_t columns,
-                                                float deviation, std::uint64_t seed,
-                                                const std::optional<Fp8Format>& fp8) = 0;
+  // What ops take from a scratch, for up to so many rows.
 
-  // Only a GPU needs the next four. It holds one rounded operand and one product's partial sums at
-  // a time, so each result must be read by the op that writes the next operand, or before it.
+  /// The operand of `weights`, and `linear`, `gated_linear` or `project` with them. A gated GEMM's
+  /// output counts as the operand of the next matrix.
+  virtual ScratchNeed linear_need(const Matrix& weights, std::int64_t rows) const = 0;
+  /// `route` and both grouped GEMMs.
+  virtual ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const = 0;
 
-  /// Makes room for `max_rows` rows of input to any matrix made so far, and returns its bytes.
-  virtual std::size_t reserve_operands(std::int64_t /*max_rows*/) { return 0; }
-  /// Where an op should write the input of `weights`: to `plain`, or rounded, to that room.
-  virtual Operand operand_for(const Matrix& /*weights*/, const TensorView& plain) { return plain; }
-  /// The same for an input that has already been written to `plain`.
-  virtual Operand round_for(const Matrix& /*weights*/, const TensorView& plain) { return plain; }
-  /// Finishes a result in place, for a reader that cannot.
-  virtual TensorView settle(const Result& result) { return result; }
+  // Passes over rows.
 
   /// Replaces each `placeholder(i)` in int32 `tokens` by `previous[i].token`, or by 0 if that
   /// failed.
   virtual void fill_placeholders(const TensorView& tokens, const Sample* previous) = 0;
-  /// out[t] = table[tokens[t]], for int32 `tokens` and a 16-bit table.
-  virtual void embed(const Matrix& table, const TensorView& tokens, const TensorView& out) = 0;
-  /// out = x × weightsᵀ. If the weights take plain input, `out` may also be float32, and the
-  /// result is then settled.
-  virtual Result linear(const Operand& x, const Matrix& weights, const TensorView& out) = 0;
-  /// `linear` for an update of `residual`. A product that adds itself returns an absent result.
-  virtual Result linear_update(const Operand& x, const Matrix& weights, const TensorView& out,
-                               const TensorView& /*residual*/) {
-    return linear(x, weights, out);
-  }
-  /// residual += update, unless that is absent; then out = RMS norm of residual × float32 `weight`.
-  /// `out` may be `update`.
-  virtual void add_and_norm(const TensorView& residual, const Result& update,
-                            const TensorView& weight, float epsilon, const Operand& out) = 0;
-  virtual void rope_and_append(const RopeAndAppend& args) = 0;
-  /// out = silu(gate) × up, where each row of `gate_up` is its gate followed by its up.
-  virtual void silu_and_multiply(const Result& gate_up, const Operand& out) = 0;
-  /// `silu_and_multiply` of x × weightsᵀ. `scratch` has room for that product.
-  virtual void gated_linear(const Operand& x, const Matrix& weights, const TensorView& scratch,
-                            const Operand& out) {
-    silu_and_multiply(linear(x, weights, scratch), out);
-  }
-  /// out[i] = x[rows[i]], for int32 `rows`.
+  /// out[t] = factor × table[tokens[t]], for int32 `tokens` and a 16-bit table.
+  virtual void embed(const Matrix& table, const TensorView& tokens, float factor,
+                     const TensorView& out) = 0;
+  /// out[i] = x[rows[i]], for int32 `rows`. A negative one stands for row 0.
   virtual void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& out) = 0;
+  /// Plain activations in the form that a matrix wants. That may be `x` itself.
+  virtual Operand round(const TensorView& x, InputFormat format, Scratch& scratch) = 0;
+  /// Writes a result's values to its elements, and returns those.
+  virtual TensorView settle(const Result& result) = 0;
+  /// A plain `out` may be the update's elements.
+  virtual void norm(const Norm& args, const Operand& out) = 0;
+  /// For each row of `qkv`, factor × the mean square of its first `q_width` values, and of the next
+  /// `k_width`. `out` is float32 [rows, mean_square_columns].
+  virtual void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
+                            const TensorView& out) = 0;
+  virtual void rope_append(const RopeAppend& args) = 0;
 
-  /// Compares float32 `logits` [rows, vocabulary] with `reference`, which is like it. `targets` is
-  /// int32 [rows], and `out` a device array with one entry a row.
-  virtual void compare(const TensorView& reference, const TensorView& logits,
-                       const TensorView& targets, Comparison* out) = 0;
+  // GEMMs. Each `x` has the format that `weights.input()` names.
+
+  /// x × weightsᵀ. The result may point to the scales of `x`.
+  virtual Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
+                        Scratch& scratch) = 0;
+  /// activation(gate) × up, where the first half of x × weightsᵀ is the gate.
+  virtual Operand gated_linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
+                               InputFormat out_format, Scratch& scratch) = 0;
+  /// x × weightsᵀ as float32 logits, for weights that take plain input. Of the scratch, it only
+  /// uses the temporary part.
+  virtual void project(const TensorView& x, const Matrix& weights, const LogitRule& rule,
+                       const TensorView& out, Scratch& scratch) = 0;
+
+  // A mixture of experts takes these three in turn.
+
+  virtual Routing route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) = 0;
+  /// `gated_linear` of each sorted row with its expert's `gate_up`, as `down` wants it.
+  virtual Operand grouped_gated_linear(const Experts& experts, const Routing& routing,
+                                       Activation activation, Scratch& scratch) = 0;
+  /// Multiplies each sorted row of `x` by its expert's `down`. The result has a row for each token:
+  /// `shared`, if it is present, and then its choices' rows times their weights. Only `norm` and
+  /// `settle` can read it.
+  virtual Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
+                                const Result& shared, Scratch& scratch) = 0;
 
   /// Samples each row of float32 `logits` [rows, vocabulary] as described in ops/sampling.h.
   /// `scratch` is like `logits`. `rules` and `samples` are device arrays with one entry a row.
@@ -130,7 +163,7 @@ class Ops {
                       Sample* samples) = 0;
 };
 
-// `dtype`, BF16 or FP16, is the weights' type.
+// `dtype`, BF16 or FP16, is the model's 16-bit type.
 std::unique_ptr<Ops> make_cpu_ops(DType dtype);
 std::unique_ptr<Ops> make_cuda_ops(int index, DType dtype, Stream stream);
 

@@ -14,8 +14,24 @@ from octavo._checkpoint.files import locate
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "num_hidden_layers": 3}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 3}
 MISTRAL = {"architectures": ["MistralForCausalLM"]}
+MIXTRAL = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
+GEMMA3 = {"architectures": ["Gemma3ForCausalLM"]}
+GLM_MOE = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 32,
+}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+def mixers(config):
+    return [layer.mixer for layer in config.outline.layers]
+
+
+def rope_of(config):
+    (rope,) = config.outline.ropes
+    return rope.inverse_frequencies, rope.attention_factor, rope.max_positions
 
 
 @pytest.fixture
@@ -40,21 +56,22 @@ def read(tmp_path):
 def test_files_saved_on_windows(read, tmp_path, encode):
     expected = read({})
     (tmp_path / "config.json").write_bytes(encode(json.dumps(CONFIG, indent=2)))
-    assert read_config(locate(tmp_path)) == expected
+    assert read_config(locate(tmp_path)).fields == expected.fields
 
 
 def test_head_counts_and_sizes_may_be_null_or_absent(read):
     nulls = {"num_key_value_heads": None, "head_dim": None}
     for config in (read(nulls), read({}, without=nulls)):
-        assert (config.num_kv_heads, config.head_dim) == (4, 16)
-    assert read(QWEN3 | {"head_dim": 48}).head_dim == 48
+        assert (mixers(config)[0].kv_heads, mixers(config)[0].head_dim) == (4, 16)
+    assert mixers(read(QWEN3 | {"head_dim": 48}))[0].head_dim == 48
 
 
 def test_the_family_implies_biases_and_norms(read):
     configs = [read({}), read(MISTRAL), read(QWEN2), read(QWEN3)]
-    assert [config.qkv_bias for config in configs] == [False, False, True, False]
-    assert [config.qk_norm for config in configs] == [False, False, False, True]
-    assert read({"model_type": "qwen2"}, without=["architectures"]).qkv_bias
+    configs.append(read({"model_type": "qwen2"}, without=["architectures"]))
+    firsts = [mixers(config)[0] for config in configs]
+    assert [bool(each.qkv_bias.tensors) for each in firsts] == [False, False, True, False, True]
+    assert [bool(each.k_norm.tensors) for each in firsts] == [False, False, False, True, False]
 
 
 def test_dtype_wins_over_torch_dtype(read):
@@ -82,7 +99,7 @@ def test_dtype_wins_over_torch_dtype(read):
     ],
 )
 def test_windows(read, changes, windows):
-    assert read(changes).windows == windows
+    assert [mixer.window for mixer in mixers(read(changes))] == windows
 
 
 @pytest.mark.parametrize(
@@ -106,7 +123,7 @@ def test_rope_matches_transformers(read, tmp_path, rope):
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
     shape = {"head_dim": 128, "max_position_embeddings": 131072}
-    ours = read(shape | rope, without={"rope_theta"} - rope.keys()).rope
+    ours = read(shape | rope, without={"rope_theta"} - rope.keys()).outline.ropes[0]
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     assert ours.inverse_frequencies == pytest.approx(theirs.inv_freq.tolist(), rel=1e-5, abs=0)
     assert ours.attention_factor == pytest.approx(theirs.attention_scaling)
@@ -122,9 +139,7 @@ def test_an_override_with_no_effect_gets_a_warning(read, caplog):
 
 
 def test_yarn_extends_the_length(read):
-    assert (
-        read({"max_position_embeddings": 32768, "rope_scaling": YARN}).rope.max_positions == 131072
-    )
+    assert read({"max_position_embeddings": 32768, "rope_scaling": YARN}).max_positions == 131072
 
 
 def test_overrides_beat_every_spelling_in_the_file(read):
@@ -133,12 +148,12 @@ def test_overrides_beat_every_spelling_in_the_file(read):
     def overridden(**overrides):
         return read(newer, without=["rope_theta"], overrides=overrides)
 
-    assert overridden(num_hidden_layers=1).windows == [0]
+    assert len(mixers(overridden(num_hidden_layers=1))) == 1
     assert overridden(torch_dtype="bfloat16").dtype == "bfloat16"
-    assert overridden(rope_theta=500).rope == read({"rope_theta": 500}).rope
-    scaled = read({"rope_theta": 1e6, "rope_scaling": YARN}).rope
-    assert overridden(rope_scaling=YARN).rope == scaled
-    assert overridden(rope_parameters=YARN).rope == scaled
+    assert rope_of(overridden(rope_theta=500)) == rope_of(read({"rope_theta": 500}))
+    scaled = rope_of(read({"rope_theta": 1e6, "rope_scaling": YARN}))
+    assert rope_of(overridden(rope_scaling=YARN)) == scaled
+    assert rope_of(overridden(rope_parameters=YARN)) == scaled
 
 
 @pytest.mark.parametrize(
@@ -150,8 +165,22 @@ def test_overrides_beat_every_spelling_in_the_file(read):
             {"quantization_config": {"quant_method": "awq"}},
             ["quantization_config", "awq", "16-bit"],
         ),
-        ({"mlp_bias": True}, ["mlp_bias"]),
-        ({"attention_bias": True}, ["attention_bias", "o_proj"]),
+        (MISTRAL | {"mlp_bias": True}, ["mlp_bias"]),
+        (MISTRAL | {"attention_bias": True}, ["attention_bias"]),
+        ({"residual_multiplier": 0.22}, ["residual_multiplier"]),
+        ({"final_logit_softcapping": 30}, ["final_logit_softcapping"]),
+        ({"num_local_experts": 8}, ["num_local_experts"]),
+        ({"is_causal": False}, ["is_causal", "causal decoders"]),
+        ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, ["llama_4_scaling_beta"]),
+        ({"rope_scaling": YARN | {"a_new_key": 2}}, ["a_new_key"]),
+        (GEMMA3 | {"use_bidirectional_attention": True}, ["use_bidirectional_attention"]),
+        (GEMMA3 | {"rope_parameters": YARN}, ["rope_parameters", "full_attention"]),
+        (GLM_MOE | {"n_group": 2}, ["n_group", "groups"]),
+        (GLM_MOE | {"n_routed_experts": 513}, ["n_routed_experts", "512"]),
+        (GLM_MOE | {"num_experts_per_tok": 9}, ["num_experts_per_tok", "to 8"]),
+        (GLM_MOE | {"partial_rotary_factor": 0.2}, ["partial_rotary_factor", "pairs"]),
+        (MIXTRAL | {"shared_intermediate_size": 64}, ["shared_intermediate_size"]),
+        ({"num_hidden_layers": 2**30}, ["num_hidden_layers"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor"]),
@@ -182,9 +211,27 @@ def test_a_broken_file(tmp_path, text):
         read_config(locate(tmp_path))
 
 
-def test_the_benchmark_shape_has_llama_3_1_8bs_parameter_count():
-    config = read_config(locate(Path(__file__).parents[2] / "bench/shapes/llama-3.1-8b"))
-    heads = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
-    layer_rows = heads + 3 * config.intermediate_size + 2
-    rows = config.num_layers * layer_rows + 2 * config.vocab_size + 1
-    assert rows * config.hidden_size == 8_030_261_248
+def count_parameters(model):
+    def rows_of_feed(feed):
+        experts = getattr(feed, "experts", 0)
+        return 3 * feed.channels * (experts or 1) + experts
+
+    rows, gains = 2 * model.vocab_size + 1, 0
+    for layer in model.layers:
+        mixer = layer.mixer
+        rows += 2 * (mixer.heads + mixer.kv_heads) * mixer.head_dim + rows_of_feed(layer.feed) + 2
+        gains += 2 * mixer.head_dim * len(mixer.k_norm.tensors)
+    return rows * model.hidden_size + gains
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters"),
+    [
+        ("llama-3.1-8b", 8_030_261_248),
+        ("qwen3-8b-fp8", 8_190_735_360),
+        ("qwen3-30b-a3b-fp8", 30_532_122_624),
+    ],
+)
+def test_the_benchmarks_shapes_have_their_models_parameter_counts(shape, parameters):
+    config = read_config(locate(Path(__file__).parents[2] / "bench/shapes" / shape))
+    assert count_parameters(config.outline) == parameters

@@ -16,7 +16,7 @@ from test_accuracy import Case, save_random_model
 from octavo import SamplingParams
 from octavo._cache.formats import Fp8Cache
 from octavo._cache.scales import from_bounds
-from octavo._core import engine as native
+from octavo._core.model import Probe
 from octavo._options import EngineOptions
 from octavo._source import Source
 
@@ -132,7 +132,7 @@ def test_the_stored_codes_carry_the_checkpoints_kv_scales(checkpoint, machine, c
     options = EngineOptions(checkpoint, device=device_of(machine), skip_tokenizer_init=True)
     source = Source(options)
     formats = Fp8Cache(source).formats("fp8_e4m3" if cache == "fp8" else cache)
-    probe = native.Probe(source.native_config(), source.device, source.weights, len(tokens))
+    probe = Probe(source.spec(), source.device, source.weights, len(tokens))
     probe.run(tokens, formats)
 
     oracle = Oracle(checkpoint, torch.float32, rounding_on(machine, form.rounding), cache)

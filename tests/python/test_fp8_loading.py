@@ -13,6 +13,7 @@ from running import complete, ids, load, one_line_error
 from octavo._checkpoint.config import read_config
 from octavo._checkpoint.files import locate
 from octavo._checkpoint.quantization import Quantization
+from octavo._core.spec import Rounding
 
 K_PROJ = "model.layers.1.self_attn.k_proj"
 K_SCALE = "model.layers.1.self_attn.k_scale"
@@ -128,17 +129,50 @@ def test_compressed_tensors_may_nest_its_description(make):
     folder, form = make("compressed-weights-only"), FORMATS["compressed-weights-only"]
     nested = {"quant_method": "compressed-tensors", "quantization_config": form.config}
     edit_json(folder / "config.json", quantization_config=nested)
-    assert read_config(locate(folder)).quantization == Quantization("compressed-tensors", "none")
+    assert read_config(locate(folder)).quantization == Quantization(
+        "compressed-tensors", Rounding.none
+    )
+
+
+def rename_tensors(folder, old, new):
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith(old)]:
+            tensors[name.removesuffix(old) + new] = tensors.pop(name)
+
+    edit_tensors(folder, rename)
+
+
+def test_static_scales_as_transformers_spells_them(make, device):
+    folder = make("autofp8")
+    expected = answer(folder, device=device)
+    rename_tensors(folder, "input_scale", "activation_scale")
+    rename_tensors(folder, "weight_scale", "weight_scale_inv")
+    edit_quantization(folder, weight_block_size=None)
+    assert answer(folder, device=device) == expected
+
+
+def test_fbgemm_has_a_scale_for_each_row_and_token(make, device):
+    folder = make("compressed")
+    expected = answer(folder, device=device)
+    scheme = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    edit_json(folder / "config.json", quantization_config=scheme)
+    assert answer(folder, device=device, quantization="fbgemm_fp8") == expected
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_nan_code_is_named(make, device, code, cache):
+    folder, name = make("block"), f"{K_PROJ}.weight"
+    edit_tensors(folder, lambda tensors: tensors[name].view(torch.uint8)[-1, -1].fill_(code))
+    with one_line_error(ValueError, name, "NaN"):
+        load_fp8(folder, device=device, kv_cache_dtype=cache)
 
 
 def test_kv_scales_may_be_the_projections_output_scales(make):
-    def rename(tensors):
-        for name in [name for name in tensors if name.endswith(("k_scale", "v_scale"))]:
-            tensors[name.removesuffix("_scale") + "_proj.output_scale"] = tensors.pop(name)
-
     folder = make("autofp8")
     expected = answer(folder)
-    edit_tensors(folder, rename)
+    for half in "kv":
+        rename_tensors(folder, f"{half}_scale", f"{half}_proj.output_scale")
     assert answer(folder) == expected
 
 

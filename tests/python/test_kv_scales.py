@@ -15,7 +15,7 @@ from test_key_bias import make_qwen2
 from octavo._cache.formats import Fp8Cache
 from octavo._cache.scales import from_bounds
 from octavo._cli import main
-from octavo._core import engine as native
+from octavo._core.model import Probe
 from octavo._options import EngineOptions
 from octavo._source import Source
 
@@ -38,9 +38,9 @@ def stored_peaks(folder, tokens, device="cpu", **options):
     """[layers, K and V, heads], before scales."""
     source = Source(EngineOptions(folder, device=device, skip_tokenizer_init=True, **options))
     formats = Fp8Cache(source).formats("fp8_e4m3")
-    probe = native.Probe(source.native_config(), source.device, source.weights, len(tokens))
+    probe = Probe(source.spec(), source.device, source.weights, len(tokens))
     probe.run(tokens, formats)
-    return np.array([probe.peaks(layer) for layer in range(source.config.num_layers)])
+    return np.array([probe.peaks(layer) for layer in range(len(source.mixers))])
 
 
 @pytest.mark.parametrize("gain", [1e-3, 1, 1e3])

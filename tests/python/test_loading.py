@@ -1,6 +1,8 @@
 """Start-up: files, options, what is reported and what is refused."""
 
 import logging
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,7 +19,8 @@ from checkpoints import (
 )
 from running import complete, ids, load, one_line_error, run_python, wait_until_idle
 
-from octavo import SamplingParams, _core, _device
+from octavo import SamplingParams, _core, _device, _source
+from octavo._checkpoint.weights import open_weights
 
 NORM = "model.norm.weight"
 
@@ -122,10 +125,36 @@ def test_paths_that_are_not_models(tiny_model, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_file_stays_mapped(model_copy):
+def test_no_file_stays_open(model_copy):
     llm = load(model_copy)
-    assert str(model_copy) not in Path("/proc/self/maps").read_text()
+    opened = [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+    assert model_copy.resolve() / "model.safetensors" not in opened
     assert answer(llm).token_ids
+
+
+def overwrite(path):
+    path.write_bytes(path.read_bytes())
+    os.utime(path, ns=(0, 0))  # The clock may not have ticked since the file was made.
+
+
+CHANGES = {
+    "truncated": lambda path: os.truncate(path, 60_000),
+    "overwritten": overwrite,
+    "replaced": lambda path: Path(shutil.copy(path, path.with_name("new"))).replace(path),
+}
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_file_that_changes_while_it_loads(model_copy, device, monkeypatch, change, cache):
+    def open_and_change(files):
+        tensors = open_weights(files)
+        CHANGES[change](model_copy / "model.safetensors")
+        return tensors
+
+    monkeypatch.setattr(_source, "open_weights", open_and_change)
+    with one_line_error(ValueError, "model.safetensors changed while"):
+        load(model_copy, device=device, kv_cache_dtype=cache)
 
 
 def test_dummy_weights_need_only_the_config(tmp_path, device):

@@ -1,6 +1,7 @@
 """Whatever a header holds, a model loads, or is refused in one line."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from running import load, one_line_error
 
 from octavo._checkpoint.files import locate
-from octavo._checkpoint.weights import map_weights
+from octavo._checkpoint.weights import open_weights
 
 fuzz = settings(
     max_examples=int(os.environ.get("OCTAVO_FUZZ_EXAMPLES", "150")),
@@ -20,6 +21,7 @@ fuzz = settings(
     suppress_health_check=list(HealthCheck),
 )
 
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8_e4m3": 1}
 NAMES = list(tiny_weights())
 SIZES = st.sampled_from([-1, 0, 1, 32, 64, 384, 2**31, 2**63 - 1, 2**64, 10**400]) | st.integers()
 TYPES = ["F32", "F16", "BF16", "F8_E4M3", "F8_E5M2", "I64", "float32", "fp8_e4m3", "\ud800", "\n"]
@@ -58,7 +60,9 @@ def check(folder, content):
         assert "\n" not in str(error)
         assert "model." in str(error)  # The file's name, or a tensor's.
     else:
-        assert sum(len(each.data) for each in map_weights(locate(folder)).values()) < len(content)
+        for each in open_weights(locate(folder)).values():
+            size = ELEMENT_BYTES.get(each.dtype, 0) * math.prod(each.shape)
+            assert each.offset + size <= len(content)
 
 
 def framed(header, data):

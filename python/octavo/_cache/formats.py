@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from octavo._cache import scales
 from octavo._cache.keys import have_large_bias
-from octavo._core import engine as native
+from octavo._core.model import CacheFormat
 from octavo._source import Source
 
 _log = logging.getLogger("octavo")
@@ -15,7 +15,7 @@ class Fp8Cache:
     """What an FP8 cache of either format needs to know of a model."""
 
     def __init__(self, source: Source) -> None:
-        self._layers = range(source.config.num_layers)
+        self._layers = range(len(source.mixers))
         self._skipped = _skipped_layers(source)
         self._scales, self.origin_of_scales = _choose_scales(source)
         self._wide = source.dtype
@@ -27,13 +27,14 @@ class Fp8Cache:
         """Those that keep a 16-bit cache."""
         return sorted({*self._skipped, *self._biased})
 
-    def formats(self, dtype: str, only: Collection[int] | None = None) -> list[native.CacheFormat]:
+    def formats(self, dtype: str, only: Collection[int] | None = None) -> list[CacheFormat]:
         """`only` names the layers that get FP8, in place of all that should."""
         narrow = set(self._layers) - set(self.wide_layers) if only is None else only
-        wide = native.CacheFormat(self._wide)
         return [
-            native.CacheFormat(dtype, *self._scales[layer]) if layer in narrow else wide
-            for layer in self._layers
+            CacheFormat(dtype=dtype, k_scales=own.k, v_scales=own.v, mixes_keys=own.mixes_keys)
+            if layer in narrow
+            else CacheFormat(dtype=self._wide)
+            for layer, own in enumerate(self._scales)
         ]
 
     def announce(self) -> None:
@@ -53,20 +54,20 @@ class Fp8Cache:
 
 
 def _choose_scales(source: Source) -> tuple[list[scales.LayerScales], str]:
+    heads = [mixer.kv_heads for mixer in source.mixers]
     if (path := source.options.kv_scales) is not None:
-        read, model = scales.from_file(path, source.config)
+        read, model = scales.from_file(path, heads)
         return read, f"from {path}" + (f", calibrated on {model}" if model else "")
     if source.is_dummy:
-        ones = [1.0] * source.config.num_kv_heads
-        unscaled = scales.LayerScales(ones, ones, mixes_keys=True)
-        return [unscaled] * source.config.num_layers, "1, for random weights"
-    if stored := scales.from_checkpoint(source.weights, source.config):
+        ones = [scales.LayerScales([1.0] * n, [1.0] * n, mixes_keys=True) for n in heads]
+        return ones, "1, for random weights"
+    if stored := scales.from_checkpoint(source.weights, heads):
         return stored, "from the checkpoint"
     return scales.from_bounds(source), "from the weights' bounds, which no text can exceed"
 
 
 def _skipped_layers(source: Source) -> list[int]:
-    windows = source.config.windows
+    windows = [mixer.window for mixer in source.mixers]
     skipped: set[int] = set()
     for entry in source.options.kv_cache_dtype_skip_layers or ():
         if isinstance(entry, str):

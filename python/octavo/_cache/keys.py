@@ -3,6 +3,8 @@
 import math
 from statistics import fmean
 
+from octavo._checkpoint.weights import is_wide_float
+from octavo._core.spec import VectorSpec
 from octavo._source import Source
 
 # Over a head's channels, in root mean square. Rounding's noise in a score grows in step with it.
@@ -11,8 +13,8 @@ _MOST_HARM = 2
 
 
 def have_large_bias(source: Source, layer: int) -> bool:
-    bias = _vector(source, layer, "k_proj.bias") if source.config.qkv_bias else []
-    heads = _pairs_by_head([x * x for x in bias], source.config.head_dim)
+    bias = _biases(source, layer)[1]
+    heads = _pairs_by_head(source, layer, [x * x for x in bias])
     return any(math.sqrt(fmean(pairs) / 2) >= _LARGE_BIAS for pairs in heads)
 
 
@@ -22,14 +24,12 @@ def suit_mixing(source: Source, layer: int) -> bool:
     Mixing wins where queries and keys are large in the same channels, as training tends to leave
     them. It loses where biases or gains make them large in different ones.
     """
-    config = source.config
-    if config.qk_norm:
-        q, k = ([x * x for x in _vector(source, layer, f"{half}_norm.weight")] for half in "qk")
-    elif config.qkv_bias:
-        q, k = ([1 + x * x for x in _vector(source, layer, f"{half}_proj.bias")] for half in "qk")
+    mixer = source.mixers[layer]
+    if mixer.k_norm.tensors:
+        q, k = ([x * x for x in _values(source, norm)] for norm in (mixer.q_norm, mixer.k_norm))
     else:
-        return True
-    queries, keys = _pairs_by_head(q, config.head_dim), _pairs_by_head(k, config.head_dim)
+        q, k = ([1 + x * x for x in bias] for bias in _biases(source, layer))
+    queries, keys = _pairs_by_head(source, layer, q), _pairs_by_head(source, layer, k)
     plain = mixed = 0.0
     for head, query in enumerate(queries if keys else ()):
         key = keys[head * len(keys) // len(queries)]
@@ -38,13 +38,24 @@ def suit_mixing(source: Source, layer: int) -> bool:
     return mixed <= _MOST_HARM * plain
 
 
-def _pairs_by_head(squares: list[float], head_dim: int) -> list[list[float]]:
+def _pairs_by_head(source: Source, layer: int, squares: list[float]) -> list[list[float]]:
     """Rotation shares each pair's sum between its two channels."""
-    half = head_dim // 2
-    starts = range(0, len(squares) - head_dim + 1, head_dim)
-    return [[squares[i] + squares[i + half] for i in range(at, at + half)] for at in starts]
+    rope = source.stored_spec.ropes[source.mixers[layer].rope]
+    size = rope.head_dim
+    order = rope.channel_order() or range(size)
+    pairs = list(zip(order[: size // 2], order[size // 2 :], strict=True))
+    starts = range(0, len(squares) - size + 1, size)
+    return [[squares[at + i] + squares[at + j] for i, j in pairs] for at in starts]
 
 
-def _vector(source: Source, layer: int, name: str) -> list[float]:
-    tensor = source.weights.get(f"model.layers.{layer}.self_attn.{name}")
-    return tensor.floats() if tensor and tensor.is_wide_float else []
+def _biases(source: Source, layer: int) -> tuple[list[float], list[float]]:
+    """Of the queries and of the keys."""
+    mixer = source.mixers[layer]
+    values, q_width = _values(source, mixer.qkv_bias), mixer.heads * mixer.head_dim
+    return values[:q_width], values[q_width : q_width + mixer.kv_heads * mixer.head_dim]
+
+
+def _values(source: Source, vector: VectorSpec) -> list[float]:
+    tensors = [source.weights.get(name) for name in vector.tensors]
+    usable = (each for each in tensors if each and is_wide_float(each) and len(each.shape) == 1)
+    return [value + vector.offset for tensor in usable for value in tensor.floats()]

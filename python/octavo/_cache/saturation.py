@@ -1,8 +1,10 @@
 """Warnings about keys and values that were too large for their scales."""
 
 import logging
+from collections.abc import Sequence
 
 from octavo._core import engine as native
+from octavo._core.spec import AttentionSpec
 
 _log = logging.getLogger("octavo")
 
@@ -10,20 +12,20 @@ _SHARE_THAT_MATTERS = 1e-4
 
 
 class SaturationWatch:
-    def __init__(self, engine: native.Engine, elements_per_token: int) -> None:
+    def __init__(self, engine: native.Engine, mixers: Sequence[AttentionSpec]) -> None:
         self._engine = engine
-        self._elements_per_token = elements_per_token
-        """Of one layer's keys."""
+        self._widths = [mixer.kv_heads * mixer.head_dim for mixer in mixers]
+        """Of a token's keys, in each layer."""
         self._reported: set[str] = set()
 
     def check(self) -> None:
         """Warns once for each layer's keys, and once for its values."""
-        written = max(1, self._engine.stats().computed_tokens) * self._elements_per_token
+        tokens = max(1, self._engine.stats().computed_tokens)
         shares = {
-            f"layer {layer} {half}": min(1.0, count / written)
+            f"layer {layer} {half}": min(1.0, count / (tokens * self._widths[layer]))
             for layer, counts in enumerate(self._engine.saturated())
             for half, count in zip("KV", counts, strict=True)
-            if count > _SHARE_THAT_MATTERS * written
+            if count > _SHARE_THAT_MATTERS * tokens * self._widths[layer]
         }
         if new := [place for place in shares if place not in self._reported]:
             self._reported.update(new)

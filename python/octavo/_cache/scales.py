@@ -3,15 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from octavo._cache.keys import suit_mixing
-from octavo._checkpoint.config import ModelConfig
 from octavo._checkpoint.fields import Fields
-from octavo._checkpoint.weights import StoredTensor
-from octavo._core import engine as native
+from octavo._checkpoint.modules import Weights
+from octavo._checkpoint.weights import is_wide_float
+from octavo._core.model import StoredTensor, kv_bounds
 from octavo._source import Source
 
 E4M3_MAX = 448
@@ -41,7 +41,7 @@ def from_bounds(source: Source) -> list[LayerScales]:
         least = bound * _ROUNDING_ALLOWANCE / E4M3_MAX
         return 2.0 ** math.ceil(math.log2(least)) if _is_usable(least) else 1.0
 
-    bounds = native.kv_bounds(source.native_config(), source.weights)
+    bounds = kv_bounds(source.stored_spec, source.weights)
     return [
         LayerScales(list(map(scale, k)), list(map(scale, v)), suit_mixing(source, layer))
         for layer, (k, v) in enumerate(bounds)
@@ -49,21 +49,16 @@ def from_bounds(source: Source) -> list[LayerScales]:
 
 
 def from_checkpoint(
-    weights: Mapping[str, StoredTensor], config: ModelConfig
+    weights: Mapping[str, StoredTensor], heads: Sequence[int]
 ) -> list[LayerScales] | None:
     """These were measured on keys as the model makes them, so those are not mixed."""
-
-    def name(spelling: str, layer: int, half: str) -> str:
-        return f"model.layers.{layer}.self_attn.{spelling.format(half)}"
-
-    layers = range(config.num_layers)
+    layers = [Weights(weights).layer(index) for index in range(len(heads))]
     for spelling in _SPELLINGS:
-        names = [(name(spelling, layer, "k"), name(spelling, layer, "v")) for layer in layers]
+        names = [[f"{at.path}.self_attn.{spelling.format(half)}" for half in "kv"] for at in layers]
         if any(k in weights or v in weights for k, v in names):
-            heads = config.num_kv_heads
             return [
-                LayerScales(_stored(weights, k, heads), _stored(weights, v, heads))
-                for k, v in names
+                LayerScales(_stored(weights, k, count), _stored(weights, v, count))
+                for (k, v), count in zip(names, heads, strict=True)
             ]
     return None
 
@@ -73,7 +68,7 @@ def _stored(weights: Mapping[str, StoredTensor], name: str, heads: int) -> list[
     if name not in weights:
         raise ValueError(f"the checkpoint has KV scales, but no tensor {name}; {way_out}")
     tensor = weights[name]
-    if not tensor.is_wide_float or math.prod(tensor.shape) not in (1, heads):
+    if not is_wide_float(tensor) or math.prod(tensor.shape) not in (1, heads):
         raise ValueError(
             f"{name} is {tensor.dtype} {tensor.shape}, but it must hold one float, "
             f"or one for each of {heads} KV heads; {way_out}"
@@ -87,7 +82,7 @@ def _stored(weights: Mapping[str, StoredTensor], name: str, heads: int) -> list[
     return scales * (heads // len(scales))
 
 
-def from_file(path: str | os.PathLike[str], config: ModelConfig) -> tuple[list[LayerScales], str]:
+def from_file(path: str | os.PathLike[str], heads: Sequence[int]) -> tuple[list[LayerScales], str]:
     """Also the model that the file says it was made for, if any. Others of its shape fit too."""
     way_out = "write one for this model with `octavo calibrate`"
     if not Path(path).expanduser().is_file():
@@ -100,13 +95,13 @@ def from_file(path: str | os.PathLike[str], config: ModelConfig) -> tuple[list[L
     if file.integer("format_version") != _FORMAT_VERSION:
         file.refuse("format_version", f"this Octavo reads version {_FORMAT_VERSION}")
     layers = file.get("layers")
-    if not isinstance(layers, list) or len(layers) != config.num_layers:
-        file.fail(f"layers must list the model's {config.num_layers} layers; {way_out}")
+    if not isinstance(layers, list) or len(layers) != len(heads):
+        file.fail(f"layers must list the model's {len(heads)} layers; {way_out}")
 
     def read(layer: int, half: str) -> list[float]:
         scales = layers[layer].get(half) if isinstance(layers[layer], dict) else None
-        if not isinstance(scales, list) or len(scales) != config.num_kv_heads:
-            file.fail(f"layer {layer} needs {config.num_kv_heads} scales for {half}; {way_out}")
+        if not isinstance(scales, list) or len(scales) != heads[layer]:
+            file.fail(f"layer {layer} needs {heads[layer]} scales for {half}; {way_out}")
         for scale in scales:
             if not _is_usable(scale):
                 file.fail(f"{half} of layer {layer} holds {scale!r}, not a positive finite number")

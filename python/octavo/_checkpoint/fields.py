@@ -39,10 +39,12 @@ class Fields:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if self.has(key) else default
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def integer(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = INT32_MAX
+    ) -> int:
         value = self._require(key, default)
-        if not (_is_number(value) and least <= value <= INT32_MAX and value == int(value)):
-            self.reject(key, f"a whole number from {least} to {INT32_MAX}")
+        if not (_is_number(value) and least <= value <= most and value == int(value)):
+            self.reject(key, f"a whole number from {least} to {most}")
         return int(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -70,6 +72,12 @@ class Fields:
         if not all(type(token) is int for token in ids):
             self.reject(key, "a token id or a list of them")
         return ids
+
+    def integers(self, key: str) -> list[int]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(type(each) is int for each in value):
+            self.reject(key, "a list of whole numbers")
+        return value
 
     def nested(self, key: str) -> "Fields":
         value = self.get(key, {})

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from octavo._checkpoint.fields import Fields
-
-Rounding = Literal["none", "fixed", "per_row", "per_group"]
+from octavo._core.spec import Rounding
 
 WAY_OUT = 'use an FP8 checkpoint, or the 16-bit one with quantization="fp8"'
 _BLOCK = [128, 128]
@@ -13,7 +12,7 @@ _BLOCK = [128, 128]
 
 @dataclass(frozen=True)
 class Quantization:
-    method: Literal["fp8", "compressed-tensors", "modelopt"]
+    method: Literal["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"]
     """As the `quantization` option spells it."""
     rounding: Rounding
     """Of the activations that meet the weights."""
@@ -31,6 +30,8 @@ def read_quantization(config: Fields, modelopt_file: Fields) -> Quantization | N
     match scheme.text("quant_method", scheme.get("quant_library")).lower().replace("_", "-"):
         case "fp8":
             return _fp8(scheme)
+        case "fbgemm-fp8":
+            return Quantization("fbgemm_fp8", Rounding.per_row)
         case "compressed-tensors":
             return _compressed_tensors(scheme)
         case "modelopt":
@@ -48,10 +49,10 @@ def _fp8(scheme: Fields) -> Quantization:
         scheme.refuse("weight_block_size", f"blocks must be {_BLOCK}")
     match scheme.text("activation_scheme", "dynamic"):
         case "static":
-            return Quantization("fp8", "fixed")
+            return Quantization("fp8", Rounding.fixed)
         case "dynamic":
             return Quantization(
-                "fp8", "per_group" if scheme.has("weight_block_size") else "per_row"
+                "fp8", Rounding.per_group if scheme.has("weight_block_size") else Rounding.per_row
             )
     scheme.refuse("activation_scheme", "it must be static or dynamic")
 
@@ -82,15 +83,15 @@ def _compressed_tensors(scheme: Fields) -> Quantization | None:
 
 def _rounding(inputs: Fields) -> Rounding:
     if not inputs.values:
-        return "none"
+        return Rounding.none
     _require_e4m3(inputs)
     match inputs.flag("dynamic"), inputs.text("strategy", "tensor"):
         case False, "tensor":
-            return "fixed"
+            return Rounding.fixed
         case True, "tensor" | "token":  # One scale for a whole step would tie requests together.
-            return "per_row"
+            return Rounding.per_row
         case True, "group" if inputs.get("group_size") == _BLOCK[1]:
-            return "per_group"
+            return Rounding.per_group
     inputs.refuse("strategy", "use a static scale, or a dynamic one a token or 128 channels")
 
 
@@ -112,7 +113,7 @@ def _modelopt(scheme: Fields) -> Quantization | None:
         case "":
             return None
         case "FP8":
-            return Quantization("modelopt", "fixed")
+            return Quantization("modelopt", Rounding.fixed)
         case "FP8_PER_CHANNEL_PER_TOKEN":
-            return Quantization("modelopt", "per_row")
+            return Quantization("modelopt", Rounding.per_row)
     scheme.refuse("quant_algo", WAY_OUT)

@@ -1,14 +1,13 @@
-"""Safetensors files, checked and memory-mapped. Only their headers are read here."""
+"""Safetensors files, checked and opened. Only their headers are read here."""
 
 import json
 import math
-import mmap
-import struct
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, NoReturn
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
+from octavo._core.model import File, StoredTensor
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -24,30 +23,15 @@ _DTYPES = {
 }
 
 
-class StoredTensor(NamedTuple):
-    data: memoryview
-    """A file stays mapped for as long as one of its tensors lives."""
-    dtype: str
-    shape: list[int]
-
-    @property
-    def is_wide_float(self) -> bool:
-        return self.dtype in ("float32", "float16", "bfloat16")
-
-    def floats(self) -> list[float]:
-        """The elements of a small tensor that `is_wide_float`."""
-        if self.dtype == "bfloat16":  # The upper half of a float32.
-            halves = struct.iter_unpack("2s", self.data)
-            return [struct.unpack("<f", b"\0\0" + half)[0] for (half,) in halves]
-        code = "<e" if self.dtype == "float16" else "<f"
-        return [value for (value,) in struct.iter_unpack(code, self.data)]
+def is_wide_float(tensor: StoredTensor) -> bool:
+    return tensor.dtype in ("float32", "float16", "bfloat16")
 
 
-def map_weights(files: ModelFiles) -> dict[str, StoredTensor]:
+def open_weights(files: ModelFiles) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, sharded or not, by name."""
     index_path = None if files.find(_SINGLE) else files.find(_INDEX)
     if index_path is None:
-        return _map_file(files.require(_SINGLE, "convert its weights to safetensors"))
+        return _open_file(files.require(_SINGLE, "convert its weights to safetensors"))
 
     index = Fields.read(index_path).nested("weight_map")
     if not index.values:
@@ -59,32 +43,25 @@ def map_weights(files: ModelFiles) -> dict[str, StoredTensor]:
         if shard not in shards:
             if shard.startswith("/") or ".." in PurePosixPath(shard).parts:
                 index.reject(name, "a file inside the model's folder")
-            shards[shard] = _map_file(files.require(shard))
+            shards[shard] = _open_file(files.require(shard))
         if name not in shards[shard]:
             index.fail(f"{name} is not in {shard}; download the model again")
         tensors[name] = shards[shard][name]
     return tensors
 
 
-def _map_file(path: Path) -> dict[str, StoredTensor]:
-    size = path.stat().st_size
+def _open_file(path: Path) -> dict[str, StoredTensor]:
+    file = File(path)
+    size = file.size
     _require_size(path, size, _LENGTH_BYTES)
-    with path.open("rb") as file:
-        prefix = file.read(_LENGTH_BYTES)
-        if prefix == b"version ":
-            raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        header_bytes = int.from_bytes(prefix, "little")
-        if header_bytes > _MAX_HEADER_BYTES:
-            _damaged(path, "it does not begin with a safetensors header")
-        _require_size(path, size, _LENGTH_BYTES + header_bytes)
-        header = _parse_header(path, file.read(header_bytes))
-        try:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise OSError(
-                f"{path} cannot be memory-mapped ({error.strerror}); "
-                "raise the limit on address space, or copy it to a local disk"
-            ) from None
+    prefix = file.read(0, _LENGTH_BYTES)
+    if prefix == b"version ":
+        raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    header_bytes = int.from_bytes(prefix, "little")
+    if header_bytes > _MAX_HEADER_BYTES:
+        _damaged(path, "it does not begin with a safetensors header")
+    _require_size(path, size, _LENGTH_BYTES + header_bytes)
+    header = _parse_header(path, file.read(_LENGTH_BYTES, header_bytes))
 
     start = _LENGTH_BYTES + header_bytes
     entries = {name: _parse_entry(path, name, entry) for name, entry in header.items()}
@@ -96,9 +73,8 @@ def _map_file(path: Path) -> dict[str, StoredTensor]:
         if start + end_so_far > size:
             needed = start + max(each.end for each in entries.values())
             _require_size(path, size, needed, f", since {name} runs past its end")
-    data = memoryview(mapping)[start:]
     return {
-        name: StoredTensor(data[entry.begin : entry.end], entry.dtype, entry.shape)
+        name: StoredTensor(file, start + entry.begin, entry.dtype, entry.shape)
         for name, entry in entries.items()
     }
 

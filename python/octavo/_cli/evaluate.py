@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     runs = (1 + len(settings.trials)) * (len(windows) + searches)
-    runs += args.layers * source.config.num_layers
+    runs += args.layers * len(source.mixers)
     with tqdm(desc="Evaluating", total=runs, unit="run", disable=None, leave=False) as bar:
         scores = score_text(settings, windows, bar.update)
         start = windows[0][:_LAYER_TOKENS]

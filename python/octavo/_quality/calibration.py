@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from octavo._cache.keys import suit_mixing
 from octavo._cache.scales import E4M3_MAX, LayerScales
-from octavo._core import engine as native
+from octavo._core.model import CacheFormat, Probe
 from octavo._quality.text import Encoder
 from octavo._source import Source
 
@@ -30,17 +30,15 @@ def sample_windows(source: Source, length: int) -> list[list[int]]:
     """In place of a user's text: a few kinds of writing, and then tokens drawn at random."""
     encoder = Encoder(source)
     written = encoder.start + encoder.encode(_SAMPLE)
-    drawn = random.Random(0).choices(range(source.config.vocab_size), k=length)
+    drawn = random.Random(0).choices(range(source.config.outline.vocab_size), k=length)
     return [(written + drawn)[:length]]
 
 
 def calibrate(source: Source, windows: Iterable[list[int]], length: int) -> list[LayerScales]:
-    config = source.config
-    probe = native.Probe(source.native_config(), source.device, source.weights, length)
-    mixed = [suit_mixing(source, layer) for layer in range(config.num_layers)]
-    formats = [native.CacheFormat(source.dtype, mixes_keys=mixes) for mixes in mixed]
-    zeros = [0.0] * config.num_kv_heads
-    peaks = [(zeros, zeros)] * config.num_layers
+    probe = Probe(source.stored_spec, source.device, source.weights, length)
+    mixed = [suit_mixing(source, layer) for layer in range(len(source.mixers))]
+    formats = [CacheFormat(dtype=source.dtype, mixes_keys=mixes) for mixes in mixed]
+    peaks = [([0.0] * mixer.kv_heads, [0.0] * mixer.kv_heads) for mixer in source.mixers]
     for window in windows:
         probe.run(window, formats)
         for layer, (k, v) in enumerate(peaks):

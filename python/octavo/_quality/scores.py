@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from octavo._core import engine as native
+from octavo._core.model import Comparison
 from octavo._quality.settings import REFERENCE, Settings
 
 _FIRST_BAND = 512
@@ -35,7 +35,7 @@ class Scores:
 def score_text(
     settings: Settings, windows: Sequence[list[int]], on_run: Callable[[], object]
 ) -> dict[str, Scores]:
-    found: dict[str, list[list[native.Comparison]]] = {}
+    found: dict[str, list[list[Comparison]]] = {}
     probe = settings.reference.probe
     for window in windows:
         reference = settings.reference.run(window[:-1])
@@ -77,8 +77,8 @@ def _bands(length: int) -> list[tuple[int, int]]:
 
 
 def _score(
-    runs: list[list[native.Comparison]],
-    references: list[list[native.Comparison]],
+    runs: list[list[Comparison]],
+    references: list[list[Comparison]],
     begin: int,
     end: int,
 ) -> Score:

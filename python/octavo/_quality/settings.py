@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from octavo._cache.formats import Fp8Cache
-from octavo._core import engine as native
+from octavo._core.model import CacheFormat, Math, Probe, Trace
 from octavo._source import Source
 
 _log = logging.getLogger("octavo")
@@ -24,21 +24,20 @@ NAMES = tuple(_CHANGES)
 
 @dataclass(frozen=True)
 class Setting:
-    probe: native.Probe
-    formats: list[native.CacheFormat]
+    probe: Probe
+    formats: list[CacheFormat]
     fast_math: bool = False
 
-    def run(self, tokens: Sequence[int]) -> native.Trace:
-        return self.probe.run(tokens, self.formats, self.fast_math)
+    def run(self, tokens: Sequence[int]) -> Trace:
+        return self.probe.run(tokens, self.formats, Math.fast if self.fast_math else Math.exact)
 
 
 class Settings:
     """The reference, and each of `names` that this model and device allow."""
 
     def __init__(self, source: Source, names: Collection[str], length: int) -> None:
-        def load(*, quantize: bool) -> native.Probe:
-            config = source.native_config(quantize=quantize)
-            return native.Probe(config, source.device, source.weights, length)
+        def load(*, quantize: bool) -> Probe:
+            return Probe(source.spec(quantize=quantize), source.device, source.weights, length)
 
         self.cache = Fp8Cache(source)
         self.cache.announce()

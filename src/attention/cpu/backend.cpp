@@ -8,6 +8,7 @@
 
 #include "attention/cpu/kernels.h"
 #include "core/check.h"
+#include "device/cpu/cache_write.h"
 #include "device/cpu/threads.h"
 
 namespace octavo::attention::cpu {
@@ -167,14 +168,7 @@ std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& opti
 
 void append(const KvCache& cache, const TensorView& k, const TensorView& v,
             const TensorView& slots) {
-  const auto kernels = device::kernels_for<AppendKernels>(device::choose_isa());
-  const std::int64_t width = 2 * k.shape[1] * k.shape[2];
-  device::for_each_row(device::thread_count(), slots.shape[0], width, [&](std::int64_t token) {
-    const std::int64_t slot = slots.as<std::int64_t>()[token * slots.strides[0]];
-    if (slot < 0) return;
-    kernels.write_slot(k, token, cache.k_scale, cache.k, slot);
-    kernels.write_slot(v, token, cache.v_scale, cache.v, slot);
-  });
+  device::write_cache(cache, k, v, slots);
 }
 
 }  // namespace octavo::attention::cpu

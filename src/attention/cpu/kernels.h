@@ -91,17 +91,4 @@ struct TileKernels {
   void (*merge_segments)(const Call& call, const Tile& tile, float* states, const Scratch& scratch);
 };
 
-struct AppendKernels {
-  static constexpr device::Isa widest_isa = device::Isa::avx512;
-
-  /// Quantises every head of `rows[token]` into one slot of `pool`, which is a cache's K or V.
-  void (*write_slot)(const TensorView& rows, std::int64_t token, const Scale& scale,
-                     const TensorView& pool, std::int64_t slot);
-};
-
-inline float scale_of(const Scale& scale, int kv_head) {
-  const TensorView& heads = scale.per_head;
-  return heads ? scale.value * heads.as<float>()[kv_head * heads.strides[0]] : scale.value;
-}
-
 }  // namespace octavo::attention::cpu

@@ -11,14 +11,6 @@
 namespace octavo::attention::cpu {
 OCTAVO_SIMD_BEGIN
 
-/// Near 0, the exponential's form would lose the digits that a large cap multiplies.
-inline simd::Floats tanh_of(simd::Floats x) {
-  const simd::Floats square = x * x;
-  const simd::Floats series =
-      x + x * square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315)));
-  return square < 0.03F ? series : 1 - 2 / (simd::exp2(x * (2 * simd::log2_e)) + 1);
-}
-
 /// `scores` are one row's, in base 2, for the span that starts at `first_key`. Only those in `seen`
 /// count.
 inline void adjust_scores(const Tile& tile, int row, const MaskTable& mask, int first_key,
@@ -26,7 +18,7 @@ inline void adjust_scores(const Tile& tile, int row, const MaskTable& mask, int 
   if (tile.soft_cap > 0) {
     for (int key = 0; key < span_keys; key += simd::lanes) {
       const simd::Floats ratio = simd::load(scores + key) / simd::log2_e / tile.soft_cap;
-      simd::store(tanh_of(ratio) * tile.soft_cap * simd::log2_e, scores + key);
+      simd::store(simd::tanh(ratio) * tile.soft_cap * simd::log2_e, scores + key);
     }
   }
   if (tile.alibi_slopes != nullptr) {

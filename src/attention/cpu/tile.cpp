@@ -8,6 +8,7 @@
 #include "attention/cpu/scores.h"
 #include "attention/cpu/softmax.h"
 #include "attention/cpu/span.h"
+#include "device/cpu/cache_write.h"
 
 namespace octavo::attention::cpu {
 OCTAVO_SIMD_BEGIN
@@ -27,7 +28,7 @@ template <class T>
 void load_queries(const Call& call, const Tile& tile, Rows queries) {
   const int head_dim = head_dim_of(call);
   const float scale =
-      call.softmax_scale * scale_of(call.cache.k_scale, tile.kv_head) * simd::log2_e;
+      call.softmax_scale * device::scale_of(call.cache.k_scale, tile.kv_head) * simd::log2_e;
   for (int row = 0; row < tile.rows; ++row) {
     const T* query = row_in<T>(call.q, tile, row);
     for (int d = 0; d < head_dim; d += lanes) {
@@ -49,7 +50,7 @@ void store_results(const Call& call, const Tile& tile, const States& states) {
   const int head_dim = head_dim_of(call);
   for (int row = 0; row < tile.rows; ++row) {
     const float sum = states.sum(row);
-    float scale = scale_of(call.cache.v_scale, tile.kv_head);
+    float scale = device::scale_of(call.cache.v_scale, tile.kv_head);
     double lse = 0;
     if (call.lse || call.sinks)
       lse = states.largest(row) * std::numbers::ln2 + std::log(double{sum});

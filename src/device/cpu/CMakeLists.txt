@@ -1,4 +1,4 @@
-target_sources(octavo_device PRIVATE driver.cpp group.cpp isa.cpp threads.cpp)
+target_sources(octavo_device PRIVATE cache_write.cpp driver.cpp group.cpp isa.cpp threads.cpp)
 target_link_libraries(octavo_device PRIVATE OpenMP::OpenMP_CXX)
 
 # octavo_simd_sources(TARGET WIDEST SOURCES...) compiles kernel sources into TARGET, once for each
@@ -22,3 +22,5 @@ function(octavo_simd_sources target widest)
     math(EXPR level "${level} + 1")
   endforeach()
 endfunction()
+
+octavo_simd_sources(octavo_device avx512 cache_slot.cpp)

@@ -166,5 +166,14 @@ inline Floats exp2(Floats x) {
   return x < -125 ? Floats{} : series * from_bits(bits_of(shifted) << 23);
 }
 
+/// Takes a series near 0, where the exponential's form would lose the digits that a large soft cap
+/// multiplies.
+inline Floats tanh(Floats x) {
+  const Floats square = x * x;
+  const Floats series =
+      x + x * square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315)));
+  return square < 0.03F ? series : 1 - 2 / (exp2(x * (2 * log2_e)) + 1);
+}
+
 OCTAVO_SIMD_END
 }  // namespace octavo::simd

@@ -14,20 +14,28 @@ struct Launch {
   dim3 grid;
   int block;
   std::size_t shared_bytes = 0;
+  int cluster = 1;  ///< blocks; more than one needs sm_90
 };
 
 /// If the kernel `starts_early`, it keeps to the rule in early_start.cuh.
 inline cudaError_t launch_kernel(const void* kernel, const Launch& launch, bool starts_early,
                                  void** arguments, cudaStream_t stream) {
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = launch.grid,
                                   .blockDim = dim3(launch.block),
                                   .dynamicSmemBytes = launch.shared_bytes,
                                   .stream = stream,
-                                  .attrs = &early_start,
-                                  .numAttrs = starts_early ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 

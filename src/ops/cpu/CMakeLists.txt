@@ -1,3 +1,4 @@
-target_sources(octavo_ops PRIVATE ops.cpp packed_matrix.cpp)
+target_sources(octavo_ops PRIVATE
+  comparison.cpp experts.cpp gemm.cpp matrix_maker.cpp ops.cpp packed_matrix.cpp router.cpp)
 octavo_simd_sources(octavo_ops avx512 rows.cpp sampler.cpp)
 octavo_simd_sources(octavo_ops avx512_bf16 linear.cpp)

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "device/cpu/isa.h"
+#include "ops/comparison.h"
 #include "ops/cpu/packed_matrix.h"
 #include "ops/ops.h"
 
@@ -23,21 +24,26 @@ constexpr Range share_of(std::int64_t count, std::int64_t parts, std::int64_t in
   return {count * index / parts, count * (index + 1) / parts};
 }
 
-/// out = x × weightsᵀ, where the rows of x are cut into tiles by `share_of`.
-struct Product {
-  const float* x;  ///< [rows, weights.columns()]
+inline float* row_of(const TensorView& tensor, std::int64_t row) {
+  return tensor.as<float>() + row * tensor.shape[1];
+}
+
+/// out = x × (one expert's weights)ᵀ, where the rows of x are cut into tiles by `share_of`.
+struct Gemm {
+  const float* x;  ///< [rows, the weights' columns]
   std::int64_t rows;
   std::int64_t tiles;
   void* packed;  ///< x in the kernel's type, each tile as [chunks, its rows, chunk_columns]
   const PackedMatrix& weights;
-  float* out;  ///< [rows, weights.rows()]
+  std::int64_t expert;
+  float* out;  ///< [rows, the weights' rows]
 };
 
 struct LinearKernel {
   int max_tile_rows;
   int packed_bytes;  ///< for each element of x
-  void (*pack)(const Product& product, std::int64_t tile);
-  void (*multiply)(const Product& product, Range tiles, Range panels);
+  void (*pack)(const Gemm& gemm, std::int64_t tile);
+  void (*multiply)(const Gemm& gemm, Range tiles, Range panels);
 };
 
 struct LinearKernels {
@@ -52,12 +58,18 @@ struct LinearKernels {
 struct RowKernels {
   static constexpr device::Isa widest_isa = device::Isa::avx512;
 
-  /// `update` may be null, or `out`.
-  void (*add_and_norm)(float* residual, const float* update, const float* weight, float epsilon,
-                       float* out, std::int64_t width);
-  /// All of `rope_and_append` but the write to the cache.
-  void (*rotate)(const RopeAndAppend& args, std::int64_t token);
-  void (*silu_and_multiply)(const float* gate, const float* up, float* out, std::int64_t width);
+  /// row += factor × addend.
+  void (*add)(float* row, const float* addend, float factor, std::int64_t width);
+  /// out = factor × row. They may be the same.
+  void (*scale)(const float* row, float factor, float* out, std::int64_t width);
+  float (*mean_square)(const float* row, std::int64_t width);
+  void (*norm)(const Norm& args, const TensorView& out, std::int64_t row);
+  /// All of `rope_append` but the write to the cache.
+  void (*rotate)(const RopeAppend& args, std::int64_t token);
+  /// out = activation(gate) × up, where `gate_up` is the gate and then up, each of `width`.
+  void (*gate)(Activation activation, const float* gate_up, float* out, std::int64_t width);
+  /// row = cap × tanh(row / cap).
+  void (*soft_cap)(float* row, float cap, std::int64_t width);
   /// How many magnitudes exceed `limit`.
   int (*count_above)(const float* row, std::int64_t width, float limit);
   Comparison (*compare)(const float* reference, const float* logits, std::int64_t vocabulary,

@@ -1,4 +1,4 @@
-// The product of a few rows with a panel of weights. Compiled once for each instruction set.
+// The GEMM of a few rows with a panel of weights. Compiled once for each instruction set.
 //
 // Each output has a lane of its own, and is summed there from the first column to the last. How
 // rows and panels are grouped, and on which thread, therefore cannot change its bits.
@@ -82,19 +82,19 @@ struct BFloat16Math : WidenedFloat16 {
 #endif
 
 template <class Math>
-typename Math::Input* packed_tile(const Product& product, Range rows) {
-  return static_cast<typename Math::Input*>(product.packed) + rows.begin * product.weights.depth();
+typename Math::Input* packed_tile(const Gemm& gemm, Range rows) {
+  return static_cast<typename Math::Input*>(gemm.packed) + rows.begin * gemm.weights.depth();
 }
 
 template <class Math>
-void pack(const Product& product, std::int64_t tile) {
-  const Range rows = share_of(product.rows, product.tiles, tile);
-  const std::int64_t columns = product.weights.columns();
-  auto* target = packed_tile<Math>(product, rows);
+void pack(const Gemm& gemm, std::int64_t tile) {
+  const Range rows = share_of(gemm.rows, gemm.tiles, tile);
+  const std::int64_t columns = gemm.weights.shape().columns;
+  auto* target = packed_tile<Math>(gemm, rows);
   for (std::int64_t chunk = 0; chunk < columns; chunk += chunk_columns) {
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       for (std::int64_t column = chunk; column < chunk + chunk_columns; column += lanes) {
-        Math::store(simd::load(product.x + row * columns + column, columns - column), target);
+        Math::store(simd::load(gemm.x + row * columns + column, columns - column), target);
         target += lanes;
       }
     }
@@ -215,25 +215,26 @@ void multiply_patch(const Patch<Math>& patch, std::int64_t rows, Prefetcher pref
 }
 
 template <class Math>
-void multiply(const Product& product, Range tiles, Range panels) {
-  const PackedMatrix& weights = product.weights;
+void multiply(const Gemm& gemm, Range tiles, Range panels) {
+  const PackedMatrix& weights = gemm.weights;
+  const std::int64_t width = weights.shape().rows;
   // A lone tile streams, and looks a page or two ahead. Several share out the whole next panel.
-  const std::int64_t stream_ahead = product.rows <= 4 ? 4096 : 8192;
+  const std::int64_t stream_ahead = gemm.rows <= 4 ? 4096 : 8192;
   const std::int64_t ahead = tiles.size() == 1 ? stream_ahead : weights.panel_bytes();
   const std::int64_t pace = ceil_div(step_bytes<Math>, tiles.size());
   const std::int64_t share = weights.panel_bytes() / tiles.size();
   for (std::int64_t panel = panels.begin; panel < panels.end; ++panel) {
-    const std::byte* upcoming = weights.panel(panel) + ahead;
+    const std::byte* upcoming = weights.panel(gemm.expert, panel) + ahead;
     for (std::int64_t tile = tiles.begin; tile < tiles.end; ++tile, upcoming += share) {
-      const Range rows = share_of(product.rows, product.tiles, tile);
-      multiply_patch<Math>({.x = packed_tile<Math>(product, rows),
-                            .panel = weights.panel(panel),
+      const Range rows = share_of(gemm.rows, gemm.tiles, tile);
+      multiply_patch<Math>({.x = packed_tile<Math>(gemm, rows),
+                            .panel = weights.panel(gemm.expert, panel),
                             .chunks = weights.depth() / chunk_columns,
-                            .scales = weights.panel_scales(panel),
+                            .scales = weights.panel_scales(gemm.expert, panel),
                             .group_chunks = weights.group_width() / chunk_columns,
-                            .out = product.out + rows.begin * weights.rows() + panel * panel_rows,
-                            .out_stride = weights.rows(),
-                            .out_columns = weights.rows() - panel * panel_rows},
+                            .out = gemm.out + rows.begin * width + panel * panel_rows,
+                            .out_stride = width,
+                            .out_columns = width - panel * panel_rows},
                            rows.size(), {.next = upcoming, .pace = pace});
     }
   }

@@ -4,96 +4,43 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
-#include <vector>
+#include <span>
 
-#include "attention/backend.h"
-#include "attention/cpu/kernels.h"
 #include "core/check.h"
 #include "core/codec.h"
-#include "core/random.h"
 #include "device/cpu/aligned_buffer.h"
+#include "device/cpu/cache_write.h"
 #include "device/cpu/threads.h"
+#include "ops/cpu/experts.h"
+#include "ops/cpu/gemm.h"
 #include "ops/cpu/kernels.h"
 
 namespace octavo::ops {
 namespace cpu {
 namespace {
 
-float* row_of(const TensorView& tensor, std::int64_t row) {
-  return tensor.as<float>() + row * tensor.shape[1];
-}
-
-const PackedMatrix& packed(const Matrix& matrix) {
-  return static_cast<const PackedMatrix&>(matrix);
-}
-
-/// Rounds a row of any wider type to e4m3, and returns its scale.
-float quantize_row(const TensorView& row, E4M3* codes) {
-  std::vector<float> values(row.shape[0]);
-  convert(row.data, row.dtype, values.data(), DType::f32, row.shape[0]);
-  float peak = 0;
-  for (const float value : values) peak = std::max(peak, std::abs(value));
-  const float scale = scale_for_peak(peak);
-  const float inverse = 1 / scale;
-  for (const float value : values) *codes++ = E4M3::from(value * inverse);
-  return scale;
-}
-
 class CpuOps final : public Ops {
  public:
-  CpuOps(DType dtype, device::Isa isa)
-      : dtype_(dtype),
-        isa_(isa),
+  explicit CpuOps(device::Isa isa)
+      : isa_(isa),
         threads_(device::thread_count()),
-        linear_(device::kernels_for<LinearKernels>(isa_)),
-        rows_(device::kernels_for<RowKernels>(isa_)),
-        sampler_(device::kernels_for<SamplerKernels>(isa_)) {}
+        rows_(device::kernels_for<RowKernels>(isa)),
+        sampler_(device::kernels_for<SamplerKernels>(isa)),
+        gemms_(isa, threads_),
+        experts_(gemms_, rows_, threads_) {}
 
   std::string name() const override { return concat("cpu ", name_of(isa_)); }
   DType activation_dtype() const override { return DType::f32; }
 
   void run_step(const std::function<void()>& step) override { device::with_team(threads_, step); }
 
-  std::unique_ptr<Matrix> load_matrix(std::span<const TensorView> parts,
-                                      const std::optional<Fp8Format>& fp8) override {
-    std::int64_t rows = 0;
-    for (const TensorView& part : parts) rows += part.shape[0];
-    const std::int64_t columns = parts.front().shape[1];
-    const DType dtype = fp8 ? DType::e4m3 : dtype_;
-    const bool quantizes = fp8 && fp8->scales.empty();
-    std::vector<float> found_scales(quantizes ? rows : 0);
-    const auto read = [&](std::int64_t row, void* target) {
-      const TensorView* part = parts.data();
-      std::int64_t within = row;
-      for (; within >= part->shape[0]; ++part) within -= part->shape[0];
-      const TensorView source = part->select(0, within);
-      if (quantizes) {
-        found_scales[row] = quantize_row(source, static_cast<E4M3*>(target));
-      } else {
-        convert(source.data, source.dtype, target, dtype, columns);
-      }
-    };
-    auto matrix = std::make_unique<PackedMatrix>(arena_, dtype, rows, columns, read, threads_);
-    if (fp8) matrix->set_scales(quantizes ? found_scales : fp8->scales);
-    return matrix;
+  ScratchNeed linear_need(const Matrix& weights, std::int64_t rows) const override {
+    return ScratchNeed::of_tensor(DType::f32, rows, weights.shape().columns) +
+           ScratchNeed::of_tensor(DType::f32, rows, weights.shape().rows);
   }
 
-  std::unique_ptr<Matrix> random_matrix(std::int64_t rows, std::int64_t columns, float deviation,
-                                        std::uint64_t seed,
-                                        const std::optional<Fp8Format>& fp8) override {
-    const DType dtype = fp8 ? DType::e4m3 : dtype_;
-    const auto draw = [&](std::int64_t row, void* target) {
-      visit_float(dtype, [&]<class T>(T) {
-        for (std::int64_t column = 0; column < columns; ++column) {
-          static_cast<T*>(target)[column] =
-              narrow_to<T>(deviation * random_bell(seed, row * columns + column));
-        }
-      });
-    };
-    auto matrix = std::make_unique<PackedMatrix>(arena_, dtype, rows, columns, draw, threads_);
-    if (fp8) matrix->set_scales(fp8->scales);
-    return matrix;
+  ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const override {
+    return ExpertOps::need(experts, tokens);
   }
 
   void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
@@ -102,80 +49,111 @@ class CpuOps final : public Ops {
     }
   }
 
-  void embed(const Matrix& table, const TensorView& tokens, const TensorView& out) override {
+  void embed(const Matrix& table, const TensorView& tokens, float factor,
+             const TensorView& out) override {
     constexpr int element_cost = 8;  // a row is spread over its whole panel
-    device::for_each_row(threads_, tokens.shape[0], element_cost * out.shape[1],
-                         [&](std::int64_t row) {
-                           packed(table).read_row(tokens.as<std::int32_t>()[row], row_of(out, row));
-                         });
-  }
-
-  Result linear(const Operand& x, const Matrix& matrix, const TensorView& out) override {
-    const PackedMatrix& weights = packed(matrix);
-    const std::int64_t rows = x.shape[0];
-    if (rows == 0) return out;
-    const LinearKernel& kernel = kernel_for(weights);
-    const std::int64_t packed_bytes = rows * weights.depth() * kernel.packed_bytes;
-    const Product product = {.x = x.as<float>(),
-                             .rows = rows,
-                             .tiles = ceil_div(rows, kernel.max_tile_rows),
-                             .packed = workspace_.reserve<std::byte>(packed_bytes),
-                             .weights = weights,
-                             .out = out.as<float>()};
-    device::for_each_row(threads_, product.tiles, kernel.max_tile_rows * weights.depth(),
-                         [&](std::int64_t tile) { kernel.pack(product, tile); });
-    multiply(product, packed_bytes);
-    return out;
-  }
-
-  void add_and_norm(const TensorView& residual, const Result& update, const TensorView& weight,
-                    float epsilon, const Operand& out) override {
-    const std::int64_t width = residual.shape[1];
-    device::for_each_row(threads_, residual.shape[0], width, [&](std::int64_t row) {
-      rows_.add_and_norm(row_of(residual, row), update ? row_of(update, row) : nullptr,
-                         weight.as<float>(), epsilon, row_of(out, row), width);
-    });
-  }
-
-  void rope_and_append(const RopeAndAppend& args) override {
-    if (args.qkv.shape[0] == 0) return;
-    device::for_each_row(threads_, args.qkv.shape[0], args.qkv.shape[1], [&](std::int64_t token) {
-      rows_.rotate(args, token);
-      if (args.saturated) count_saturated(args, token);
-    });
-    const TensorView heads = args.qkv.split_last(args.cache.k.shape[3]);
-    const std::int64_t kv_heads = args.cache.k.shape[2];
-    attention::cpu::append(args.cache, heads.slice(1, heads.shape[1] - 2 * kv_heads, kv_heads),
-                           heads.slice(1, heads.shape[1] - kv_heads, kv_heads), args.slots);
-  }
-
-  void silu_and_multiply(const Result& gate_up, const Operand& out) override {
     const std::int64_t width = out.shape[1];
-    device::for_each_row(threads_, out.shape[0], 2 * width, [&](std::int64_t row) {
-      const float* gate = row_of(gate_up, row);
-      rows_.silu_and_multiply(gate, gate + width, row_of(out, row), width);
+    device::for_each_row(threads_, tokens.shape[0], element_cost * width, [&](std::int64_t row) {
+      PackedMatrix::of(table).read_row(tokens.as<std::int32_t>()[row], row_of(out, row));
+      rows_.scale(row_of(out, row), factor, row_of(out, row), width);
     });
   }
 
   void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& out) override {
     device::for_each_row(threads_, rows.shape[0], x.shape[1], [&](std::int64_t row) {
-      std::copy_n(row_of(x, rows.as<std::int32_t>()[row]), x.shape[1], row_of(out, row));
+      const std::int32_t source = std::max(rows.as<std::int32_t>()[row], 0);
+      std::copy_n(row_of(x, source), x.shape[1], row_of(out, row));
     });
   }
 
-  void compare(const TensorView& reference, const TensorView& logits, const TensorView& targets,
-               Comparison* out) override {
-    device::parallel_for(threads_, logits.shape[0], [&](std::int64_t row, int /*thread*/) {
-      out[row] = rows_.compare(row_of(reference, row), row_of(logits, row), logits.shape[1],
-                               targets.as<std::int32_t>()[row]);
+  Operand round(const TensorView& x, InputFormat /*format*/, Scratch& /*scratch*/) override {
+    return {x};
+  }
+
+  TensorView settle(const Result& result) override { return result.elements; }
+
+  void norm(const Norm& args, const Operand& out) override {
+    device::for_each_row(threads_, out.rows(), out.width(),
+                         [&](std::int64_t row) { rows_.norm(args, out.elements, row); });
+  }
+
+  void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
+                    const TensorView& out) override {
+    device::for_each_row(threads_, out.shape[0], q_width + k_width, [&](std::int64_t row) {
+      const float* q = row_of(qkv.elements, row);
+      float* means = row_of(out, row);
+      std::fill_n(means, mean_square_columns, 0);
+      means[0] = factor * rows_.mean_square(q, q_width);
+      means[1] = factor * rows_.mean_square(q + q_width, k_width);
     });
+  }
+
+  void rope_append(const RopeAppend& args) override {
+    const TensorView& qkv = args.qkv.elements;
+    if (qkv.shape[0] == 0) return;
+    device::for_each_row(threads_, qkv.shape[0], qkv.shape[1], [&](std::int64_t token) {
+      rows_.rotate(args, token);
+      if (args.saturated) count_saturated(args, token);
+    });
+    const TensorView heads = qkv.split_last(args.cache.k.shape[3]);
+    const std::int64_t kv_heads = args.cache.k.shape[2];
+    device::write_cache(args.cache, heads.slice(1, heads.shape[1] - 2 * kv_heads, kv_heads),
+                        heads.slice(1, heads.shape[1] - kv_heads, kv_heads), args.slots);
+  }
+
+  Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
+                Scratch& scratch) override {
+    const std::int64_t width = weights.shape().rows;
+    const TensorView out = scratch.plain(x.rows(), width);
+    gemms_.run(x.elements, weights, out);
+    if (epilogue.bias) {
+      device::for_each_row(threads_, x.rows(), width, [&](std::int64_t row) {
+        rows_.add(row_of(out, row), epilogue.bias.as<float>(), 1, width);
+      });
+    }
+    return {out};
+  }
+
+  Operand gated_linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
+                       InputFormat /*out_format*/, Scratch& scratch) override {
+    const TensorView sums = linear(x, weights, epilogue, scratch).elements;
+    const TensorView out = scratch.plain(x.rows(), sums.shape[1] / 2);
+    device::for_each_row(threads_, x.rows(), sums.shape[1], [&](std::int64_t row) {
+      rows_.gate(epilogue.activation, row_of(sums, row), row_of(out, row), out.shape[1]);
+    });
+    return {out};
+  }
+
+  void project(const TensorView& x, const Matrix& weights, const LogitRule& rule,
+               const TensorView& out, Scratch& /*scratch*/) override {
+    gemms_.run(x, weights, out);
+    if (rule.factor == 1 && rule.cap <= 0) return;
+    device::for_each_row(threads_, out.shape[0], out.shape[1], [&](std::int64_t row) {
+      float* logits = row_of(out, row);
+      rows_.scale(logits, rule.factor, logits, out.shape[1]);
+      if (rule.cap > 0) rows_.soft_cap(logits, rule.cap, out.shape[1]);
+    });
+  }
+
+  Routing route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) override {
+    return experts_.route(experts, tokens, scratch);
+  }
+
+  Operand grouped_gated_linear(const Experts& experts, const Routing& routing,
+                               Activation activation, Scratch& scratch) override {
+    return experts_.gated_linear(experts, routing, activation, scratch);
+  }
+
+  Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
+                        const Result& shared, Scratch& scratch) override {
+    return experts_.linear(x, experts, routing, shared, scratch);
   }
 
   void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
               Sample* samples) override {
     const auto vocabulary = static_cast<int>(logits.shape[1]);
     const std::int64_t stride = vocabulary + device::cache_line_floats;
-    auto* candidates = workspace_.reserve<float>(threads_ * stride);
+    auto* candidates = candidates_.reserve<float>(threads_ * stride);
     device::parallel_for(threads_, logits.shape[0], [&](std::int64_t row, int thread) {
       sampler_.sample({.logits = row_of(logits, row),
                        .edited = row_of(scratch, row),
@@ -186,66 +164,38 @@ class CpuOps final : public Ops {
   }
 
  private:
-  const LinearKernel& kernel_for(const PackedMatrix& weights) const {
-    if (weights.dtype() == DType::e4m3) return linear_.e4m3;
-    return weights.dtype() == DType::bf16 ? linear_.bf16 : linear_.f16;
-  }
-
-  void count_saturated(const RopeAndAppend& args, std::int64_t token) const {
+  void count_saturated(const RopeAppend& args, std::int64_t token) const {
     if (args.slots.as<std::int64_t>()[token] < 0) return;
     const std::int64_t kv_heads = args.cache.k.shape[2];
     const std::int64_t head_dim = args.cache.k.shape[3];
     const float largest = largest_finite(args.cache.k.dtype);
-    const float* head = row_of(args.qkv, token + 1) - 2 * kv_heads * head_dim;
+    const float* head = row_of(args.qkv.elements, token + 1) - 2 * kv_heads * head_dim;
     auto* total = args.saturated.as<std::int64_t>();
     for (const Scale* scale : {&args.cache.k_scale, &args.cache.v_scale}) {
       int count = 0;
       for (int index = 0; index < kv_heads; ++index, head += head_dim) {
-        count +=
-            rows_.count_above(head, head_dim, largest * attention::cpu::scale_of(*scale, index));
+        count += rows_.count_above(head, head_dim, largest * device::scale_of(*scale, index));
       }
       if (count > 0) std::atomic_ref(*total).fetch_add(count, std::memory_order_relaxed);
       ++total;
     }
   }
 
-  /// A task takes a band of tiles, which stays in its core's L2 cache, through a range of panels.
-  void multiply(const Product& product, std::int64_t packed_bytes) const {
-    constexpr std::int64_t band_bytes = 384 << 10;
-    constexpr std::int64_t min_band_rows = 96;  // or the weights would be read too often
-    constexpr std::int64_t min_task_weights = 32 << 10;
-    const std::int64_t bands =
-        std::min(ceil_div(packed_bytes, band_bytes), ceil_div(product.rows, min_band_rows));
-    // Streaming wants long ranges; arithmetic wants tasks to spare for a thread that ends early.
-    const std::int64_t panels = product.weights.panels();
-    const std::int64_t wanted = product.tiles <= 2 ? threads_ : ceil_div(8 * threads_, bands);
-    const std::int64_t worthwhile = ceil_div(
-        product.tiles * product.weights.rows() * product.weights.depth(), min_task_weights);
-    const std::int64_t ranges = std::min({panels, wanted, worthwhile});
-    device::parallel_for(threads_, bands * ranges, [&](std::int64_t task, int /*thread*/) {
-      kernel_for(product.weights)
-          .multiply(product, share_of(product.tiles, bands, task / ranges),
-                    share_of(panels, ranges, task % ranges));
-    });
-  }
-
-  DType dtype_;
   device::Isa isa_;
   int threads_;
-  LinearKernels linear_;
   RowKernels rows_;
   SamplerKernels sampler_;
-  WeightArena arena_;
-  device::AlignedBuffer workspace_;  ///< holds nothing between calls
+  GemmRunner gemms_;
+  ExpertOps experts_;
+  device::AlignedBuffer candidates_;  ///< the sampler's; holds nothing between calls
 };
 
 }  // namespace
 }  // namespace cpu
 
 std::unique_ptr<Ops> make_cpu_ops(DType dtype) {
-  require(dtype == DType::bf16 || dtype == DType::f16,
-          "ops: weights must be bfloat16 or float16, but they are ", dtype);
-  return std::make_unique<cpu::CpuOps>(dtype, device::choose_isa());
+  cpu::require_model_dtype(dtype);
+  return std::make_unique<cpu::CpuOps>(device::choose_isa());
 }
 
 }  // namespace octavo::ops

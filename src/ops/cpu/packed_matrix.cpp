@@ -5,11 +5,9 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <vector>
 
 #include "core/codec.h"
 #include "device/cpu/aligned_buffer.h"
-#include "device/cpu/threads.h"
 
 namespace octavo::ops::cpu {
 namespace {
@@ -22,10 +20,12 @@ constexpr int run_length = std::is_same_v<T, BFloat16> ? 2 : 1;
 
 /// `place` is the row's first element in its panel.
 template <class T>
-void scatter_row(const std::byte* row, std::int64_t depth, T* place) {
-  for (std::int64_t column = 0; column < depth; column += run_length<T>) {
-    std::memcpy(place + column * panel_rows, row + column * sizeof(T), run_length<T> * sizeof(T));
+void scatter_row(const T* row, std::int64_t columns, T* place) {
+  std::int64_t column = 0;
+  for (; column + run_length<T> <= columns; column += run_length<T>) {
+    std::memcpy(place + column * panel_rows, row + column, run_length<T> * sizeof(T));
   }
+  if (column < columns) place[column * panel_rows] = row[column];
 }
 
 template <class T>
@@ -65,39 +65,32 @@ device::Allocation WeightArena::allocate(std::size_t bytes) {
   return part;
 }
 
-PackedMatrix::PackedMatrix(WeightArena& arena, DType dtype, std::int64_t rows, std::int64_t columns,
-                           const RowSource& source, int threads)
-    : dtype_(dtype), rows_(rows), columns_(columns), memory_(arena.allocate(bytes())) {
-  std::vector staged(threads, std::vector<std::byte>(depth() * size_of(dtype)));
-  // One range of panels a thread, so that two seldom wait for the same huge page to be zeroed.
-  const std::int64_t share = ceil_div(panels(), threads) * panel_rows;
-  device::parallel_for(threads, threads, [&](std::int64_t task, int thread) {
-    std::byte* elements = staged[thread].data();
-    for (std::int64_t row = task * share; row < std::min(rows, (task + 1) * share); ++row) {
-      source(row, elements);
-      visit_float(dtype, [&]<class T>(T) {
-        scatter_row(elements, depth(), place_of<T>(memory_.get(), depth(), row));
-      });
-    }
-  });
-}
+PackedMatrix::PackedMatrix(WeightArena& arena, const MatrixShape& shape, DType dtype,
+                           std::int64_t groups)
+    : Matrix(shape),
+      dtype_(dtype),
+      groups_(groups),
+      memory_(arena.allocate(shape.experts * panels() * panel_bytes())),
+      scales_(shape.experts * panels() * groups * panel_rows) {}
 
-void PackedMatrix::set_scales(std::span<const float> scales) {
-  groups_ = std::ssize(scales) / rows_;
-  scales_.assign(panels() * groups_ * panel_rows, 0);
-  for (std::int64_t row = 0; row < rows_; ++row) {
-    for (std::int64_t group = 0; group < groups_; ++group) {
-      scales_[(row / panel_rows * groups_ + group) * panel_rows + row % panel_rows] =
-          scales[row * groups_ + group];
-    }
+void PackedMatrix::write_row(std::int64_t row, const void* elements, const float* scales) {
+  const std::int64_t padded = padded_row(row);
+  visit_float(dtype_, [&]<class T>(T) {
+    scatter_row(static_cast<const T*>(elements), shape().columns,
+                place_of<T>(memory_.get(), depth(), padded));
+  });
+  for (std::int64_t group = 0; group < groups_; ++group) {
+    scales_[(padded / panel_rows * groups_ + group) * panel_rows + padded % panel_rows] =
+        scales[group];
   }
 }
 
 void PackedMatrix::read_row(std::int64_t row, float* target) const {
+  const std::int64_t padded = padded_row(row);
   if (dtype_ == DType::bf16) {
-    gather_row(place_of<BFloat16>(memory_.get(), depth(), row), columns_, target);
+    gather_row(place_of<BFloat16>(memory_.get(), depth(), padded), shape().columns, target);
   } else {
-    gather_row(place_of<Float16>(memory_.get(), depth(), row), columns_, target);
+    gather_row(place_of<Float16>(memory_.get(), depth(), padded), shape().columns, target);
   }
 }
 

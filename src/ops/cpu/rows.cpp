@@ -16,29 +16,52 @@ using simd::lanes;
 using simd::load;
 using simd::store;
 
-void add_to(float* row, const float* addend, std::int64_t width) {
+void add(float* row, const float* addend, float factor, std::int64_t width) {
   for (std::int64_t i = 0; i < width; i += lanes) {
-    store(load(row + i, width - i) + load(addend + i, width - i), row + i, width - i);
+    const Floats sum =
+        simd::fma(load(addend + i, width - i), simd::splat(factor), load(row + i, width - i));
+    store(sum, row + i, width - i);
   }
 }
 
-void rms_norm(const float* row, const float* weight, float epsilon, float* out,
-              std::int64_t width) {
+void scale(const float* row, float factor, float* out, std::int64_t width) {
+  for (std::int64_t i = 0; i < width; i += lanes) {
+    store(load(row + i, width - i) * factor, out + i, width - i);
+  }
+}
+
+float mean_square(const float* row, std::int64_t width) {
   Floats squares = {};
   for (std::int64_t i = 0; i < width; i += lanes) {
     const Floats x = load(row + i, width - i);
     squares = simd::fma(x, x, squares);
   }
-  const float scale = 1 / std::sqrt(simd::sum_of(squares) / static_cast<float>(width) + epsilon);
+  return simd::sum_of(squares) / static_cast<float>(width);
+}
+
+/// out = row / √variance × gains.
+void normalize(const float* row, float variance, const float* gains, float* out,
+               std::int64_t width) {
+  const float factor = 1 / std::sqrt(variance);
   for (std::int64_t i = 0; i < width; i += lanes) {
-    store(load(row + i, width - i) * scale * load(weight + i, width - i), out + i, width - i);
+    store(load(row + i, width - i) * factor * load(gains + i, width - i), out + i, width - i);
   }
 }
 
-void add_and_norm(float* residual, const float* update, const float* weight, float epsilon,
-                  float* out, std::int64_t width) {
-  if (update) add_to(residual, update, width);
-  rms_norm(residual, weight, epsilon, out, width);
+void norm(const Norm& args, const TensorView& out, std::int64_t row) {
+  const std::int64_t width = out.shape[1];
+  float* target = row_of(out, row);
+  float* sum = args.residual ? row_of(args.residual, row) : target;
+  if (!args.residual) {
+    scale(row_of(args.update.elements, row), args.factor, sum, width);
+  } else if (args.update) {
+    add(sum, row_of(args.update.elements, row), args.factor, width);
+  }
+  if (args.gains) {
+    normalize(sum, mean_square(sum, width) + args.epsilon, args.gains.as<float>(), target, width);
+  } else if (sum != target) {
+    std::copy_n(sum, width, target);
+  }
 }
 
 void rotate_head(float* head, const float* rotation, std::int64_t half) {
@@ -67,28 +90,53 @@ void mix_head(float* head, std::int64_t half) {
   butterflies(half, 1 / std::sqrt(static_cast<float>(2 * run)));
 }
 
-void rotate(const RopeAndAppend& args, std::int64_t token) {
-  const std::int64_t width = args.qkv.shape[1];
+/// Normalises and rotates a token's queries, or its keys. `part` is 0 or 1 accordingly.
+void rotate_heads(const RopeAppend& args, std::int64_t token, int part, float* heads,
+                  std::int64_t width) {
   const std::int64_t head_dim = args.cache.k.shape[3];
-  const std::int64_t kv_width = args.cache.k.shape[2] * head_dim;
-  float* row = args.qkv.as<float>() + token * width;
-  const float* rotation =
-      args.rotations.as<float>() + args.positions.as<std::int32_t>()[token] * head_dim;
-
-  if (args.bias) add_to(row, args.bias.as<float>(), width);
-  for (std::int64_t start = 0; start < width - kv_width; start += head_dim) {
-    float* head = row + start;
-    const TensorView& norm = start < width - 2 * kv_width ? args.q_norm : args.k_norm;
-    if (norm) rms_norm(head, norm.as<float>(), args.norm_epsilon, head, head_dim);
-    rotate_head(head, rotation, head_dim / 2);
+  const std::int32_t position = args.positions.as<std::int32_t>()[token];
+  const TensorView& gains = part == 0 ? args.q_norm : args.k_norm;
+  if (gains && args.mean_squares) {
+    const float variance = row_of(args.mean_squares, token)[part] + args.norm_epsilon;
+    normalize(heads, variance, gains.as<float>(), heads, width);
+  }
+  for (float* head = heads; head < heads + width; head += head_dim) {
+    if (gains && !args.mean_squares) {
+      const float variance = mean_square(head, head_dim) + args.norm_epsilon;
+      normalize(head, variance, gains.as<float>(), head, head_dim);
+    }
+    rotate_head(head, args.rotations.as<float>() + position * head_dim, head_dim / 2);
+    if (part == 0 && args.query_scales) {
+      scale(head, args.query_scales.as<float>()[position], head, head_dim);
+    }
     if (args.mixes_keys) mix_head(head, head_dim / 2);
   }
 }
 
-void silu_and_multiply(const float* gate, const float* up, float* out, std::int64_t width) {
+void rotate(const RopeAppend& args, std::int64_t token) {
+  const std::int64_t kv_width = args.cache.k.shape[2] * args.cache.k.shape[3];
+  const std::int64_t q_width = args.qkv.elements.shape[1] - 2 * kv_width;
+  float* row = row_of(args.qkv.elements, token);
+  rotate_heads(args, token, 0, row, q_width);
+  rotate_heads(args, token, 1, row + q_width, kv_width);
+}
+
+/// Both activations are x × sigmoid(y). For GELU that is ½ (1 + tanh(y / 2)) without its
+/// cancellation, where y = √(8 / π) × (x + 0.044715 x³).
+void gate(Activation activation, const float* gate_up, float* out, std::int64_t width) {
+  constexpr float root_of_8_by_pi = 1.5957691F;
   for (std::int64_t i = 0; i < width; i += lanes) {
-    const Floats x = load(gate + i, width - i);
-    store(x / (1 + simd::exp2(x * -simd::log2_e)) * load(up + i, width - i), out + i, width - i);
+    const Floats x = load(gate_up + i, width - i);
+    const Floats y =
+        activation == Activation::silu ? x : root_of_8_by_pi * x * (1 + 0.044715F * x * x);
+    const Floats up = load(gate_up + width + i, width - i);
+    store(x / (1 + simd::exp2(y * -simd::log2_e)) * up, out + i, width - i);
+  }
+}
+
+void soft_cap(float* row, float cap, std::int64_t width) {
+  for (std::int64_t i = 0; i < width; i += lanes) {
+    store(cap * simd::tanh(load(row + i, width - i) / cap), row + i, width - i);
   }
 }
 
@@ -136,9 +184,13 @@ Comparison compare(const float* reference, const float* logits, std::int64_t voc
 
 }  // namespace
 
-constexpr RowKernels row_kernels = {.add_and_norm = add_and_norm,
+constexpr RowKernels row_kernels = {.add = add,
+                                    .scale = scale,
+                                    .mean_square = mean_square,
+                                    .norm = norm,
                                     .rotate = rotate,
-                                    .silu_and_multiply = silu_and_multiply,
+                                    .gate = gate,
+                                    .soft_cap = soft_cap,
                                     .count_above = count_above,
                                     .compare = compare};
 

@@ -1,12 +1,13 @@
 target_sources(octavo_ops PRIVATE
-  compare.cu cublaslt.cpp matrix.cpp ops.cpp rope.cu rows.cu sample.cu widened_product.cu)
+  compare.cu cublaslt.cpp gemms.cpp matrix.cpp matrix_maker.cpp mma_gemm.cu norm.cu ops.cpp rope.cu
+  route.cu router_logits.cu rows.cu sample.cu)
 target_link_libraries(octavo_ops PRIVATE ${CMAKE_DL_LIBS})
 
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
-  add_library(octavo_ops_sm90 OBJECT sm90/streamed_product.cu sm90/tiled_product.cu)
+  add_library(octavo_ops_sm90 OBJECT sm90/streamed_gemm.cu sm90/tiled_gemm.cu)
   set_target_properties(octavo_ops_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(octavo_ops_sm90 PRIVATE octavo::device)
-  target_sources(octavo_ops PRIVATE sm90/products.cpp $<TARGET_OBJECTS:octavo_ops_sm90>)
+  target_sources(octavo_ops PRIVATE sm90/gemms.cpp $<TARGET_OBJECTS:octavo_ops_sm90>)
 else()
   target_sources(octavo_ops PRIVATE sm90/stub.cpp)
 endif()

@@ -1,15 +1,13 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
-#include "device/cuda/elements.cuh"
+#include "device/cuda/ptx.cuh"
 
 namespace octavo::ops::cuda {
 
-using device::cuda::all_lanes;
-using device::cuda::bits_as;
-using device::cuda::Octet;
-using device::cuda::warp_size;
+using namespace device::cuda;
 
 /// Writes one element of a dense float32, BF16 or FP16 tensor.
 __device__ __forceinline__ void store_element(const TensorView& out, std::int64_t index,
@@ -18,8 +16,22 @@ __device__ __forceinline__ void store_element(const TensorView& out, std::int64_
     static_cast<float*>(out.data)[index] = value;
   } else {
     static_cast<std::uint16_t*>(out.data)[index] =
-        static_cast<std::uint16_t>(device::cuda::pack_pair(out.dtype, value, 0));
+        static_cast<std::uint16_t>(pack_pair(out.dtype, value, 0));
   }
+}
+
+/// Has a grid's first block bring a vector of weights, if there is one, into L2.
+__device__ __forceinline__ void prefetch_vector(const float* vector, std::int64_t size) {
+  constexpr int line = 32;
+  if (vector == nullptr || blockIdx.x != 0 || blockIdx.y != 0) return;
+  for (unsigned i = threadIdx.x * line; i < size; i += blockDim.x * line)
+    prefetch_to_l2(vector + i);
+}
+
+/// Floats as unsigned numbers in the same order. NaN counts as +inf, and -0 as 0.
+__device__ __forceinline__ std::uint32_t order_key(float value) {
+  const std::uint32_t bits = __float_as_uint(isnan(value) ? INFINITY : value + 0.0F);
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
 }
 
 struct Sum {

@@ -2,8 +2,9 @@
 
 #include <climits>
 
+#include "device/cuda/runtime.h"
+#include "ops/comparison.h"
 #include "ops/cuda/block.cuh"
-#include "ops/cuda/kernels.h"
 
 namespace octavo::ops::cuda {
 namespace {
@@ -43,12 +44,15 @@ __global__ void __launch_bounds__(threads)
 }
 
 }  // namespace
+}  // namespace octavo::ops::cuda
 
-void compare(const TensorView& reference, const TensorView& logits, const TensorView& targets,
-             Comparison* out, cudaStream_t stream) {
-  compare_kernel<<<static_cast<unsigned>(logits.shape[0]), threads, 0, stream>>>(
+void octavo::ops::compare_on_cuda(const TensorView& reference, const TensorView& logits,
+                                  const TensorView& targets, Comparison* out, Stream stream) {
+  using namespace cuda;
+  if (logits.shape[0] == 0) return;
+  const DeviceScope scope(logits.device.index);
+  compare_kernel<<<static_cast<unsigned>(logits.shape[0]), threads, 0, native(stream)>>>(
       reference.as<float>(), logits.as<float>(), targets.as<std::int32_t>(),
       static_cast<int>(logits.shape[1]), out);
+  check(cudaGetLastError(), "ops.compare");
 }
-
-}  // namespace octavo::ops::cuda

@@ -13,9 +13,6 @@ namespace {
 /// What NVIDIA recommends for Hopper.
 constexpr std::int64_t workspace_bytes = 32 << 20;
 
-/// The first version with block scales.
-#define OCTAVO_BLOCK_SCALES_VERSION 120900
-
 /// The library is never closed: it registers handlers that run at exit.
 void* open_library() {
   const std::string name = concat("libcublasLt.so.", CUBLAS_VER_MAJOR);
@@ -46,7 +43,6 @@ struct CublasLt::Api {
 
 #define OCTAVO_SYMBOL(name) reinterpret_cast<decltype(&(name))>(find_symbol(library, #name))
   decltype(&cublasLtGetStatusString) status_text = OCTAVO_SYMBOL(cublasLtGetStatusString);
-  decltype(&cublasLtGetVersion) version = OCTAVO_SYMBOL(cublasLtGetVersion);
   decltype(&cublasLtCreate) create = OCTAVO_SYMBOL(cublasLtCreate);
   decltype(&cublasLtDestroy) destroy = OCTAVO_SYMBOL(cublasLtDestroy);
   decltype(&cublasLtMatmulDescCreate) create_operation = OCTAVO_SYMBOL(cublasLtMatmulDescCreate);
@@ -92,45 +88,26 @@ CublasLt::CublasLt(const device::Driver& driver)
       handle_(api_->make(api_->create, api_->destroy)),
       workspace_(driver, DType::i32, {workspace_bytes / 4}) {}
 
-bool CublasLt::scales_blocks() const {
-  return std::min<std::size_t>(CUBLAS_VERSION, api_->version()) >= OCTAVO_BLOCK_SCALES_VERSION;
-}
-
-CublasLt::Owned<cublasLtMatmulDesc_t> CublasLt::describe(const Product& product) const {
+CublasLt::Owned<cublasLtMatmulDesc_t> CublasLt::describe(const LibraryGemm& gemm) const {
   auto operation =
       api_->make(api_->create_operation, api_->destroy_operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   // cuBLASLt is column-major, so it is asked for outᵀ = weights × xᵀ.
   api_->set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-  if (product.x.dtype == DType::e4m3 && product.block_scales == nullptr) {
+  if (gemm.x.dtype == DType::e4m3) {
     // The sums stay in the tensor cores, with fewer bits than FP32 but many more than x has.
     api_->set(operation.get(), CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
   }
-#if CUBLAS_VERSION >= OCTAVO_BLOCK_SCALES_VERSION
-  if (product.block_scales != nullptr) {
-    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
-              CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
-    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
-              CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
-  }
-#endif
-  point_at_scales(operation.get(), product);
   return operation;
 }
 
-void CublasLt::point_at_scales(cublasLtMatmulDesc_t operation, const Product& product) const {
-  if (product.block_scales == nullptr) return;
-  api_->set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.block_scales);
-  api_->set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.group_scales);
-}
-
-CublasLt::Solution CublasLt::solve(const Problem& problem, const Product& product) const {
+CublasLt::Solution CublasLt::solve(const Problem& problem, const LibraryGemm& gemm) const {
   const auto layout = [&](DType dtype, std::int64_t inner, std::int64_t outer,
                           std::int64_t stride) {
     return api_->make(api_->create_layout, api_->destroy_layout, cuda_type(dtype), inner, outer,
                       stride);
   };
   Solution solution{
-      .operation = describe(product),
+      .operation = describe(gemm),
       .weights = layout(problem.input, problem.depth, problem.columns, problem.depth),
       .x = layout(problem.input, problem.depth, problem.rows, problem.depth),
       .out = layout(problem.output, problem.columns, problem.rows, problem.out_stride),
@@ -162,10 +139,10 @@ CublasLt::Solution CublasLt::solve(const Problem& problem, const Product& produc
   return solution;
 }
 
-void CublasLt::multiply(const Product& product, cudaStream_t stream) {
-  const TensorView& x = product.x;
-  const TensorView& weights = product.weights;
-  const TensorView& out = product.out;
+void CublasLt::multiply(const LibraryGemm& gemm, cudaStream_t stream) {
+  const TensorView& x = gemm.x;
+  const TensorView& weights = gemm.weights;
+  const TensorView& out = gemm.out;
   std::uintptr_t addresses = 256;
   for (const void* data : {x.data, weights.data, out.data}) {
     addresses |= reinterpret_cast<std::uintptr_t>(data);
@@ -176,17 +153,15 @@ void CublasLt::multiply(const Product& product, cudaStream_t stream) {
                         .out_stride = out.strides[0],
                         .input = weights.dtype,
                         .output = out.dtype,
-                        .has_blocks = product.block_scales != nullptr,
                         .alignment = static_cast<std::uint32_t>(addresses & -addresses)};
   auto known = solutions_.find(problem);
   if (known == solutions_.end()) {
-    known = solutions_.emplace(problem, solve(problem, product)).first;
+    known = solutions_.emplace(problem, solve(problem, gemm)).first;
   }
 
   const Solution& solution = known->second;
-  point_at_scales(solution.operation.get(), product);
   const float zero = 0;
-  api_->check(api_->multiply(handle_.get(), solution.operation.get(), &product.factor, weights.data,
+  api_->check(api_->multiply(handle_.get(), solution.operation.get(), &gemm.factor, weights.data,
                              solution.weights.get(), x.data, solution.x.get(), &zero, out.data,
                              solution.out.get(), out.data, solution.out.get(), &solution.algorithm,
                              workspace_.data, workspace_bytes, stream));

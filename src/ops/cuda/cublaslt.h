@@ -12,27 +12,21 @@
 namespace octavo::ops::cuda {
 
 /// out = factor × x × weightsᵀ. `x` and `weights` are dense, and have one type.
-struct Product {
+struct LibraryGemm {
   TensorView x;
   TensorView weights;
   TensorView out;
   float factor = 1;
-  // Optional, for e4m3 where `scales_blocks`: the scales of the weights' blocks, [blocks of rows,
-  // groups padded to a multiple of 4], and those of the groups of x, [groups, rows].
-  const float* block_scales = nullptr;
-  const float* group_scales = nullptr;
 };
 
-/// Matrix products through cuBLASLt. The library is opened here and not linked, so that Octavo
+/// GEMMs through cuBLASLt. The library is opened here and not linked, so that Octavo
 /// loads on machines without it.
 class CublasLt {
  public:
   /// On the current device, which must be `driver`'s.
   explicit CublasLt(const device::Driver& driver);
 
-  /// Whether this version of the library takes block scales, as it does on Hopper from 12.9 on.
-  bool scales_blocks() const;
-  void multiply(const Product& product, cudaStream_t stream);
+  void multiply(const LibraryGemm& gemm, cudaStream_t stream);
 
  private:
   struct Api;
@@ -48,7 +42,6 @@ class CublasLt {
     std::int64_t out_stride;
     DType input;
     DType output;
-    bool has_blocks;
     std::uint32_t alignment;  ///< of all three pointers, in bytes
 
     // NOLINTNEXTLINE(modernize-use-nullptr): it misreads the comparison with 0 that this implies
@@ -63,9 +56,8 @@ class CublasLt {
     cublasLtMatmulAlgo_t algorithm;
   };
 
-  Owned<cublasLtMatmulDesc_t> describe(const Product& product) const;
-  void point_at_scales(cublasLtMatmulDesc_t operation, const Product& product) const;
-  Solution solve(const Problem& problem, const Product& product) const;
+  Owned<cublasLtMatmulDesc_t> describe(const LibraryGemm& gemm) const;
+  Solution solve(const Problem& problem, const LibraryGemm& gemm) const;
 
   std::shared_ptr<const Api> api_;
   Owned<cublasLtHandle_t> handle_;

@@ -9,36 +9,24 @@
 
 namespace octavo::ops::cuda {
 
-/// The most rows of x that `multiply_widened` takes.
-constexpr int max_widened_tokens = 64;
-
-/// out = x × (weights × scales)ᵀ, for 16-bit `x` and e4m3 `weights` whose width is a multiple
-/// of 16.
-struct WidenedProduct {
-  TensorView x;
-  TensorView weights;
-  const float* scales;  ///< that of a row and a group is at group × `group_stride` + row
-  std::int64_t group_stride;
-  TensorView out;  ///< of `x`'s type, or float32
-};
-
 void fill_random(const TensorView& matrix, float deviation, std::uint64_t seed,
                  cudaStream_t stream);
 void fill_placeholders(const TensorView& tokens, const Sample* previous, cudaStream_t stream);
-void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& out,
+void gather_rows(const TensorView& x, const TensorView& rows, float factor, const TensorView& out,
                  cudaStream_t stream);
-void add_and_norm(const TensorView& residual, const Result& update, const TensorView& weight,
-                  float epsilon, const Operand& out, cudaStream_t stream);
-void silu_and_multiply(const Result& gate_up, const Operand& out, cudaStream_t stream);
-/// out = x, which it may overwrite.
+void norm(const Norm& args, const Operand& out, cudaStream_t stream);
+void mean_squares(const Result& qkv, int q_width, int k_width, float factor, const TensorView& out,
+                  cudaStream_t stream);
+void rope_append(const RopeAppend& args, cudaStream_t stream);
+/// out = activation(gate) × up, where each row of `gate_up` is its gate followed by its up.
+void apply_gate(const Result& gate_up, Activation activation, const Operand& out,
+                cudaStream_t stream);
+/// out = x, which it may overwrite, and which has no mixture, nor a bias if `out` is rounded.
 void convert_rows(const Result& x, const Operand& out, cudaStream_t stream);
-/// out = codes × scales, which lie as in `WidenedProduct`.
+/// out = codes × scales. The scale of a row and a group is at group × `group_stride` + row.
 void widen_weights(const TensorView& codes, const float* scales, std::int64_t group_stride,
                    const TensorView& out, cudaStream_t stream);
-void multiply_widened(const WidenedProduct& product, cudaStream_t stream);
-void compare(const TensorView& reference, const TensorView& logits, const TensorView& targets,
-             Comparison* out, cudaStream_t stream);
-void rope_and_append(const RopeAndAppend& args, cudaStream_t stream);
+void apply_logit_rule(const TensorView& logits, const LogitRule& rule, cudaStream_t stream);
 void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
             Sample* samples, cudaStream_t stream);
 

@@ -10,12 +10,6 @@ namespace octavo::ops::cuda {
 
 constexpr int sampler_threads = 1024;
 
-/// Floats as unsigned numbers in the same order. NaN counts as +inf, and -0 as 0.
-__device__ __forceinline__ std::uint32_t order_key(float value) {
-  const std::uint32_t bits = __float_as_uint(isnan(value) ? INFINITY : value + 0.0F);
-  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
-}
-
 __device__ __forceinline__ float from_order_key(std::uint32_t key) {
   return __uint_as_float((key >> 31) != 0 ? key & 0x7fffffff : ~key);
 }

@@ -9,46 +9,54 @@
 
 #include "core/integer.h"
 #include "device/cuda/runtime.h"
+#include "ops/cuda/hopper_gemms.h"
 
 namespace octavo::ops::cuda {
 namespace {
 
-/// The scales of `Fp8Format`, as a table.
-struct ScaleTable {
-  const std::vector<float>& values;
-  std::int64_t rows;
-  std::int64_t groups = std::ssize(values) / rows;
-
-  float at(std::int64_t row, std::int64_t group) const { return values[row * groups + group]; }
-
-  /// Fused parts and shards that do not start on a block's edge break the blocks up.
-  bool has_whole_blocks(std::int64_t columns) const {
-    if (groups != ceil_div(columns, group_columns)) return false;
-    for (std::int64_t i = 0; i < rows * groups; ++i) {
-      if (values[i] != at(i / groups / group_columns * group_columns, i % groups)) return false;
-    }
-    return true;
+Method choose_method(const MatrixShape& shape, const WeightFormat& format, Generation generation) {
+  if (format.dtype != DType::e4m3) return Method::plain;
+  const Rounding rounding = format.input.rounding;
+  const Generation least =
+      shape.experts > 1 || rounding == Rounding::per_group ? Generation::hopper : Generation::ada;
+  if (generation < least || rounding == Rounding::none || shape.rows % 16 != 0)
+    return Method::widened;
+  if (rounding != Rounding::per_group) {
+    return format.groups(shape) == 1 ? Method::scaled_later : Method::widened;
   }
-};
-
-Method choose_method(const ScaleTable& scales, std::int64_t columns, Rounding rounding,
-                     Generation generation) {
-  if (generation == Generation::ampere || rounding == Rounding::none) return Method::widened;
-  if (scales.rows % 16 != 0) return Method::widened;
-  if (rounding == Rounding::per_group) {
-    const bool fits = generation == Generation::hopper && scales.has_whole_blocks(columns);
-    return fits ? Method::block_scaled : Method::widened;
-  }
-  return scales.groups == 1 ? Method::scaled_later : Method::widened;
+  const bool has_blocks = format.block_rows == group_columns &&
+                          format.groups(shape) == ceil_div(shape.columns, group_columns);
+  const bool experts_keep_apart = shape.experts == 1 || shape.rows % group_columns == 0;
+  return has_blocks && experts_keep_apart ? Method::block_scaled : Method::widened;
 }
 
-template <class Entry>
-device::Tensor upload_table(const device::Driver& driver, Stream stream, std::int64_t rows,
-                            std::int64_t columns, Entry entry) {
-  std::vector<float> values(rows * columns);
-  for (std::int64_t i = 0; i < rows * columns; ++i) values[i] = entry(i / columns, i % columns);
-  device::Tensor table(driver, DType::f32, {rows, columns});
-  driver.copy(table.data, values.data(), table.bytes(), stream);
+/// A power of two that keeps any sum of products of codes within FP16.
+float damping(std::int64_t columns) {
+  static_assert(448 * 448 / 4 < 65504);
+  return 0.25F / static_cast<float>(std::bit_ceil(static_cast<std::uint64_t>(columns)));
+}
+
+/// Each block's scales are padded to `stride`.
+std::vector<float> by_block(const MatrixShape& shape, const WeightFormat& format,
+                            std::int64_t stride) {
+  const std::int64_t groups = format.groups(shape);
+  std::vector<float> table(std::ssize(format.scales) / groups * stride);
+  for (std::int64_t block = 0; block * stride < std::ssize(table); ++block) {
+    std::copy_n(&format.scales[block * groups], groups, &table[block * stride]);
+  }
+  return table;
+}
+
+/// [groups, stacked rows]
+std::vector<float> by_row(const MatrixShape& shape, const WeightFormat& format, float factor) {
+  const std::int64_t groups = format.groups(shape);
+  const std::int64_t rows = shape.stacked_rows();
+  std::vector<float> table(groups * rows);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const float* scales = format.scales_of(shape, row);
+    for (std::int64_t group = 0; group < groups; ++group)
+      table[group * rows + row] = factor * scales[group];
+  }
   return table;
 }
 
@@ -60,9 +68,10 @@ Generation choose_generation(Device device) {
       device::cuda::attribute(cudaDevAttrComputeCapabilityMinor, device.index);
   Generation newest = capability >= 89 ? Generation::ada : Generation::ampere;
   if (capability == 90) newest = Generation::hopper;
+  const Generation built = HopperGemms::are_built() ? Generation::hopper : Generation::ada;
 
   const char* setting = std::getenv("OCTAVO_CUDA_FP8");
-  if (setting == nullptr || *setting == '\0') return newest;
+  if (setting == nullptr || *setting == '\0') return std::min(newest, built);
   constexpr std::array<std::string_view, 3> names = {"ampere", "ada", "hopper"};
   const auto index = std::ranges::find(names, setting) - names.begin();
   require(index < std::ssize(names), "ops: OCTAVO_CUDA_FP8 is '", setting,
@@ -70,43 +79,42 @@ Generation choose_generation(Device device) {
   const auto asked = static_cast<Generation>(index);
   require<DeviceError>(asked <= newest, "ops: OCTAVO_CUDA_FP8 is ", setting,
                        ", but this GPU only goes up to ", names[static_cast<int>(newest)]);
-  return asked;
+  return std::min(asked, built);
 }
 
-CudaMatrix::CudaMatrix(device::Tensor wide) : elements(std::move(wide)) {}
-
-CudaMatrix::CudaMatrix(device::Tensor codes, const Fp8Format& format, Generation generation,
+CudaMatrix::CudaMatrix(const MatrixShape& shape, device::Tensor elements,
+                       const WeightFormat& format, Generation generation,
                        const device::Driver& driver, Stream stream)
-    : elements(std::move(codes)), input_scale(format.input_scale) {
-  const ScaleTable table{format.scales, elements.shape[0]};
-  method = choose_method(table, elements.shape[1], format.rounding, generation);
-  if (method != Method::widened) rounding = format.rounding;
+    : Matrix(shape),
+      elements_(std::move(elements)),
+      weights_{.elements = elements_,
+               .outputs = static_cast<int>(shape.rows),
+               .method = choose_method(shape, format, generation)} {
+  if (weights_.method == Method::plain) return;
+  if (weights_.method != Method::widened) input_ = format.input;
+  if (weights_.method == Method::scaled_later) weights_.factor = damping(shape.columns);
 
-  if (method == Method::block_scaled) {
-    scales =
-        upload_table(driver, stream, ceil_div(table.rows, group_columns), round_up(table.groups, 4),
-                     [&](std::int64_t block, std::int64_t group) {
-                       return group < table.groups ? table.at(block * group_columns, group) : 0;
-                     });
-    return;
+  std::vector<float> table;
+  if (weights_.method == Method::block_scaled) {
+    weights_.scale_stride = round_up(format.groups(shape), 4);  // TMA copies 16 bytes at least
+    table = by_block(shape, format, weights_.scale_stride);
+  } else {
+    weights_.scale_stride = format.groups(shape) > 1 ? shape.stacked_rows() : 0;
+    const float input_scale = input_.rounding == Rounding::fixed ? input_.fixed_scale : 1;
+    table = by_row(shape, format, input_scale / weights_.factor);
   }
-  float factor = method == Method::scaled_later ? 1 / damping() : 1;
-  if (rounding == Rounding::fixed) factor *= input_scale;
-  scales = upload_table(
-      driver, stream, table.groups, table.rows,
-      [&](std::int64_t group, std::int64_t row) { return factor * table.at(row, group); });
+  scales_ = {driver, DType::f32, {std::ssize(table)}};
+  driver.copy(scales_.data, table.data(), scales_.bytes(), stream);
+  weights_.scales = scales_.as<float>();
 }
 
-std::size_t CudaMatrix::bytes() const { return elements.bytes() + (scales ? scales.bytes() : 0); }
+std::size_t CudaMatrix::bytes() const {
+  return elements_.bytes() + (scales_ ? scales_.bytes() : 0);
+}
 
 std::string_view CudaMatrix::kind() const {
-  if (method == Method::plain) return name_of(elements.dtype);
-  return method == Method::widened ? "widened fp8" : "fp8";
-}
-
-float CudaMatrix::damping() const {
-  static_assert(448 * 448 / 4 < 65504);
-  return 0.25F / static_cast<float>(std::bit_ceil(static_cast<std::uint64_t>(elements.shape[1])));
+  if (weights_.method == Method::plain) return name_of(elements_.dtype);
+  return weights_.method == Method::widened ? "widened fp8" : "fp8";
 }
 
 }  // namespace octavo::ops::cuda

@@ -1,19 +1,16 @@
-// Scales, bias, head norm, rotation, mixing and the cache write, in one pass over the QKV product.
+// Scales, bias, head norm, rotation, mixing and the cache write, in one pass over the QKV GEMM.
 
 #include <bit>
 
-#include "device/cuda/cache_write.cuh"
 #include "core/codec.h"
-#include "ops/cuda/kernels.h"
+#include "device/cuda/cache_write.cuh"
 #include "device/cuda/early_start.cuh"
+#include "device/cuda/launch.h"
+#include "ops/cuda/kernels.h"
 #include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {
 namespace {
-
-using attention::cuda::Half;
-using attention::cuda::HeadWriter;
-using attention::cuda::Pages;
 
 constexpr int threads = 128;
 /// About as many blocks as a GPU runs at once.
@@ -23,11 +20,12 @@ struct RopeParams {
   Result qkv;
   int query_heads;
   Divisor lanes_per_head;  ///< head_dim / 16, rounded up to a power of two
-  const float* bias;
   const float* q_norm;
   const float* k_norm;
+  const float* mean_squares;
   float norm_epsilon;
   const float* rotations;
+  const float* query_scales;
   bool mixes_keys;
   const std::int32_t* positions;
   const std::int64_t* slots;
@@ -129,18 +127,34 @@ __device__ __forceinline__ void append(const RopeParams& p, Half target, std::in
   if (count > 0) atomicAdd(p.saturated + static_cast<int>(target), count);
 }
 
+/// `squares` is the sum over the head.
+__device__ __forceinline__ void normalize(const RopeParams& p, int head, int channel, float squares,
+                                          Partners& x) {
+  const int head_dim = p.cache.head_dim;
+  const bool is_key = head >= p.query_heads;
+  const float* gains = is_key ? p.k_norm : p.q_norm;
+  float mean_square = squares / static_cast<float>(head_dim);
+  if (p.mean_squares != nullptr) {
+    mean_square = p.mean_squares[std::int64_t{blockIdx.x} * mean_square_columns + is_key];
+    gains += (is_key ? head - p.query_heads : head) * head_dim;
+  }
+  const float factor = rsqrtf(mean_square + p.norm_epsilon);
+  x.combine(Partners::load(gains, DType::f32, channel, head_dim / 2),
+            [&](float value, float gain) { return value * factor * gain; });
+}
+
 /// A block's loads depend on one another, so memory would idle for most of its life. It therefore
 /// has L2 fetch the same heads of a token that a later block will take.
-__device__ __forceinline__ void prefetch_later_token(const Result& qkv, std::int64_t column) {
+__device__ __forceinline__ void prefetch_later_token(const TensorView& qkv, std::int64_t column) {
   const std::int64_t token = blockIdx.x + tokens_ahead;
   if (token >= qkv.shape[0]) return;
-  attention::cuda::prefetch_to_l2(static_cast<std::uint16_t*>(qkv.data) + token * qkv.shape[1] +
-                                  column);
+  prefetch_to_l2(static_cast<std::uint16_t*>(qkv.data) + token * qkv.shape[1] + column);
 }
 
 /// A block for each token (x) and run of heads (y), a thread for each `Partners`.
-__global__ void __launch_bounds__(threads)
-    rope_and_append_kernel(const __grid_constant__ RopeParams p) {
+__global__ void __launch_bounds__(threads, 8)
+    rope_append_kernel(const __grid_constant__ RopeParams p) {
+  const TensorView& qkv = p.qkv.elements;
   const int head_dim = p.cache.head_dim;
   const int half = head_dim / 2;
   const int first_value_head = p.query_heads + p.cache.kv_heads;
@@ -153,34 +167,33 @@ __global__ void __launch_bounds__(threads)
   const std::int64_t index = token * heads * head_dim + column;
   const bool exists = head < heads && channel < half;
 
-  if (exists) prefetch_later_token(p.qkv, column + channel);
+  if (exists) prefetch_later_token(qkv, column + channel);
   const std::int64_t slot = p.slots[token];
   const std::int64_t angles = std::int64_t{p.positions[token]} * head_dim + (exists ? channel : 0);
   const Partners turn = Partners::load(p.rotations, DType::f32, angles, half);
-  prefetch_vector(p.qkv.column_scales, p.qkv.shape[1]);
+  prefetch_vector(p.qkv.column_scales, qkv.shape[1]);
+  prefetch_vector(p.q_norm, head_dim);
+  prefetch_vector(p.k_norm, head_dim);
   await_inputs();
   Partners x = exists ? Partners::read(RowReader(p.qkv), column, half) : Partners{};
-  if (exists && p.bias != nullptr)
-    x.combine(Partners::load(p.bias, DType::f32, column, half), Sum{});
   const float squares =
       p.q_norm == nullptr ? 0 : reduce_lanes(x.squares(), Sum{}, p.lanes_per_head.value());
   const unsigned turning = __ballot_sync(all_lanes, exists && head < first_value_head);
   if (!exists) return;
 
   if (head < first_value_head) {
-    if (p.q_norm != nullptr) {
-      const float factor = rsqrtf(squares / static_cast<float>(head_dim) + p.norm_epsilon);
-      const float* gains = head < p.query_heads ? p.q_norm : p.k_norm;
-      x.combine(Partners::load(gains, DType::f32, channel, half),
-                [&](float value, float gain) { return value * factor * gain; });
-    }
+    if (p.q_norm != nullptr) normalize(p, head, channel, squares, x);
     x.rotate(turn.low, turn.high);
+    if (p.query_scales != nullptr && head < p.query_heads) {
+      const float scale = p.query_scales[p.positions[token]];
+      x.combine(x, [&](float value, float) { return value * scale; });
+    }
     if (p.mixes_keys) x.mix(half & -half, turning);
   }
 
   if (head < p.query_heads) {
-    x.low.store(p.qkv.data, p.qkv.dtype, index);
-    x.high.store(p.qkv.data, p.qkv.dtype, index + half);
+    x.low.store(qkv.data, qkv.dtype, index);
+    x.high.store(qkv.data, qkv.dtype, index + half);
   } else {
     const Half target = head < first_value_head ? Half::k : Half::v;
     const int kv_head = head - (target == Half::k ? p.query_heads : first_value_head);
@@ -192,26 +205,28 @@ const float* optional_floats(const TensorView& view) { return view ? view.as<flo
 
 }  // namespace
 
-void rope_and_append(const RopeAndAppend& args, cudaStream_t stream) {
+void rope_append(const RopeAppend& args, cudaStream_t stream) {
   const Pages cache = Pages::of("ops.rope", args.cache);
-  const int heads = static_cast<int>(args.qkv.shape[1] / cache.head_dim);
+  const int heads = static_cast<int>(args.qkv.elements.shape[1] / cache.head_dim);
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(cache.head_dim / 16)));
   const RopeParams params{.qkv = args.qkv,
                           .query_heads = heads - 2 * cache.kv_heads,
                           .lanes_per_head = Divisor(lanes),
-                          .bias = optional_floats(args.bias),
                           .q_norm = optional_floats(args.q_norm),
                           .k_norm = optional_floats(args.k_norm),
+                          .mean_squares = optional_floats(args.mean_squares),
                           .norm_epsilon = args.norm_epsilon,
                           .rotations = args.rotations.as<float>(),
+                          .query_scales = optional_floats(args.query_scales),
                           .mixes_keys = args.mixes_keys,
                           .positions = args.positions.as<std::int32_t>(),
                           .slots = args.slots.as<std::int64_t>(),
                           .cache = cache,
                           .largest = largest_finite(cache.dtype),
                           .saturated = args.saturated.as<unsigned long long>()};
-  const dim3 grid(static_cast<unsigned>(args.qkv.shape[0]), ceil_div(heads * lanes, threads));
-  launch_early(rope_and_append_kernel, {grid, threads}, stream, params);
+  const dim3 grid(static_cast<unsigned>(args.qkv.elements.shape[0]),
+                  ceil_div(heads * lanes, threads));
+  launch_early(rope_append_kernel, {grid, threads}, stream, params);
 }
 
 }  // namespace octavo::ops::cuda

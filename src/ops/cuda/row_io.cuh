@@ -1,13 +1,13 @@
 #pragma once
 
-// How a kernel reads a product's `Result`, and writes the next product's `Operand`.
+// How a kernel reads a GEMM's `Result`, and writes the next GEMM's `Operand`.
 //
 // These kernels wait on memory's latency more than on its bandwidth. So each thread asks for all of
 // its part of a row before it uses any.
 
 #include "core/integer.h"
+#include "ops/activations.h"
 #include "ops/cuda/block.cuh"
-#include "ops/fp8.h"
 
 namespace octavo::ops::cuda {
 
@@ -50,10 +50,6 @@ class RowShare {
     for_each_other(visit);
   }
 
-  __device__ __forceinline__ std::int64_t index_of(Slot slot) const {
-    return std::int64_t{blockIdx.x} * width_ + slot.column;
-  }
-
  private:
   int width_;
   int first_;
@@ -84,27 +80,38 @@ class HeldWords {
   uint4 held_[Held] = {};
 };
 
-/// One row of a `Result`, from column `first` on.
+/// One row of a `Result`, from column `first` on, without its mixture.
 class RowReader {
  public:
-  /// Reads the row's scale at once, so `write_row` in the same block may then replace it.
   __device__ __forceinline__ explicit RowReader(const Result& result, int first = 0)
       : result_(result),
         first_(first),
-        start_(blockIdx.x * result.shape[1] + first),
+        start_(blockIdx.x * result.elements.shape[1] + first),
         scale_(result.row_scales == nullptr ? 1 : result.row_scales[blockIdx.x]) {}
 
   /// Null if there are no elements to read.
   __device__ __forceinline__ uint4* words() const {
-    const bool has_elements = result_.data != nullptr && result_.partials == nullptr;
-    return has_elements ? static_cast<uint4*>(result_.data) + start_ / Octet::size : nullptr;
+    auto* elements = static_cast<uint4*>(result_.elements.data);
+    const bool is_read = elements != nullptr && !result_.is_blank && result_.partials == nullptr;
+    return is_read ? elements + start_ / Octet::size : nullptr;
   }
 
   /// The values at `column`, from the words that lie there. Partial sums are loaded `AtOnce`.
-  template <int AtOnce = Result::max_splits>
+  template <int AtOnce = Result::max_splits, bool MayHaveBias = true>
   __device__ __forceinline__ Octet finish(uint4 words, int column) const {
-    if (result_.partials != nullptr) return sum_of_partials<AtOnce>(column);
-    Octet octet = Octet::unpack(result_.dtype, words);
+    Octet octet =
+        result_.partials != nullptr ? sum_of_partials<AtOnce>(column) : scaled(words, column);
+    if (MayHaveBias && result_.bias != nullptr) {
+      const Octet bias = Octet::load(result_.bias, DType::f32, first_ + column);
+#pragma unroll
+      for (int i = 0; i < Octet::size; ++i) octet[i] += bias[i];
+    }
+    return octet;
+  }
+
+ private:
+  __device__ __forceinline__ Octet scaled(uint4 words, int column) const {
+    Octet octet = Octet::unpack(result_.elements.dtype, words);
     if (result_.column_scales != nullptr) {
       const Octet scales = Octet::load(result_.column_scales, DType::f32, first_ + column);
 #pragma unroll
@@ -113,10 +120,9 @@ class RowReader {
     return octet;
   }
 
- private:
   template <int AtOnce>
   __device__ __forceinline__ Octet sum_of_partials(int column) const {
-    const std::int64_t stride = result_.shape[0] * result_.shape[1];
+    const std::int64_t stride = result_.elements.shape[0] * result_.elements.shape[1];
     Octet sum = {};
 #pragma unroll 1
     for (int first = 0; first < result_.splits; first += AtOnce) {
@@ -143,36 +149,51 @@ class RowReader {
 };
 
 /// A thread's share of a `RowReader`'s row, as a function of the slot.
-template <int Held>
+template <bool MayHaveBias = true, int Held>
 __device__ __forceinline__ auto read_row(const RowShare<Held>& share, const RowReader& reader) {
   return [reader, words = HeldWords(share, reader.words())](Slot slot) {
     constexpr int at_once = Held == 1 ? Result::max_splits : 1;  // as registers allow
-    return reader.finish<at_once>(words.get(slot), slot.column);
+    return reader.finish<at_once, MayHaveBias>(words.get(slot), slot.column);
   };
 }
 
-/// Fills row `blockIdx.x` with `compute(slot)`, which may be asked twice. With `Rounding::per_row`,
-/// one block must have the whole row.
-template <Rounding Kind, int Held, class Compute>
+/// Where `write_row` usually writes: row `blockIdx.x`.
+struct OwnRow {
+  template <class Visit>
+  __device__ __forceinline__ void operator()(Visit visit) const {
+    visit(std::int64_t{blockIdx.x});
+  }
+};
+
+/// Fills each of the rows that `targets` visits with `compute(slot)`, which may be asked twice.
+/// With `Rounding::per_row`, one block must have the whole row.
+template <Rounding Kind, int Held, class Compute, class Targets = OwnRow>
 __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Operand& out,
-                                          Compute compute) {
+                                          Compute compute, Targets targets = {}) {
+  const auto store = [&]<class Words>(Slot slot, Words words) {
+    targets([&](std::int64_t row) {
+      static_cast<Words*>(out.elements.data)[(row * out.width() + slot.column) / Octet::size] =
+          words;
+    });
+  };
   const auto store_codes = [&](Slot slot, Octet octet, float scale) {
     const float inverse = 1 / scale;
 #pragma unroll
     for (float& value : octet.values) value *= inverse;
-    octet.store_e4m3(out.data, share.index_of(slot));
+    uint2 codes;
+    octet.store_e4m3(&codes, 0);
+    store(slot, codes);
   };
 
   if constexpr (Kind == Rounding::none) {
-    share.for_each(
-        [&](Slot slot) { compute(slot).store(out.data, out.dtype, share.index_of(slot)); });
+    share.for_each([&](Slot slot) { store(slot, compute(slot).pack(out.elements.dtype)); });
   } else if constexpr (Kind == Rounding::fixed) {
-    share.for_each([&](Slot slot) { store_codes(slot, compute(slot), out.fixed_scale); });
+    share.for_each([&](Slot slot) { store_codes(slot, compute(slot), out.format.fixed_scale); });
   } else if constexpr (Kind == Rounding::per_group) {
     share.for_each([&](Slot slot) {  // half a warp takes a group
       constexpr int lanes = group_columns / Octet::size;
       const int start = slot.column / group_columns * group_columns;
-      const int present = min((static_cast<int>(out.shape[1]) - start) / Octet::size, lanes);
+      const int present = min((static_cast<int>(out.width()) - start) / Octet::size, lanes);
       const unsigned mask = ((1U << present) - 1) << (threadIdx.x & lanes);
       const Octet octet = compute(slot);
       // Floats of one sign are ordered as their bits are.
@@ -180,7 +201,8 @@ __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Ope
           scale_for_peak(__uint_as_float(__reduce_max_sync(mask, __float_as_uint(octet.peak()))));
       store_codes(slot, octet, scale);
       if (slot.column != start) return;
-      out.scales[start / group_columns * round_up(gridDim.x, row_multiple) + blockIdx.x] = scale;
+      float* scales = out.scales + start / group_columns * out.scale_stride();
+      targets([&](std::int64_t row) { scales[row] = scale; });
     });
   } else {
     Octet held[Held];
@@ -191,7 +213,7 @@ __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Ope
     });
     share.for_each_other([&](Slot slot) { peak = max(peak, compute(slot).peak()); });
     const float scale = scale_for_peak(reduce_block(peak, Max{}));
-    if (threadIdx.x == 0) out.scales[blockIdx.x] = scale;
+    if (threadIdx.x == 0) targets([&](std::int64_t row) { out.scales[row] = scale; });
     share.for_each_held([&](Slot slot) { store_codes(slot, held[slot.index], scale); });
     share.for_each_other([&](Slot slot) { store_codes(slot, compute(slot), scale); });
   }

@@ -25,22 +25,24 @@ bool always() { return true; }
 /// One shard of a model, with a small cache, fed by hand.
 class Rig {
  public:
-  Rig(const model::ModelConfig& config, const model::Checkpoint* checkpoint, Device device,
+  Rig(const model::ModelSpec& spec, const model::Checkpoint* checkpoint, Device device,
       device::Communicator& communicator, DType cache_dtype = DType::f16)
-      : vocab_size_(config.vocab_size),
+      : vocab_size_(spec.vocab_size),
         driver_(device::open(device)),
         stream_(driver_->make_stream()),
-        ops_(ops::make_ops(device, config.dtype, *stream_)),
+        ops_(ops::make_ops(device, spec.dtype, *stream_)),
         rank_{*driver_, *stream_, *ops_, communicator},
-        decoder_(config, model::load_weights(config, rank_, checkpoint, always), rank_, 64, 64),
-        cache_(config, {config, communicator.rank(), communicator.size()},
-               {.formats = std::vector<model::CacheFormat>(config.num_layers, {cache_dtype}),
+        decoder_(spec, model::load_weights(spec, rank_, checkpoint, always), rank_,
+                 {.tokens = 64, .positions = 64, .logit_rows = 64}),
+        cache_(model::cache_needs(spec, rank_.shard()),
+               {.formats = std::vector<model::CacheFormat>(TinyModel::num_layers, {cache_dtype}),
                 .num_pages = num_pages,
                 .page_size = page_size,
                 .limits = {.max_requests = 4, .max_query_tokens = 64, .max_page_ids = num_pages}},
                *driver_) {
-    for (int layer = 0; layer < config.num_layers; ++layer) {
-      driver_->fill(cache_.layer(layer).k.data, 0x11, cache_.bytes() / config.num_layers, *stream_);
+    for (int layer = 0; layer < TinyModel::num_layers; ++layer) {
+      driver_->fill(cache_.layer(layer).k.data, 0x11, cache_.bytes() / TinyModel::num_layers,
+                    *stream_);
     }
   }
 
@@ -68,6 +70,10 @@ class Rig {
     std::iota(positions.begin(), positions.end(), 0);
     return step({Tokens{0, length}, Tokens{length}, Tokens{0, 4}, Tokens{0, 1, 2, 3}}, prompt,
                 positions, {positions.begin(), positions.end()}, rows);
+  }
+
+  model::Counters::Pair experts_reached() const {
+    return decoder_.experts_reached().read().front();
   }
 
   std::vector<std::uint8_t> pages_of(int layer) {
@@ -108,13 +114,13 @@ class DecoderOn : public OnDevice {
 
 TEST_P(DecoderOn, APaddingRowOfNaNLeavesThePoolAndItsNeighboursUnchanged) {
   constexpr int poison = 99;
-  tiny.values("model.embed_tokens.weight")[poison * tiny.config.hidden_size] = NAN;
+  tiny.values("embedding")[poison * tiny.spec.hidden_size] = NAN;
   const Tokens offsets = {0, 1, 2, 3};
   const Tokens lengths = {1, 1, 1};
   const Tokens pages = {1, 2, 3};
   const attention::Batch batch{offsets, lengths, offsets, pages};
-  Rig plain(tiny.config, &tiny.checkpoint, device, sole, DType::e4m3);
-  Rig padded(tiny.config, &tiny.checkpoint, device, sole, DType::e4m3);
+  Rig plain(tiny.spec, &tiny.checkpoint, device, sole, DType::e4m3);
+  Rig padded(tiny.spec, &tiny.checkpoint, device, sole, DType::e4m3);
   // Both have four rows, so that a GPU picks the same kernels for them.
   EXPECT_EQ(padded.step(batch, {5, 6, 7, poison}, {0, 0, 0, 0}, {16, 32, 48, -1}),
             plain.step(batch, {5, 6, 7, 8}, {0, 0, 0, 0}, {16, 32, 48, -1}));
@@ -128,11 +134,21 @@ TEST_P(DecoderOn, APaddingRowOfNaNLeavesThePoolAndItsNeighboursUnchanged) {
   }
 }
 
+TEST_P(DecoderOn, PaddingReachesNoExpert) {
+  tiny.add_experts();
+  Rig rig(tiny.spec, &tiny.checkpoint, device, sole);
+  const Tokens offsets = {0, 1};
+  const Tokens one = {1};
+  rig.step({offsets, one, offsets, one}, {5, 6, 7, 8}, {0, 0, 0, 0}, {16, -1, -1, -1},
+           {0, -1, -1, -1});
+  EXPECT_THAT(rig.experts_reached(), testing::ElementsAre(4, 2)) << "2 experts in each of 2 layers";
+}
+
 TEST_P(DecoderOn, RowsFinishedAloneHaveTheLogitsThatTheyHaveAmongAll) {
-  tiny.config.dtype = DType::f16;
-  Rig rig(tiny.config, &tiny.checkpoint, device, sole);
+  tiny.spec.dtype = DType::f16;
+  Rig rig(tiny.spec, &tiny.checkpoint, device, sole);
   const std::vector<float> all = rig.prefill(prompt);
-  const Tokens rows = {39, 2, 0, 17, 0};  // out of order and repeated, as padding leaves them
+  const Tokens rows = {39, 2, 0, 17, 0};  // out of order and repeated
   std::vector<float> expected;
   for (const std::int64_t row : rows) {
     const auto first = all.begin() + row * TinyModel::vocab_size;
@@ -143,17 +159,16 @@ TEST_P(DecoderOn, RowsFinishedAloneHaveTheLogitsThatTheyHaveAmongAll) {
 }
 
 TEST_P(DecoderOn, TiedEmbeddingsServeAsTheOutputHead) {
-  tiny.checkpoint["lm_head.weight"] = tiny.checkpoint["model.embed_tokens.weight"];
-  const std::vector<float> untied =
-      Rig(tiny.config, &tiny.checkpoint, device, sole).prefill(prompt);
-  tiny.checkpoint.erase("lm_head.weight");
-  tiny.config.tied_embeddings = true;
-  EXPECT_EQ(Rig(tiny.config, &tiny.checkpoint, device, sole).prefill(prompt), untied);
+  tiny.checkpoint["head"] = tiny.checkpoint["embedding"];
+  const std::vector<float> untied = Rig(tiny.spec, &tiny.checkpoint, device, sole).prefill(prompt);
+  tiny.checkpoint.erase("head");
+  tiny.spec.head.table.reset();
+  EXPECT_EQ(Rig(tiny.spec, &tiny.checkpoint, device, sole).prefill(prompt), untied);
 }
 
 TEST_P(DecoderOn, AWindowHidesExactlyTheOlderTokens) {
-  tiny.config.windows = {3, 5, 1};  // together they reach 2 + 4 + 0 positions back
-  Rig rig(tiny.config, &tiny.checkpoint, device, sole);
+  tiny.set_windows({3, 5, 1});  // together they reach 2 + 4 + 0 positions back
+  Rig rig(tiny.spec, &tiny.checkpoint, device, sole);
   const auto last_logits = [&](int changed_position) {
     Tokens changed = prompt;
     ++changed[changed_position];
@@ -165,55 +180,26 @@ TEST_P(DecoderOn, AWindowHidesExactlyTheOlderTokens) {
 }
 
 TEST_P(DecoderOn, DummyWeightsGiveFiniteLogitsOfARealisticSize) {
-  const std::vector<float> logits = Rig(tiny.config, nullptr, device, sole).prefill(prompt);
+  const std::vector<float> logits = Rig(tiny.spec, nullptr, device, sole).prefill(prompt);
   const double squares = std::inner_product(logits.begin(), logits.end(), logits.begin(), 0.0);
-  EXPECT_NEAR(std::sqrt(squares / logits.size()), 0.02 * std::sqrt(tiny.config.hidden_size), 0.03);
+  EXPECT_NEAR(std::sqrt(squares / logits.size()), 0.02 * std::sqrt(tiny.spec.hidden_size), 0.03);
 }
 
 TEST_P(DecoderOn, LogitsAgreeWithTheCpusInBothWeightTypes) {
   for (const auto& [dtype, tolerance] : {std::pair(DType::f16, 0.02F), {DType::bf16, 0.15F}}) {
-    tiny.config.dtype = dtype;
-    EXPECT_THAT(Rig(tiny.config, &tiny.checkpoint, device, sole, dtype).prefill(prompt),
+    tiny.spec.dtype = dtype;
+    EXPECT_THAT(Rig(tiny.spec, &tiny.checkpoint, device, sole, dtype).prefill(prompt),
                 Pointwise(FloatNear(tolerance),
-                          Rig(tiny.config, &tiny.checkpoint, Device::cpu(), sole).prefill(prompt)));
+                          Rig(tiny.spec, &tiny.checkpoint, Device::cpu(), sole).prefill(prompt)));
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, DecoderOn, each_device(), device_label);
 
 TEST(Decoder, RanksThatDoNotDivideTheModelAreRefused) {
-  EXPECT_THAT([] { model::Shard(TinyModel().config, 0, 3); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("3 ranks cannot share 4 heads")));
-}
-
-TEST(Weights, AShareOfABlockScaledMatrixTakesItsOwnScales) {
-  const std::vector<float> scales = {1, 2, 3, 4, 5, 6};
-  const model::Checkpoint checkpoint = {
-      {"a.weight_scale_inv", {std::as_bytes(std::span(scales)), "float32", {2, 3}}}};
-  const auto share = [&](model::Range columns) {
-    return model::read_weight_scales(checkpoint, {"a.weight", {200, 300}, {127, 2}, columns});
-  };
-  EXPECT_THAT(share({128, 172}), testing::ElementsAre(2, 3, 5, 6));
-  EXPECT_THAT(
-      [&] {
-        share({150, 150});
-      },
-      ThrowsMessage<InvalidArgument>(HasSubstr("a.weight starts at column 150")));
-}
-
-TEST(Weights, ABadTensorIsNamed) {
-  const std::string name = "model.layers.2.self_attn.k_proj.weight";
-  const auto expect_refusal = [&](auto spoil, const char* cause) {
-    TinyModel tiny;
-    spoil(tiny.checkpoint);
-    const model::Shard whole(tiny.config, 0, 1);
-    EXPECT_THAT([&] { model::survey_weights(tiny.config, whole, &tiny.checkpoint); },
-                ThrowsMessage<InvalidArgument>(testing::AllOf(HasSubstr(name), HasSubstr(cause))));
-  };
-  expect_refusal([&](auto& all) { all.erase(name); }, "has no tensor");
-  expect_refusal([&](auto& all) { all[name].shape = {32, 128}; }, "calls for [64, 64]");
-  expect_refusal([&](auto& all) { all[name].dtype = "int8"; }, "is int8");
-  expect_refusal([&](auto& all) { all[name].bytes = all[name].bytes.first(9); }, "but has 9");
+  EXPECT_THAT([] { model::validate_ranks(TinyModel().spec, 3); },
+              ThrowsMessage<InvalidArgument>(HasSubstr(
+                  "4 heads, 2 KV heads and 96 MLP channels equally; use one of 1, 2, 4")));
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ using testing::ThrowsMessage;
 class EngineOn : public OnDevice {
  protected:
   std::unique_ptr<Engine> start() {
-    return std::make_unique<Engine>(tiny.config, config, &tiny.checkpoint);
+    return std::make_unique<Engine>(tiny.spec, config, &tiny.checkpoint);
   }
 
   Answer answer_to(const SamplingParams& params, const Tokens& prompt = {1, 2, 3}) {
@@ -73,11 +73,11 @@ TEST_P(EngineOn, EachRequestKeepsToItsOwnAllowedTokens) {
 }
 
 TEST_P(EngineOn, EditsMayOutgrowTheirBufferWhileAStepIsInFlight) {
-  tiny.config.vocab_size = 1 << 15;
-  Engine engine(tiny.config, config, nullptr);
+  tiny.spec.vocab_size = 1 << 15;
+  Engine engine(tiny.spec, config, nullptr);
   std::vector<Submission> submissions = {ask(0, 3, 8), ask(1, 250, 3)};
   submissions[0].params.logit_bias = {{5, 100}};
-  for (int token = 0; token < tiny.config.vocab_size; ++token) {
+  for (int token = 0; token < tiny.spec.vocab_size; ++token) {
     submissions[1].params.logit_bias[token] = token == 30000 ? 0 : -100;
   }
   submissions.insert(submissions.begin() + 1, ask(2, 100, 1));  // delays the large one by a step
@@ -88,7 +88,7 @@ TEST_P(EngineOn, EditsMayOutgrowTheirBufferWhileAStepIsInFlight) {
 
 TEST_P(EngineOn, OneRequestsNaNEndsThatRequestAlone) {
   constexpr int poison = 99;
-  tiny.values("model.embed_tokens.weight")[poison * tiny.config.hidden_size] = NAN;
+  tiny.values("embedding")[poison * tiny.spec.hidden_size] = NAN;
   std::vector<Submission> submissions = {ask(0, 20, 10), ask(1, 20, 10), ask(2, 20, 10)};
   for (Submission& submission : submissions) submission.params.logit_bias = {{poison, -INFINITY}};
   submissions[1].prompt.back() = poison;
@@ -191,15 +191,15 @@ TEST_P(EngineOn, ClosingWakesAPollAndRefusesWork) {
 
 TEST_P(EngineOn, LoadingCanBeInterrupted) {
   struct Interrupt {};
-  EXPECT_THROW(Engine(tiny.config, config, nullptr, [] { throw Interrupt{}; }), Interrupt);
+  EXPECT_THROW(Engine(tiny.spec, config, nullptr, [] { throw Interrupt{}; }), Interrupt);
   int matrices = 0;
-  EXPECT_THROW(Ranks(tiny.config, config, nullptr, [&] { return ++matrices < 3; }), Error);
+  EXPECT_THROW(Ranks(tiny.spec, config, nullptr, [&] { return ++matrices < 3; }), Error);
   EXPECT_EQ(matrices, 3);
 }
 
 TEST_P(EngineOn, AStepCanBeGivenUpBetweenLayers) {
   config.enforce_eager = true;
-  Ranks ranks(tiny.config, config, &tiny.checkpoint, [] { return true; });
+  Ranks ranks(tiny.spec, config, &tiny.checkpoint, [] { return true; });
   Scheduler scheduler(config, {.pages = 64});
   scheduler.add(std::make_shared<Request>(ask(0, 5, 5), RequestLimits{104, 256, 256}));
   ranks.prepare(scheduler.schedule());
@@ -218,11 +218,13 @@ TEST_P(EngineOn, GraphsGiveTheBitsOfEagerSteps) {
   }
   config.max_num_batched_tokens = 141;
   for (const auto rounding : {ops::Rounding::none, ops::Rounding::per_row}) {
-    tiny.config.quantize = rounding != ops::Rounding::none;
-    tiny.config.rounding = rounding;
+    for (model::WeightSpec* matrix : tiny.dense_matrices()) {
+      matrix->quantize = rounding != ops::Rounding::none;
+      matrix->rounding = rounding;
+    }
     const auto answers = [&](bool is_eager) {
       config.enforce_eager = is_eager;
-      Engine engine(tiny.config, config, &tiny.checkpoint);
+      Engine engine(tiny.spec, config, &tiny.checkpoint);
       return generate(engine, submissions);
     };
     Answers expected = answers(true);
@@ -230,9 +232,19 @@ TEST_P(EngineOn, GraphsGiveTheBitsOfEagerSteps) {
   }
 }
 
+TEST_P(EngineOn, GraphsGiveTheBitsOfEagerStepsWithExperts) {
+  tiny.add_experts();
+  const auto answers = [&](bool is_eager) {
+    config.enforce_eager = is_eager;
+    return generate(*start(), {ask(0, 150, 5), ask(1, 1, 9), ask(2, 33, 2)});
+  };
+  Answers expected = answers(true);
+  for (const auto& [id, answer] : answers(false)) expect_identical(answer, expected[id]);
+}
+
 TEST_P(EngineOn, PaddingLeavesTheCacheAlone) {
   device::SoleRank sole;
-  Runner runner(tiny.config, config, sole, &tiny.checkpoint, [] { return true; });
+  Runner runner(tiny.spec, config, sole, &tiny.checkpoint, [] { return true; });
   const auto driver = device::open(device);
   const TensorView keys = runner.cache().layer(0).k;
   std::vector<std::uint8_t> bytes(2 * keys.elements());
@@ -247,7 +259,7 @@ TEST_P(EngineOn, PaddingLeavesTheCacheAlone) {
   driver->copy(bytes.data(), keys.data, bytes.size(), {});
   driver->synchronize({});
   EXPECT_EQ(std::ssize(bytes) - std::ranges::count(bytes, 0xff),
-            3 * 2 * tiny.config.num_kv_heads * tiny.config.head_dim);
+            3 * 2 * tiny.attention(0).kv_heads * TinyModel::head_dim);
 }
 
 TEST(Buckets, WasteLittleAndHoldTheirOwnSizes) {
@@ -278,12 +290,12 @@ TEST_P(EngineOn, BadOptionsAreRefusedByName) {
         config.max_num_batched_tokens = 255;
       },
       "raise max_num_batched_tokens");
-  expect_refusal([&] { tiny.config.num_kv_heads = 3; }, "num_heads");
+  expect_refusal([&] { tiny.attention(1).kv_heads = 3; }, "3 KV heads");
 }
 
 TEST_P(EngineOn, WeightsThatCannotFitAreRefusedBeforeLoading) {
-  tiny.config.hidden_size = tiny.config.intermediate_size = 1 << 22;
-  EXPECT_THAT([&] { Engine(tiny.config, config, nullptr); },
+  tiny.spec.hidden_size = tiny.spec.vocab_size = 1 << 22;
+  EXPECT_THAT([&] { Engine(tiny.spec, config, nullptr); },
               ThrowsMessage<OutOfMemory>(HasSubstr("the weights need")));
 }
 
@@ -295,13 +307,13 @@ long peak_resident_mib() {
 
 TEST_P(EngineOn, ScoringALongPromptTakesBoundedMemory) {
   constexpr int length = 8192;  // all its logits would take 4 GiB
-  tiny.config.vocab_size = 1 << 17;
-  tiny.config.hidden_size = 8;
-  tiny.config.windows.assign(TinyModel::num_layers, 64);
+  tiny.spec.vocab_size = 1 << 17;
+  tiny.spec.hidden_size = 8;
+  tiny.set_windows({64, 64, 64});
   config.max_model_len = length + 1;
   config.max_num_batched_tokens = length;
   config.num_pages = length / config.page_size;
-  Engine engine(tiny.config, config, nullptr);
+  Engine engine(tiny.spec, config, nullptr);
   const long resident_before = peak_resident_mib();
   Submission submission = ask(0, length, 1);
   submission.params.prompt_logprobs = 0;
@@ -324,7 +336,7 @@ TEST(EngineOnTheCpu, SizesItsPoolFromMemoryWithoutTouchingIt) {
   EngineConfig config = tiny_config(Device::cpu());
   config.num_pages = std::nullopt;
   const long resident_before = peak_resident_mib();
-  Engine engine(tiny.config, config, &tiny.checkpoint);
+  Engine engine(tiny.spec, config, &tiny.checkpoint);
   generate(engine, {ask(0, 100, 10)});
   const Info& info = engine.info();
   EXPECT_EQ(info.cache_bytes, info.token_capacity * TinyModel::num_layers * 2 * 2 * 32);

@@ -82,7 +82,7 @@ void expect_whole_and_grammatical(const Answer& answer) {
 class GrammarOn : public OnDevice {
  protected:
   std::unique_ptr<Engine> start() {
-    return std::make_unique<Engine>(tiny.config, config, &tiny.checkpoint);
+    return std::make_unique<Engine>(tiny.spec, config, &tiny.checkpoint);
   }
 
   EngineConfig config = tiny_config(device);

@@ -21,7 +21,9 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
       config.cache_formats = {{DType::e4m3, {0.25F, 0.3F}, {0.5F, 2}, true},
                               {DType::bf16},
                               {DType::e4m3, {0.1F, 1}, {3, 3}}};
-      tiny.config.windows = {20, 0, 0};
+      tiny.set_windows({20, 0, 0});
+    } else if (format == "experts") {
+      tiny.add_experts();
     } else {
       config.cache_formats.assign(TinyModel::num_layers, {parse_dtype(format)});
     }
@@ -31,7 +33,7 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
   }
 
   std::unique_ptr<Engine> start() {
-    return std::make_unique<Engine>(tiny.config, config, &tiny.checkpoint);
+    return std::make_unique<Engine>(tiny.spec, config, &tiny.checkpoint);
   }
 
   /// The id picks one of three ways to sample. Odd ids score their prompts.
@@ -167,6 +169,9 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Combine(each_device(),
                      testing::Values("fp8_e4m3", "fp8_e5m2", "bfloat16", "float16", "mixed")),
     [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
+
+// On a GPU, a last-bit difference can change a token's experts, which no tolerance covers.
+INSTANTIATE_TEST_SUITE_P(Experts, Invariance, testing::Values(std::tuple("cpu", "experts")));
 
 }  // namespace
 }  // namespace octavo::engine

@@ -29,9 +29,8 @@ struct Sizing {
   }
 
   int pages(std::size_t used) const {
-    const model::ModelConfig model{
-        .num_layers = 32, .num_heads = 32, .num_kv_heads = 8, .head_dim = 128};
-    return budget().count_pages(model, {model, 0, 1}, used);
+    const model::CacheNeed need{.kv_heads = {0, 8}, .head_dim = 128};
+    return budget().count_pages(std::vector(32, need), used);
   }
 };
 

@@ -31,7 +31,7 @@ TEST_P(RanksOn, TheyScoreAPromptAsOneRankDoes) {
   for (const int num_kv_heads : {4, 2, 1}) {
     const TinyModel model(num_kv_heads);
     const auto scores = [&](int size) {
-      Engine engine(model.config, sharded(device, size), &model.checkpoint);
+      Engine engine(model.spec, sharded(device, size), &model.checkpoint);
       Answers answers = generate(engine, {ask(0, 60, 1)});
       std::vector<float> logprobs;
       for (const Logprobs& each : answers[0].prompt_logprobs) logprobs.push_back(each.logprob);
@@ -52,20 +52,20 @@ TEST_P(RanksOn, GraphsChangeNoBit) {
     EngineConfig config = sharded(device, 2, DType::e4m3);
     config.max_num_batched_tokens = 24;
     config.enforce_eager = enforce_eager;
-    Engine engine(tiny.config, config, &tiny.checkpoint);
+    Engine engine(tiny.spec, config, &tiny.checkpoint);
     return generate(engine, {ask(0, 60, 30)})[0];
   };
   expect_identical(answer(false), answer(true));
 }
 
 TEST_P(RanksOn, EachHoldsOnlyItsShare) {
-  const Engine one(tiny.config, sharded(device, 1), &tiny.checkpoint);
-  const Engine two(tiny.config, sharded(device, 2), &tiny.checkpoint);
-  const Engine four(tiny.config, sharded(device, 4), &tiny.checkpoint);
+  const Engine one(tiny.spec, sharded(device, 1), &tiny.checkpoint);
+  const Engine two(tiny.spec, sharded(device, 2), &tiny.checkpoint);
+  const Engine four(tiny.spec, sharded(device, 4), &tiny.checkpoint);
   EXPECT_EQ(two.info().cache_bytes, one.info().cache_bytes);
   EXPECT_EQ(four.info().cache_bytes, 2 * one.info().cache_bytes) << "each KV head is held twice";
   const auto weights = [&](int rank, int size) {
-    return model::survey_weights(tiny.config, {tiny.config, rank, size}, &tiny.checkpoint);
+    return model::survey_weights(tiny.spec, {rank, size}, &tiny.checkpoint);
   };
   const std::size_t norms = sizeof(float) * (TinyModel::num_layers * 2 * (64 + 32) + 64);
   EXPECT_EQ(weights(0, 2) + weights(1, 2), weights(0, 1) + norms) << "only norms are repeated";
@@ -75,18 +75,18 @@ TEST_P(RanksOn, ClippedValuesCountOnceForEachKvHead) {
   const auto clipped = [&](int size) {
     EngineConfig config = sharded(device, size, DType::e4m3);
     config.cache_formats[0].v_scales = {1e-9F, 1e-9F};
-    Engine engine(tiny.config, config, &tiny.checkpoint);
+    Engine engine(tiny.spec, config, &tiny.checkpoint);
     generate(engine, {ask(0, 10, 1)});
     return engine.saturated()[0][1];
   };
-  for (const int size : {1, 2, 4}) EXPECT_EQ(clipped(size), 10 * 2 * tiny.config.head_dim);
+  for (const int size : {1, 2, 4}) EXPECT_EQ(clipped(size), 10 * 2 * TinyModel::head_dim);
 }
 
 TEST_P(RanksOn, AbortsAndClosingInTheMiddleOfStepsHangNobody) {
   EngineConfig config = sharded(device, 2);
   config.max_num_batched_tokens = 16;
   for (int round = 0; round < 5; ++round) {
-    Engine engine(tiny.config, config, &tiny.checkpoint);
+    Engine engine(tiny.spec, config, &tiny.checkpoint);
     for (RequestId id = 0; id < 10; ++id) {
       engine.add({ask(id, 200, 50)});
       std::this_thread::sleep_for(std::chrono::microseconds(100 * id));
@@ -99,17 +99,15 @@ TEST_P(RanksOn, AbortsAndClosingInTheMiddleOfStepsHangNobody) {
 }
 
 TEST_P(RanksOn, AFailureToLoadOnOneRankIsTheEnginesFailure) {
-  // Block scales, of which only rank 0's share begins on an edge.
   tiny.quantize();
-  model::StoredTensor& scales = tiny.checkpoint["model.layers.1.mlp.down_proj.weight_scale"];
-  scales = {scales.bytes.first(sizeof(float)), "float32", {1, 1}};
-  EXPECT_THAT([&] { Engine(tiny.config, sharded(device, 2), &tiny.checkpoint); },
-              ThrowsMessage<InvalidArgument>(HasSubstr("starts at column 48")));
+  tiny.bytes("1.down").back() = std::byte{0xff};  // in the last rank's columns
+  EXPECT_THAT([&] { Engine(tiny.spec, sharded(device, 2), &tiny.checkpoint); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("1.down holds NaN")));
 }
 
 TEST_P(RanksOn, LoadingCanBeInterrupted) {
   struct Interrupt {};
-  EXPECT_THROW(Engine(tiny.config, sharded(device, 4), nullptr, [] { throw Interrupt{}; }),
+  EXPECT_THROW(Engine(tiny.spec, sharded(device, 4), nullptr, [] { throw Interrupt{}; }),
                Interrupt);
 }
 
@@ -118,10 +116,10 @@ INSTANTIATE_TEST_SUITE_P(Devices, RanksOn, each_device(), device_label);
 TEST(Ranks, OnTheCpuNeitherChunksNorPreemptionChangeABit) {
   const TinyModel tiny;
   EngineConfig config = sharded(Device::cpu(), 4, DType::e4m3);
-  Engine alone(tiny.config, config, &tiny.checkpoint);
+  Engine alone(tiny.spec, config, &tiny.checkpoint);
   config.max_num_batched_tokens = 7;
   config.num_pages = 8;
-  Engine crowded(tiny.config, config, &tiny.checkpoint);
+  Engine crowded(tiny.spec, config, &tiny.checkpoint);
   const std::vector submissions = {ask(0, 40, 40), ask(1, 30, 40), ask(2, 17, 40)};
   Answers answers = generate(crowded, submissions);
   EXPECT_GT(crowded.stats().preemptions, 0);
@@ -151,7 +149,7 @@ TEST(Ranks, ARankThatFailsTakesTheEngineDownAndIsNamed) {
     for (const int sums : {0, 3, 20}) {
       EngineConfig config = sharded(Device::cpu(), 4);
       config.make_group = [&] { return std::make_unique<FaultyGroup>(4, victim, sums); };
-      Engine engine(tiny.config, config, &tiny.checkpoint);
+      Engine engine(tiny.spec, config, &tiny.checkpoint);
       const std::string who = victim == 0 ? "" : concat("rank ", victim, ": ");
       EXPECT_THAT([&] { generate(engine, {ask(0, 20, 50)}); },
                   ThrowsMessage<Error>(HasSubstr(concat("failure: ", who, "the link is down"))));

@@ -2,80 +2,145 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "core/check.h"
 
 namespace octavo::engine {
 
-TinyModel::TinyModel(int num_kv_heads)
-    : config{.vocab_size = vocab_size,
-             .hidden_size = 64,
-             .intermediate_size = 96,
-             .num_layers = num_layers,
-             .num_heads = 4,
-             .num_kv_heads = num_kv_heads,
-             .head_dim = 32,
-             .norm_epsilon = 1e-5F,
-             .qkv_bias = true,
-             .qk_norm = true,
-             .windows = std::vector<int>(num_layers, 0),
-             .dtype = DType::f16} {
-  for (int i = 0; i < config.head_dim; i += 2) {
-    config.rope_inverse_frequencies.push_back(std::pow(1000.0F, -1.0F * i / config.head_dim));
+namespace {
+
+constexpr int hidden = 64;
+constexpr int heads = 4;
+constexpr int channels = 96;
+
+}  // namespace
+
+struct TinyModel::Memory final : model::Storage {
+  void read(std::int64_t offset, std::span<std::byte> target) const override {
+    require<Error>(offset + target.size() <= bytes.size(), "a read runs past its tensor");
+    std::copy_n(bytes.begin() + offset, target.size(), target.begin());
   }
-  const int hidden = config.hidden_size;
-  const auto matrix = [&](const std::string& name, int rows, int columns) {
-    add(name + ".weight", {rows, columns}, 0, 1 / std::sqrt(static_cast<float>(columns)));
-  };
-  const auto norm = [&](const std::string& name, int width) {
-    add(name + ".weight", {width}, 1, 0.1F);
-  };
-  matrix("model.embed_tokens", vocab_size, hidden);
-  matrix("lm_head", vocab_size, hidden);
-  norm("model.norm", hidden);
+  void check_unchanged() const override {}
+
+  std::vector<std::byte> bytes;
+};
+
+TinyModel::TinyModel(int num_kv_heads)
+    : spec{.vocab_size = vocab_size,
+           .hidden_size = hidden,
+           .dtype = DType::f16,
+           .norm_epsilon = 1e-5F,
+           .ropes = {{.head_dim = head_dim, .max_positions = 1 << 20}}} {
+  for (int i = 0; i < head_dim; i += 2) {
+    spec.ropes[0].inverse_frequencies.push_back(std::pow(1000.0F, -1.0F * i / head_dim));
+  }
+  spec.embedding.table.tensors = {add_matrix("embedding", {vocab_size, hidden})};
+  spec.head.table = {.tensors = {add_matrix("head", {vocab_size, hidden})}};
+  spec.head.norm = add_norm("norm", hidden);
   for (int layer = 0; layer < num_layers; ++layer) {
-    const std::string root = concat("model.layers.", layer, '.');
-    for (const char part : {'q', 'k', 'v'}) {
-      const int width = (part == 'q' ? config.num_heads : num_kv_heads) * config.head_dim;
-      matrix(concat(root, "self_attn.", part, "_proj"), width, hidden);
-      add(concat(root, "self_attn.", part, "_proj.bias"), {width}, 0, 0.1F);
-    }
-    norm(root + "self_attn.q_norm", config.head_dim);
-    norm(root + "self_attn.k_norm", config.head_dim);
-    matrix(root + "self_attn.o_proj", hidden, config.num_heads * config.head_dim);
-    norm(root + "input_layernorm", hidden);
-    norm(root + "post_attention_layernorm", hidden);
-    matrix(root + "mlp.gate_proj", config.intermediate_size, hidden);
-    matrix(root + "mlp.up_proj", config.intermediate_size, hidden);
-    matrix(root + "mlp.down_proj", hidden, config.intermediate_size);
+    spec.layers.push_back(add_layer(concat(layer, '.'), num_kv_heads));
   }
 }
 
-void TinyModel::add(const std::string& name, std::vector<std::int64_t> shape, float mean,
-                    float deviation) {
-  std::vector<float>& values = storage_.emplace_back(shape[0] * (shape.size() > 1 ? shape[1] : 1));
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = mean + deviation * random_bell(random_bits(0, storage_.size()), i);
+model::LayerSpec TinyModel::add_layer(const std::string& root, int num_kv_heads) {
+  model::AttentionSpec attention{.heads = heads, .kv_heads = num_kv_heads, .head_dim = head_dim};
+  for (const char part : {'q', 'k', 'v'}) {
+    const int width = (part == 'q' ? heads : num_kv_heads) * head_dim;
+    attention.qkv.tensors.push_back(add_matrix(root + part, {width, hidden}));
+    attention.qkv_bias.tensors.push_back(add(root + part + "_bias", {width}, 0, 0.1F));
   }
-  checkpoint[name] = {std::as_bytes(std::span(values)), "float32", std::move(shape)};
+  attention.q_norm = add_norm(root + "q_norm", head_dim);
+  attention.k_norm = add_norm(root + "k_norm", head_dim);
+  attention.out.tensors = {add_matrix(root + "out", {hidden, heads * head_dim})};
+  return {.before_mixer = add_norm(root + "before_mixer", hidden),
+          .mixer = attention,
+          .before_feed = add_norm(root + "before_feed", hidden),
+          .feed = model::MlpSpec{.channels = channels,
+                                 .gate_up = {{add_matrix(root + "gate", {channels, hidden}),
+                                              add_matrix(root + "up", {channels, hidden})}},
+                                 .down = {{add_matrix(root + "down", {hidden, channels})}}}};
 }
+
+void TinyModel::add_experts() {
+  constexpr int experts = 8;
+  constexpr int width = 128;
+  for (int layer = 1; layer < num_layers; ++layer) {
+    const auto stack = [&](const char* name, int rows, int columns) {
+      return model::WeightSpec{
+          .tensors = {add_matrix(concat(layer, name), {experts, rows, columns})},
+          .is_stacked = true};
+    };
+    model::FeedSpec& feed = spec.layers[layer].feed;
+    feed = model::ExpertsSpec{.experts = experts,
+                              .channels = width,
+                              .rule = {.top_k = 2, .renormalizes = true},
+                              .router = {{add_matrix(concat(layer, ".router"), {experts, hidden})}},
+                              .gate_up = stack(".gate_ups", 2 * width, hidden),
+                              .down = stack(".downs", hidden, width),
+                              .shared = std::get<model::MlpSpec>(feed)};
+  }
+}
+
+std::shared_ptr<const model::Storage> TinyModel::keep(const std::string& name,
+                                                      std::span<const std::byte> bytes) {
+  const auto memory = std::make_shared<Memory>();
+  memory->bytes.assign(bytes.begin(), bytes.end());
+  return memories_[name] = memory;
+}
+
+std::string TinyModel::add(const std::string& name, model::Shape shape, float mean,
+                           float deviation) {
+  std::vector<float> values(
+      std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{}));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = mean + deviation * random_bell(random_bits(0, memories_.size() + 1), i);
+  }
+  store(name, values, std::move(shape));
+  return name;
+}
+
+model::MatrixNames TinyModel::add_matrix(const std::string& name, const model::Shape& shape) {
+  return {add(name, shape, 0, 1 / std::sqrt(static_cast<float>(shape.back())))};
+}
+
+model::VectorSpec TinyModel::add_norm(const std::string& name, int width) {
+  return {.tensors = {add(name, {width}, 1, 0.1F)}};
+}
+
+std::span<std::byte> TinyModel::bytes(const std::string& name) { return memories_.at(name)->bytes; }
 
 std::span<float> TinyModel::values(const std::string& name) {
-  const void* data = checkpoint.at(name).bytes.data();
-  return *std::ranges::find_if(storage_, [&](const auto& values) { return values.data() == data; });
+  return {reinterpret_cast<float*>(bytes(name).data()), bytes(name).size() / sizeof(float)};
+}
+
+void TinyModel::set_windows(const std::array<int, num_layers>& windows) {
+  for (int layer = 0; layer < num_layers; ++layer) attention(layer).window = windows[layer];
+}
+
+std::vector<model::WeightSpec*> TinyModel::dense_matrices() {
+  std::vector<model::WeightSpec*> all;
+  for (int layer = 0; layer < num_layers; ++layer) {
+    auto& mlp = std::get<model::MlpSpec>(spec.layers[layer].feed);
+    all.insert(all.end(), {&attention(layer).qkv, &attention(layer).out, &mlp.gate_up, &mlp.down});
+  }
+  return all;
 }
 
 void TinyModel::quantize() {
-  for (const auto& [name, stored] : model::Checkpoint(checkpoint)) {
-    if (!name.ends_with("_proj.weight")) continue;
-    add(name + "_scale", {stored.shape[0], 1}, 0.004F, 0.0005F);
-    const std::span<float> scales = values(name + "_scale");
-    std::vector<E4M3>& codes = codes_.emplace_back();
-    for (const float value : values(name)) {
-      codes.push_back(E4M3::from(value / scales[codes.size() / stored.shape[1]]));
+  for (model::WeightSpec* matrix : dense_matrices()) {
+    for (model::MatrixNames& names : matrix->tensors) {
+      const model::Shape shape = checkpoint.at(names.values).shape;
+      names.scales = add(names.values + "_scales", {shape[0], 1}, 0.004F, 0.0005F);
+      const std::span<float> scales = values(names.scales);
+      std::vector<E4M3> codes;
+      for (const float value : values(names.values)) {
+        codes.push_back(E4M3::from(value / scales[codes.size() / shape[1]]));
+      }
+      store(names.values, codes, shape);
     }
-    checkpoint[name] = {std::as_bytes(std::span(codes)), "fp8_e4m3", stored.shape};
   }
 }
 

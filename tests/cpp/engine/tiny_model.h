@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
-#include <deque>
+#include <array>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,6 +19,7 @@ class TinyModel {
  public:
   static constexpr int vocab_size = 104;
   static constexpr int num_layers = 3;
+  static constexpr int head_dim = 32;
 
   explicit TinyModel(int num_kv_heads = 2);
   TinyModel(const TinyModel&) = delete;
@@ -24,17 +27,43 @@ class TinyModel {
   /// The values of a tensor, to be edited.
   std::span<float> values(const std::string& name);
 
-  /// Stores the layers' matrices in e4m3, with a scale for each row.
+  /// The bytes of any tensor.
+  std::span<std::byte> bytes(const std::string& name);
+
+  model::AttentionSpec& attention(int layer) {
+    return std::get<model::AttentionSpec>(spec.layers[layer].mixer);
+  }
+  void set_windows(const std::array<int, num_layers>& windows);
+  /// Gives all layers but the first 8 experts, of which a token takes 2, and a shared one.
+  void add_experts();
+  /// Those of attention and of the MLPs.
+  std::vector<model::WeightSpec*> dense_matrices();
+  /// Stores those in e4m3, with a scale for each row.
   void quantize();
 
-  model::ModelConfig config;
+  /// Adds or replaces a tensor.
+  template <class T>
+  void store(const std::string& name, const std::vector<T>& values, model::Shape shape) {
+    checkpoint[name] = {.storage = keep(name, std::as_bytes(std::span(values))),
+                        .dtype = sizeof(T) == 1 ? "fp8_e4m3" : "float32",
+                        .shape = std::move(shape)};
+  }
+
+  model::ModelSpec spec;
   model::Checkpoint checkpoint;
 
  private:
-  void add(const std::string& name, std::vector<std::int64_t> shape, float mean, float deviation);
+  struct Memory;
 
-  std::deque<std::vector<float>> storage_;
-  std::deque<std::vector<E4M3>> codes_;
+  std::shared_ptr<const model::Storage> keep(const std::string& name,
+                                             std::span<const std::byte> bytes);
+  /// Returns the name.
+  std::string add(const std::string& name, model::Shape shape, float mean, float deviation);
+  model::MatrixNames add_matrix(const std::string& name, const model::Shape& shape);
+  model::VectorSpec add_norm(const std::string& name, int width);
+  model::LayerSpec add_layer(const std::string& root, int num_kv_heads);
+
+  std::map<std::string, std::shared_ptr<Memory>> memories_;
 };
 
 /// A small cache, so that no test takes the whole device.

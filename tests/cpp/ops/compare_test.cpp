@@ -4,6 +4,7 @@
 #include <cmath>
 #include <span>
 
+#include "ops/comparison.h"
 #include "ops/fixture.h"
 
 namespace octavo::ops::testing {
@@ -30,8 +31,8 @@ TEST_P(Compare, FollowsTheDefinitions) {
     const std::vector<std::int32_t> targets = {0, size - 1, 1, 2};
 
     Comparison* out = upload(std::vector<Comparison>(rows));
-    ops->compare(tensor(reference, DType::f32, {rows, size}),
-                 tensor(logits, DType::f32, {rows, size}), indices(targets), out);
+    compare(tensor(reference, DType::f32, {rows, size}), tensor(logits, DType::f32, {rows, size}),
+            indices(targets), out, stream());
     const std::vector<Comparison> found = download(out, rows);
     for (int row = 0; row < rows; ++row) {
       const auto p = log_softmax(std::span(reference).subspan(row * size, size));

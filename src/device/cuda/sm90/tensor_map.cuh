@@ -35,8 +35,6 @@ class TensorMap {
                          " (error ", int{status}, ")");
   }
 
-  TensorMap() = default;
-
   /// Fetches the map itself, ahead of the first copy.
   __device__ __forceinline__ void prepare() const {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map_) : "memory");

@@ -1,8 +1,10 @@
-#include "ops/cuda/hopper_products.h"
+#include "ops/cuda/hopper_gemms.h"
 
 namespace octavo::ops::cuda {
 
-std::unique_ptr<HopperProducts> HopperProducts::make(const device::Driver& /*driver*/) {
+bool HopperGemms::are_built() { return false; }
+
+std::unique_ptr<HopperGemms> HopperGemms::make(Device /*device*/, const Queue& /*queue*/) {
   return nullptr;
 }
 

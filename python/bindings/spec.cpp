@@ -1,0 +1,132 @@
+// octavo._core.spec: a model as data. src/model/spec.h explains each field.
+
+#include "model/spec.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "fields.h"
+#include "model/rope.h"
+#include "model/shard.h"
+#include "module.h"
+
+namespace octavo::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace model;
+using namespace ops;
+
+void bind_weights(const nb::module_& module) {
+  nb::enum_<Rounding>(module, "Rounding", "How the input of an FP8 matrix is rounded.")
+      .value("none", Rounding::none)
+      .value("fixed", Rounding::fixed)
+      .value("per_row", Rounding::per_row)
+      .value("per_group", Rounding::per_group);
+
+  bind_struct(module, "MatrixNames", "The names of a stored matrix and of its scales.",
+              field("values", &MatrixNames::values), field("scales", &MatrixNames::scales),
+              field("input_scale", &MatrixNames::input_scale));
+
+  bind_struct(module, "WeightSpec", "A matrix that one GEMM multiplies by.",
+              field("tensors", &WeightSpec::tensors), field("is_stacked", &WeightSpec::is_stacked),
+              field("quantize", &WeightSpec::quantize), field("rounding", &WeightSpec::rounding));
+
+  bind_struct(module, "VectorSpec", "A bias or a norm's gains. It is absent if it has no tensors.",
+              field("tensors", &VectorSpec::tensors), field("offset", &VectorSpec::offset));
+}
+
+void bind_mixers(const nb::module_& module) {
+  bind_struct(module, "RopeSpec", "Rotary position embedding of queries and keys.",
+              field("head_dim", &RopeSpec::head_dim),
+              field("max_positions", &RopeSpec::max_positions),
+              field("inverse_frequencies", &RopeSpec::inverse_frequencies),
+              field("is_interleaved", &RopeSpec::is_interleaved),
+              field("attention_factor", &RopeSpec::attention_factor),
+              field("query_scales", &RopeSpec::query_scales),
+              field("query_scale_period", &RopeSpec::query_scale_period))
+      .def("channel_order", channel_order,
+           "The stored channel that each of a head's comes from. Empty if none moves.");
+
+  bind_struct(module, "AttentionSpec", "Causal attention with grouped queries.",
+              field("heads", &AttentionSpec::heads), field("kv_heads", &AttentionSpec::kv_heads),
+              field("head_dim", &AttentionSpec::head_dim), field("rope", &AttentionSpec::rope),
+              field("window", &AttentionSpec::window),
+              field("softmax_scale", &AttentionSpec::softmax_scale),
+              field("soft_cap", &AttentionSpec::soft_cap), field("qkv", &AttentionSpec::qkv),
+              field("qkv_bias", &AttentionSpec::qkv_bias), field("q_norm", &AttentionSpec::q_norm),
+              field("k_norm", &AttentionSpec::k_norm),
+              field("norms_span_heads", &AttentionSpec::norms_span_heads),
+              field("out", &AttentionSpec::out), field("out_bias", &AttentionSpec::out_bias));
+}
+
+void bind_feeds(const nb::module_& module) {
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+
+  nb::enum_<Scoring>(module, "Scoring")
+      .value("softmax", Scoring::softmax)
+      .value("sigmoid", Scoring::sigmoid);
+
+  bind_struct(module, "MlpSpec", "down(activation(gate(x)) * up(x))",
+              field("channels", &MlpSpec::channels), field("activation", &MlpSpec::activation),
+              field("gate_up", &MlpSpec::gate_up), field("gate_up_bias", &MlpSpec::gate_up_bias),
+              field("down", &MlpSpec::down), field("down_bias", &MlpSpec::down_bias));
+
+  bind_struct(module, "RoutingRule", "How a router's logits become a token's choices.",
+              field("top_k", &RoutingRule::top_k), field("scoring", &RoutingRule::scoring),
+              field("renormalizes", &RoutingRule::renormalizes),
+              field("factor", &RoutingRule::factor));
+
+  bind_struct(module, "ExpertsSpec", "MLPs of which a router chooses a few for each token.",
+              field("experts", &ExpertsSpec::experts), field("channels", &ExpertsSpec::channels),
+              field("activation", &ExpertsSpec::activation), field("rule", &ExpertsSpec::rule),
+              field("router", &ExpertsSpec::router),
+              field("choice_bias", &ExpertsSpec::choice_bias),
+              field("gate_up", &ExpertsSpec::gate_up), field("down", &ExpertsSpec::down),
+              field("shared", &ExpertsSpec::shared));
+}
+
+void bind_whole(const nb::module_& module) {
+  bind_struct(module, "LayerSpec", "A mixer and a feed, each between optional norms.",
+              field("before_mixer", &LayerSpec::before_mixer), field("mixer", &LayerSpec::mixer),
+              field("after_mixer", &LayerSpec::after_mixer),
+              field("before_feed", &LayerSpec::before_feed), field("feed", &LayerSpec::feed),
+              field("after_feed", &LayerSpec::after_feed));
+
+  bind_struct(module, "EmbeddingSpec", "factor * table[token]",
+              field("table", &EmbeddingSpec::table), field("factor", &EmbeddingSpec::factor));
+
+  bind_struct(module, "LogitRule",
+              "A factor on the logits, and then a soft cap, if it is positive.",
+              field("factor", &LogitRule::factor), field("cap", &LogitRule::cap));
+
+  bind_struct(module, "HeadSpec", "The last norm and the logits. Without a table, they are tied.",
+              field("norm", &HeadSpec::norm), field("table", &HeadSpec::table),
+              field("logits", &HeadSpec::logits));
+
+  bind_struct(module, "ModelSpec", "A decoder.", field("vocab_size", &ModelSpec::vocab_size),
+              field("hidden_size", &ModelSpec::hidden_size), field("dtype", &ModelSpec::dtype),
+              field("norm_epsilon", &ModelSpec::norm_epsilon),
+              field("residual_factor", &ModelSpec::residual_factor),
+              field("embedding", &ModelSpec::embedding), field("ropes", &ModelSpec::ropes),
+              field("layers", &ModelSpec::layers), field("head", &ModelSpec::head))
+      .def("validate", validate)
+      .def("validate_ranks", validate_ranks, "ranks"_a);
+}
+
+}  // namespace
+
+void bind_spec(const nb::module_& module) {
+  module.attr("MAX_EXPERTS") = max_experts;
+  module.attr("MAX_TOP_K") = max_top_k;
+  bind_weights(module);
+  bind_mixers(module);
+  bind_feeds(module);
+  bind_whole(module);
+}
+
+}  // namespace octavo::python

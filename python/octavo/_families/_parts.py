@@ -1,0 +1,161 @@
+"""The parts that families are made of, under their usual keys and names."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from octavo._checkpoint.modules import Module, Weights
+from octavo._core import spec
+from octavo._families._family import Config
+
+_ACTIVATIONS = {
+    "silu": spec.Activation.silu,
+    "swish": spec.Activation.silu,
+    "gelu_pytorch_tanh": spec.Activation.gelu_tanh,
+}
+# Random embeddings are too small to tell tokens apart once a few layers have been added to them,
+# so all of a request's tokens would choose the same experts. This lifts their deviation to 8.
+_RANDOM_EMBEDDING_FACTOR = 400
+
+
+def attention(
+    config: Config,
+    at: Module,
+    *,
+    projections: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    qk_norm: bool = False,
+    norm_offset: float = 0,
+    **fields: Any,
+) -> spec.AttentionSpec:
+    """`at` is the layer. `fields` are more of `AttentionSpec`'s."""
+    at /= "self_attn"
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    absent = spec.VectorSpec()
+    return spec.AttentionSpec(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=config.head_dim,
+        qkv=at.linear(*projections),
+        qkv_bias=at.bias(*projections) if qkv_bias else absent,
+        q_norm=at.norm("q_norm", norm_offset) if qk_norm else absent,
+        k_norm=at.norm("k_norm", norm_offset) if qk_norm else absent,
+        out=at.linear("o_proj"),
+        out_bias=at.bias("o_proj") if out_bias else absent,
+        **fields,
+    )
+
+
+def mlp(
+    config: Config,
+    at: Module,
+    *,
+    projections: Sequence[str] = ("gate_proj", "up_proj"),
+    channels: int | None = None,
+    bias: bool = False,
+    activation_key: str = "hidden_act",
+) -> spec.MlpSpec:
+    return spec.MlpSpec(
+        channels=channels or config.integer("intermediate_size"),
+        activation=_activation(config, activation_key),
+        gate_up=at.linear(*projections),
+        gate_up_bias=at.bias(*projections) if bias else spec.VectorSpec(),
+        down=at.linear("down_proj"),
+        down_bias=at.bias("down_proj") if bias else spec.VectorSpec(),
+    )
+
+
+def experts(
+    config: Config,
+    at: Module,
+    *,
+    count_keys: Sequence[str] = ("num_local_experts", "num_experts"),
+    channels: int,
+    renormalizes: bool,
+    scoring: spec.Scoring = spec.Scoring.softmax,
+    factor: float = 1,
+    router: str = "gate",
+    each: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+    **fields: Any,
+) -> spec.ExpertsSpec:
+    """They are stored a module `each`, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s."""
+    count_key = min(count_keys, key=lambda key: not config.has(key))
+    count = config.integer(count_key, most=spec.MAX_EXPERTS)
+    top_k = config.integer("num_experts_per_tok", most=min(count, spec.MAX_TOP_K))
+    if at.find(f"experts.0.{each[0]}.weight"):
+        gate_up = at.linear(*(f"experts.{i}.{half}" for i in range(count) for half in each[:2]))
+        down = at.linear(*(f"experts.{i}.{each[2]}" for i in range(count)))
+    else:
+        gate_up, down = map(at.stack, stacked)
+    return spec.ExpertsSpec(
+        experts=count,
+        channels=channels,
+        activation=_activation(config, "hidden_act"),
+        rule=spec.RoutingRule(
+            top_k=top_k, scoring=scoring, renormalizes=renormalizes, factor=factor
+        ),
+        router=(at / router).wide(),
+        gate_up=gate_up,
+        down=down,
+        **fields,
+    )
+
+
+def pre_norm_layer(
+    at: Module, mixer: spec.AttentionSpec, feed: spec.MlpSpec | spec.ExpertsSpec
+) -> spec.LayerSpec:
+    return spec.LayerSpec(
+        before_mixer=at.norm("input_layernorm"),
+        mixer=mixer,
+        before_feed=at.norm("post_attention_layernorm"),
+        feed=feed,
+    )
+
+
+def decoder(
+    config: Config,
+    weights: Weights,
+    layer: Callable[[int, Module], spec.LayerSpec],
+    ropes: Sequence[spec.RopeSpec],
+    *,
+    embedding_factor: float = 1,
+    residual_factor: float = 1,
+    logit_factor: float = 1,
+    logit_cap: float = 0,
+    norm_offset: float = 0,
+) -> spec.ModelSpec:
+    layers = [layer(index, weights.layer(index)) for index in config.layers]
+    if weights.are_random and any(isinstance(each.feed, spec.ExpertsSpec) for each in layers):
+        embedding_factor = _RANDOM_EMBEDDING_FACTOR
+    # Configs with a vision tower often claim a tied head by default, and come with their own.
+    is_tied = config.flag("tie_word_embeddings") and not (
+        config.has_vision and weights.head.find("weight")
+    )
+    return spec.ModelSpec(
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=config.integer("hidden_size"),
+        dtype=weights.dtype,
+        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
+        residual_factor=residual_factor,
+        embedding=spec.EmbeddingSpec(
+            table=(weights.decoder / "embed_tokens").wide(), factor=embedding_factor
+        ),
+        ropes=ropes,
+        layers=layers,
+        head=spec.HeadSpec(
+            norm=weights.decoder.norm("norm", norm_offset),
+            table=None if is_tied else weights.head.as_stored(),
+            logits=spec.LogitRule(factor=logit_factor, cap=logit_cap),
+        ),
+    )
+
+
+def _activation(config: Config, key: str) -> spec.Activation:
+    name = config.text(key, "silu")
+    if name not in _ACTIVATIONS:
+        config.refuse(key, f"Octavo has {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]

@@ -1,0 +1,124 @@
+#include "model/feed.h"
+
+#include <optional>
+
+namespace octavo::model {
+namespace {
+
+/// Ranks share the channels between the two GEMMs of an MLP, or of every expert.
+struct GatedLayouts {
+  GatedLayouts(int hidden, int channels, Shard shard, int experts = 1) {
+    const Section half{.rows = channels, .share = shard.share_of(channels)};
+    gate_up = {.sections = {half, half}, .columns = hidden, .experts = experts};
+    down = {.sections = {{hidden}},
+            .columns = channels,
+            .column_share = half.share,
+            .experts = experts};
+  }
+
+  Layout gate_up;
+  Layout down;
+};
+
+class Mlp final : public Feed {
+ public:
+  Mlp(const MlpSpec& spec, int hidden, Shard shard, WeightSource& source)
+      : activation_(spec.activation) {
+    const GatedLayouts layouts(hidden, spec.channels, shard);
+    gate_up_ = source.matrix(spec.gate_up, layouts.gate_up);
+    gate_up_bias_ = source.bias(spec.gate_up_bias, layouts.gate_up.sections);
+    down_ = source.matrix(spec.down, layouts.down);
+    if (shard.is_first()) down_bias_ = source.bias(spec.down_bias, layouts.down.sections);
+  }
+
+  ops::InputFormat input() const override { return gate_up_->input(); }
+  const ops::Matrix& first_matrix() const override { return *gate_up_; }
+
+  ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
+    return ops.linear_need(*gate_up_, tokens) + ops.linear_need(*down_, tokens);
+  }
+
+  ops::Result run(const ops::Operand& x, const FeedPass& pass) const override {
+    const ops::Operand gated =
+        pass.ops.gated_linear(x, *gate_up_, {.bias = gate_up_bias_, .activation = activation_},
+                              down_->input(), pass.scratch);
+    return pass.ops.linear(gated, *down_, {.bias = down_bias_, .residual = pass.residual},
+                           pass.scratch);
+  }
+
+ private:
+  ops::Activation activation_;
+  std::unique_ptr<ops::Matrix> gate_up_;
+  device::Tensor gate_up_bias_;
+  std::unique_ptr<ops::Matrix> down_;
+  device::Tensor down_bias_;
+};
+
+/// Every rank holds the router and sees the same input, so all choose the same experts.
+class MixtureOfExperts final : public Feed {
+ public:
+  MixtureOfExperts(const ExpertsSpec& spec, int hidden, Shard shard, WeightSource& source)
+      : rule_(spec.rule), activation_(spec.activation) {
+    router_ = source.matrix(
+        spec.router,
+        {.sections = {{spec.experts}}, .columns = hidden, .holder = Holder::every_rank});
+    choice_bias_ = source.bias(spec.choice_bias, {{spec.experts}});
+    const GatedLayouts layouts(hidden, spec.channels, shard, spec.experts);
+    gate_up_ = source.matrix(spec.gate_up, layouts.gate_up);
+    down_ = source.matrix(spec.down, layouts.down);
+    if (spec.shared) shared_.emplace(*spec.shared, hidden, shard, source);
+  }
+
+  ops::InputFormat input() const override { return {}; }
+  const ops::Matrix& first_matrix() const override { return *router_; }
+
+  ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
+    return ops::ScratchNeed::of_tensor(ops.activation_dtype(), tokens, router_->shape().columns) +
+           ops.experts_need(experts(), tokens) +
+           (shared_ ? shared_->need(ops, tokens) : ops::ScratchNeed{});
+  }
+
+  ops::Result run(const ops::Operand& x, const FeedPass& pass) const override {
+    ops::Ops& ops = pass.ops;
+    const ops::Routing routing =
+        ops.route(experts(), {.x = x.elements, .presence = pass.presence, .reached = pass.reached},
+                  pass.scratch);
+    ops::Result shared;
+    if (shared_) {
+      shared = shared_->run(ops.round(x.elements, shared_->input(), pass.scratch),
+                            {.ops = ops, .scratch = pass.scratch});
+    }
+    const ops::Operand gated =
+        ops.grouped_gated_linear(experts(), routing, activation_, pass.scratch);
+    return ops.grouped_linear(gated, experts(), routing, shared, pass.scratch);
+  }
+
+ private:
+  ops::Experts experts() const {
+    return {.rule = rule_,
+            .router = *router_,
+            .choice_bias = choice_bias_,
+            .gate_up = *gate_up_,
+            .down = *down_};
+  }
+
+  ops::RoutingRule rule_;
+  ops::Activation activation_;
+  std::unique_ptr<ops::Matrix> router_;
+  device::Tensor choice_bias_;
+  std::unique_ptr<ops::Matrix> gate_up_;
+  std::unique_ptr<ops::Matrix> down_;
+  std::optional<Mlp> shared_;
+};
+
+}  // namespace
+
+std::unique_ptr<Feed> make_feed(const FeedSpec& spec, int hidden_size, Shard shard,
+                                WeightSource& source) {
+  if (const auto* experts = std::get_if<ExpertsSpec>(&spec)) {
+    return std::make_unique<MixtureOfExperts>(*experts, hidden_size, shard, source);
+  }
+  return std::make_unique<Mlp>(std::get<MlpSpec>(spec), hidden_size, shard, source);
+}
+
+}  // namespace octavo::model

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "model/weight_source.h"
+
+namespace octavo::model {
+
+/// What a feed works with in one step.
+struct FeedPass {
+  ops::Ops& ops;
+  ops::Scratch& scratch;
+  TensorView residual = {};  ///< as in `ops::Epilogue`
+  TensorView presence = {};  ///< as in `ops::RoutedTokens`
+  TensorView reached = {};   ///< likewise
+};
+
+/// One rank's share of the block that works on each token alone.
+class Feed {
+ public:
+  virtual ~Feed() = default;
+
+  virtual ops::InputFormat input() const = 0;
+  /// The weights that it reads first.
+  virtual const ops::Matrix& first_matrix() const = 0;
+  /// For its input and for `run`.
+  virtual ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const = 0;
+  /// The rank's term of the block's update. It is absent if it is in the residual already.
+  virtual ops::Result run(const ops::Operand& x, const FeedPass& pass) const = 0;
+};
+
+std::unique_ptr<Feed> make_feed(const FeedSpec& spec, int hidden_size, Shard shard,
+                                WeightSource& source);
+
+}  // namespace octavo::model

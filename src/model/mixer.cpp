@@ -1,0 +1,122 @@
+#include "model/mixer.h"
+
+namespace octavo::model {
+namespace {
+
+/// The rows of so many heads.
+Section heads_section(int heads, int head_dim, Shard shard, std::span<const int> order = {}) {
+  return {.rows = heads * head_dim, .share = shard.share_of(heads) * head_dim, .order = order};
+}
+
+class Attention final : public Mixer {
+ public:
+  Attention(const AttentionSpec& spec, const ModelSpec& model, Shard shard, WeightSource& source)
+      : head_dim_(spec.head_dim),
+        rope_(spec.rope),
+        norm_epsilon_(model.norm_epsilon),
+        norms_span_heads_(spec.norms_span_heads) {
+    const int hidden = model.hidden_size;
+    const std::vector<int> order = channel_order(model.ropes[spec.rope]);
+    const Section q = heads_section(spec.heads, head_dim_, shard, order);
+    const Section k = heads_section(spec.kv_heads, head_dim_, shard, order);
+    const Section v = heads_section(spec.kv_heads, head_dim_, shard);
+    const Section one_head{.rows = head_dim_, .order = order};
+
+    qkv_ = source.matrix(spec.qkv, {.sections = {q, k, v}, .columns = hidden});
+    qkv_bias_ = source.bias(spec.qkv_bias, {q, k, v});
+    q_norm_ = source.gains(spec.q_norm, {norms_span_heads_ ? q : one_head});
+    k_norm_ = source.gains(spec.k_norm, {norms_span_heads_ ? k : one_head});
+    out_ = source.matrix(spec.out,
+                         {.sections = {{hidden}}, .columns = q.rows, .column_share = q.share});
+    if (shard.is_first()) out_bias_ = source.bias(spec.out_bias, {{hidden}});
+  }
+
+  ops::InputFormat input() const override { return qkv_->input(); }
+  const ops::Matrix& out() const override { return *out_; }
+  TensorView out_bias() const override { return out_bias_; }
+
+  ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
+    const int columns = norms_span_heads_ ? ops::mean_square_columns : 0;
+    return ops.linear_need(*qkv_, tokens) +
+           ops::ScratchNeed::of_tensor(DType::f32, tokens, columns);
+  }
+
+  void mix(const ops::Operand& x, const TensorView& mixed, const MixerPass& pass) const override {
+    const Rank& rank = pass.rank;
+    const ops::Result qkv = rank.ops.linear(x, *qkv_, {.bias = qkv_bias_}, pass.scratch);
+    rank.ops.rope_append(
+        {.qkv = qkv,
+         .q_norm = q_norm_,
+         .k_norm = k_norm_,
+         .mean_squares = norms_span_heads_ ? mean_squares(qkv, pass) : TensorView{},
+         .norm_epsilon = norm_epsilon_,
+         .rotations = pass.ropes[rope_].rotations,
+         .query_scales = pass.ropes[rope_].query_scales,
+         .mixes_keys = pass.cache.mixes_keys(pass.layer),
+         .positions = pass.inputs.positions,
+         .slots = pass.inputs.slots,
+         .cache = pass.cache.layer(pass.layer),
+         .saturated = pass.cache.saturated(pass.layer)});
+    const TensorView q = qkv.elements.slice(1, 0, mixed.shape[1]);
+    pass.cache.attend(pass.layer, q.split_last(head_dim_), mixed.split_last(head_dim_),
+                      rank.stream);
+  }
+
+ private:
+  /// Over all ranks' heads: the mean of their means, since their shares are equal.
+  TensorView mean_squares(const ops::Result& qkv, const MixerPass& pass) const {
+    const Rank& rank = pass.rank;
+    const int ranks = rank.communicator.size();
+    const TensorView means =
+        pass.scratch.tensor(DType::f32, qkv.elements.shape[0], ops::mean_square_columns);
+    rank.ops.mean_squares(qkv, q_norm_.shape[0], k_norm_.shape[0], 1.0F / ranks, means);
+    if (ranks > 1) rank.communicator.all_reduce(means, rank.stream);
+    return means;
+  }
+
+  int head_dim_;
+  int rope_;
+  float norm_epsilon_;
+  bool norms_span_heads_;
+  std::unique_ptr<ops::Matrix> qkv_;
+  device::Tensor qkv_bias_;
+  device::Tensor q_norm_;
+  device::Tensor k_norm_;
+  std::unique_ptr<ops::Matrix> out_;
+  device::Tensor out_bias_;
+};
+
+std::unique_ptr<Mixer> make(const AttentionSpec& spec, const ModelSpec& model, Shard shard,
+                            WeightSource& source) {
+  return std::make_unique<Attention>(spec, model, shard, source);
+}
+
+CacheNeed cache_need(const AttentionSpec& spec, Shard shard) {
+  return {.heads = shard.share_of(spec.heads).count,
+          .kv_heads = shard.share_of(spec.kv_heads),
+          .all_kv_heads = spec.kv_heads,
+          .is_repeat = shard.rank % std::max(1, shard.ranks / spec.kv_heads) != 0,
+          .head_dim = spec.head_dim,
+          .window = spec.window,
+          .softmax_scale = spec.softmax_scale,
+          .soft_cap = spec.soft_cap};
+}
+
+}  // namespace
+
+std::unique_ptr<Mixer> make_mixer(const MixerSpec& spec, const ModelSpec& model, Shard shard,
+                                  WeightSource& source) {
+  return std::visit([&](const auto& kind) { return make(kind, model, shard, source); }, spec);
+}
+
+std::vector<CacheNeed> cache_needs(const ModelSpec& model, Shard shard) {
+  std::vector<CacheNeed> needs;
+  needs.reserve(model.layers.size());
+  for (const LayerSpec& layer : model.layers) {
+    needs.push_back(
+        std::visit([&](const auto& kind) { return cache_need(kind, shard); }, layer.mixer));
+  }
+  return needs;
+}
+
+}  // namespace octavo::model

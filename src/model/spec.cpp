@@ -1,0 +1,93 @@
+#include "model/spec.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "core/check.h"
+
+namespace octavo::model {
+namespace {
+
+constexpr int max_size = 1 << 24;  // keeps every fused width within an int
+
+void check_size(const char* name, std::int64_t size, int most = max_size) {
+  require(size > 0 && size <= most, "model: ", name, " is ", size, ", outside 1 to ", most);
+}
+
+void check_number(const char* name, float value) {
+  require(std::isfinite(value) && value >= 0, "model: ", name, " is ", value,
+          ", but it must be finite and not negative");
+}
+
+void check(const RopeSpec& rope) {
+  check_size("head_dim", rope.head_dim);
+  require(rope.head_dim % 2 == 0, "model: head_dim is ", rope.head_dim,
+          ", but RoPE turns channels in pairs");
+  require(std::ssize(rope.inverse_frequencies) <= rope.head_dim / 2, "model: there are ",
+          rope.inverse_frequencies.size(), " RoPE frequencies for a head_dim of ", rope.head_dim);
+  for (const float frequency : rope.inverse_frequencies) check_number("a frequency", frequency);
+  check_number("attention_factor", rope.attention_factor);
+  for (const float scale : rope.query_scales) check_number("a query scale", scale);
+  require(rope.query_scales.empty() ||
+              std::ssize(rope.query_scales) * rope.query_scale_period >= rope.max_positions,
+          "model: query_scales do not cover ", rope.max_positions, " positions");
+}
+
+void check(const AttentionSpec& attention, const ModelSpec& model) {
+  check_size("heads", attention.heads);
+  check_size("kv_heads", attention.kv_heads);
+  check_size("heads x head_dim", std::int64_t{attention.heads} * attention.head_dim);
+  require(attention.heads % attention.kv_heads == 0, "model: heads is ", attention.heads,
+          ", which is not a multiple of the ", attention.kv_heads, " KV heads");
+  require(attention.rope >= 0 && attention.rope < std::ssize(model.ropes) &&
+              model.ropes[attention.rope].head_dim == attention.head_dim,
+          "model: there is no rope ", attention.rope, " with a head_dim of ", attention.head_dim);
+  require(attention.window >= 0, "model: a layer's window is ", attention.window,
+          "; give the number of keys a token sees, or 0 for all");
+  check_number("softmax_scale", attention.softmax_scale.value_or(1));
+  check_number("soft_cap", attention.soft_cap);
+  require(!attention.q_norm == !attention.k_norm, "model: q_norm and k_norm must come together");
+  require(attention.q_norm || !attention.norms_span_heads, "model: norms_span_heads needs norms");
+}
+
+void check(const MlpSpec& mlp, const ModelSpec& /*model*/) { check_size("channels", mlp.channels); }
+
+void check(const ExpertsSpec& spec, const ModelSpec& model) {
+  check_size("the number of experts", spec.experts, ops::max_experts);
+  check_size("top_k", spec.rule.top_k, std::min(spec.experts, ops::max_top_k));
+  check_size("experts x channels", std::int64_t{spec.experts} * spec.channels);
+  check_size("experts x hidden_size", std::int64_t{spec.experts} * model.hidden_size);
+  check_number("the routing factor", spec.rule.factor);
+  if (spec.shared) check(*spec.shared, model);
+}
+
+}  // namespace
+
+void validate(const ModelSpec& model) {
+  check_size("vocab_size", model.vocab_size);
+  check_size("hidden_size", model.hidden_size);
+  check_size("the number of layers", std::ssize(model.layers));
+  require(model.dtype == DType::bf16 || model.dtype == DType::f16, "model: dtype is ", model.dtype,
+          ", but weights are held in bfloat16 or float16");
+  check_number("norm_epsilon", model.norm_epsilon);
+  check_number("residual_factor", model.residual_factor);
+  check_number("the embedding's factor", model.embedding.factor);
+  check_number("the logits' factor", model.head.logits.factor);
+  check_number("the logits' cap", model.head.logits.cap);
+  for (const RopeSpec& rope : model.ropes) check(rope);
+  const auto check_block = [&](const auto& block) { check(block, model); };
+  for (const LayerSpec& layer : model.layers) {
+    std::visit(check_block, layer.mixer);
+    std::visit(check_block, layer.feed);
+  }
+}
+
+void validate_device(const ModelSpec& model, Device device) {
+  for (const RopeSpec& rope : model.ropes) {
+    require(!device.is_cuda() || rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,
+            ", but on a GPU it must be a multiple of 16; use the CPU");
+  }
+}
+
+}  // namespace octavo::model

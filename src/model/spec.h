@@ -1,0 +1,136 @@
+#pragma once
+
+// A model as data: its parts, their sizes, and the names of the tensors that hold their weights.
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ops/ops.h"
+
+namespace octavo::model {
+
+/// The names of one stored matrix and of the tensors that go with it.
+struct MatrixNames {
+  std::string values = {};
+  std::string scales = {};       ///< without them, the values may not be FP8
+  std::string input_scale = {};  ///< read for FP8 values with `Rounding::fixed`
+};
+
+/// A matrix that one GEMM multiplies by. Its rows come in sections, such as Q, K and V, which the
+/// part that uses it lays out, along with the axis that ranks share.
+struct WeightSpec {
+  /// One that holds all sections, or one for each. For experts, that is repeated for each in turn.
+  std::vector<MatrixNames> tensors = {};
+  bool is_stacked = false;  ///< the tensors are not repeated, but have a first axis of experts
+  bool quantize = false;    ///< it becomes FP8 while loading, if it is not stored so
+  ops::Rounding rounding = ops::Rounding::none;  ///< of its input, if it is FP8
+};
+
+/// A bias, or the gains of an RMS norm. It is absent if it has no tensors.
+struct VectorSpec {
+  std::vector<std::string> tensors = {};  ///< one that holds all sections, or one for each
+  float offset = 0;                       ///< added to each stored value
+
+  explicit operator bool() const { return !tensors.empty(); }
+};
+
+/// Rotary position embedding of queries and keys.
+struct RopeSpec {
+  int head_dim = 0;
+  int max_positions = 0;
+  /// Radians a position, for the n pairs among a head's first 2n channels. The rest do not turn.
+  std::vector<float> inverse_frequencies = {};
+  bool is_interleaved = false;  ///< pair i is channels 2i and 2i + 1, rather than i and n + i
+  float attention_factor = 1;   ///< multiplies the channels that turn
+  /// Optional: multiplies a query by entry `position / query_scale_period`.
+  std::vector<float> query_scales = {};
+  int query_scale_period = 1;
+};
+
+struct AttentionSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int rope = 0;    ///< index into `ModelSpec::ropes`
+  int window = 0;  ///< the keys that a token sees, itself included, or 0 for all
+  std::optional<float> softmax_scale = {};  ///< 1 / √head_dim if unset
+  float soft_cap = 0;                       ///< of the scores, if positive
+  WeightSpec qkv = {};
+  VectorSpec qkv_bias = {};
+  VectorSpec q_norm = {};
+  VectorSpec k_norm = {};
+  bool norms_span_heads = false;  ///< one norm of all Q and one of all K, rather than one a head
+  WeightSpec out = {};
+  VectorSpec out_bias = {};
+};
+
+/// down(activation(gate(x)) × up(x))
+struct MlpSpec {
+  int channels = 0;
+  ops::Activation activation = ops::Activation::silu;
+  WeightSpec gate_up = {};
+  VectorSpec gate_up_bias = {};
+  WeightSpec down = {};
+  VectorSpec down_bias = {};
+};
+
+/// MLPs of one shape, of which a router chooses a few for each token.
+struct ExpertsSpec {
+  int experts = 0;
+  int channels = 0;
+  ops::Activation activation = ops::Activation::silu;
+  ops::RoutingRule rule = {};
+  WeightSpec router = {};
+  VectorSpec choice_bias = {};
+  WeightSpec gate_up = {};
+  WeightSpec down = {};
+  std::optional<MlpSpec> shared = {};  ///< an expert that every token takes
+};
+
+/// Passes information between tokens.
+using MixerSpec = std::variant<AttentionSpec>;
+/// Works on each token alone.
+using FeedSpec = std::variant<MlpSpec, ExpertsSpec>;
+
+/// Two blocks. Each adds `residual_factor` × after(block(before(residual))) to the residual, where
+/// the norms before and after are optional.
+struct LayerSpec {
+  VectorSpec before_mixer = {};
+  MixerSpec mixer = {};
+  VectorSpec after_mixer = {};
+  VectorSpec before_feed = {};
+  FeedSpec feed = {};
+  VectorSpec after_feed = {};
+};
+
+struct EmbeddingSpec {
+  WeightSpec table = {};
+  float factor = 1;
+};
+
+struct HeadSpec {
+  VectorSpec norm = {};
+  std::optional<WeightSpec> table = {};  ///< the embedding's if unset
+  ops::LogitRule logits = {};
+};
+
+struct ModelSpec {
+  int vocab_size = 0;
+  int hidden_size = 0;
+  DType dtype = DType::bf16;  ///< of the matrices that are not FP8
+  float norm_epsilon = 0;
+  float residual_factor = 1;
+  EmbeddingSpec embedding = {};
+  std::vector<RopeSpec> ropes = {};
+  std::vector<LayerSpec> layers = {};
+  HeadSpec head = {};
+};
+
+/// Throws `InvalidArgument`, naming the field, unless `model` is consistent.
+void validate(const ModelSpec& model);
+/// Throws `InvalidArgument` if `device` has no kernels for the model's shape.
+void validate_device(const ModelSpec& model, Device device);
+
+}  // namespace octavo::model

@@ -1,0 +1,60 @@
+#pragma once
+
+// What each of Octavo's own GEMM kernels is given.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "ops/routing.h"
+
+struct CUstream_st;
+
+namespace octavo::ops::cuda {
+
+enum class Method : std::uint8_t {
+  plain,         ///< 16-bit weights
+  widened,       ///< e4m3 weights, widened for 16-bit input
+  scaled_later,  ///< an FP8 GEMM of the bare codes, whose sums then get both sides' scales
+  block_scaled,  ///< an FP8 GEMM that scales its sums after each group of columns
+};
+
+/// A matrix, or a stack of them, as kernels see it.
+struct Weights {
+  TensorView elements = {};  ///< [stacked rows, columns]
+  int outputs = 0;           ///< the rows of each matrix
+  Method method = Method::plain;
+  /// For `block_scaled`: [blocks of stacked rows, `scale_stride`], one for each group of columns.
+  /// Otherwise that of a group and a stacked row is at group × `scale_stride` + row.
+  const float* scales = nullptr;
+  std::int64_t scale_stride = 0;
+  float factor = 1;  ///< multiplies the scales
+};
+
+/// The rows of x that go to each matrix of a stack.
+///
+/// The first grouped GEMM after `route` waits for the previous kernel before it lets the next one
+/// start. So every later kernel may read the routing before it waits.
+struct Groups {
+  const RowGroup* list = nullptr;  ///< null for a single matrix, which takes all rows
+  const std::int32_t* count = nullptr;
+  int max_count = 0;
+  int max_rows = 0;
+  bool are_new = false;  ///< this is that first GEMM
+};
+
+/// Stands for x × weightsᵀ.
+struct Gemm {
+  Operand x = {};
+  Weights weights = {};
+  Groups groups = {};
+  TensorView next_weights = {};  ///< optional: worth bringing into L2 while `x` is awaited
+};
+
+/// The most rows of x that `multiply_by_mma` takes without groups.
+constexpr int max_mma_tokens = 64;
+
+/// For `widened` weights, and `plain` ones in groups, on any GPU. `out` is of `x`'s type, or
+/// float32.
+void multiply_by_mma(const Gemm& gemm, const TensorView& out, CUstream_st* stream);
+
+}  // namespace octavo::ops::cuda

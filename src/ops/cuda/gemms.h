@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "ops/cuda/cublaslt.h"
+#include "ops/cuda/hopper_gemms.h"
+
+namespace octavo::ops::cuda {
+
+/// Gives each GEMM to the fastest kernel that this GPU has for it.
+class Gemms {
+ public:
+  /// On the current device, which must be `driver`'s. `dtype` is that of activations.
+  Gemms(const device::Driver& driver, DType dtype, const Queue& queue);
+
+  /// What any call below takes from its scratch.
+  ScratchNeed need(const Weights& weights, std::int64_t rows, bool is_grouped) const;
+
+  /// `out` becomes the result's elements. If x is plain, it may be float32, and the result is
+  /// settled.
+  Result multiply(const Gemm& gemm, const TensorView& out, Scratch& scratch);
+  Result linear(const Gemm& gemm, const Epilogue& epilogue, Scratch& scratch);
+  void gated_linear(const Gemm& gemm, const Epilogue& epilogue, const Operand& out,
+                    Scratch& scratch);
+
+ private:
+  void multiply_in_library(const LibraryGemm& gemm);
+  void widen_and_multiply(const Gemm& gemm, const TensorView& out, const Scratch& scratch);
+  bool may_use_hopper(const Gemm& gemm) const;
+
+  DType dtype_;
+  Queue queue_;
+  CublasLt cublas_;
+  std::unique_ptr<HopperGemms> hopper_;  ///< null on other GPUs
+};
+
+}  // namespace octavo::ops::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "device/cuda/runtime.h"
+
+namespace octavo::ops::cuda {
+
+/// A stream and its device.
+class Queue {
+ public:
+  Queue(Device device, Stream stream)
+      : index_(device.index), stream_(device::cuda::native(stream)) {}
+
+  /// Calls `launcher(arguments..., stream)` on the device, unless `rows` has none.
+  template <class Launcher, class... Arguments>
+  void launch(const TensorView& rows, Launcher launcher, const Arguments&... arguments) const {
+    if (rows.shape[0] == 0) return;
+    const device::cuda::DeviceScope scope(index_);
+    launcher(arguments..., stream_);
+    device::cuda::check(cudaGetLastError(), "ops: launching a kernel");
+  }
+
+ private:
+  int index_;
+  cudaStream_t stream_;
+};
+
+}  // namespace octavo::ops::cuda

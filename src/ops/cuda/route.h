@@ -1,0 +1,66 @@
+#pragma once
+
+// Routing on a GPU: how a step's rows are grouped, and the kernels that do it.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/integer.h"
+#include "ops/cuda/costs.h"
+#include "ops/cuda/gemm.h"
+#include "ops/ops.h"
+
+namespace octavo::ops::cuda {
+
+/// A choice's place among its expert's rows must fit a word beside the expert.
+constexpr std::int64_t max_routed_tokens = (std::int64_t{1} << 31) / max_experts - 1;
+
+/// The shape of a step's sorted rows. It depends on the number of tokens alone, so that a graph can
+/// replay it whatever the router chooses.
+struct Grouping {
+  static constexpr int tallest = 128;
+
+  static Grouping of(std::int64_t tokens, int top_k, int experts) {
+    const std::int64_t choices = tokens * top_k;
+    int height = 16;
+    const GemmCosts costs = h100;
+    for (const int mean : costs.mean_rows_of_groups) {
+      if (tokens > height && choices > std::int64_t{mean} * experts) height *= 2;
+    }
+    // The tiled GEMM writes 16 rows at a time. Any GEMM copies scales in runs of 16 bytes.
+    const int alignment = height == tallest ? 16 : row_multiple;
+    const std::int64_t reached = std::min<std::int64_t>(choices, experts);
+    return {.height = height,
+            .alignment = alignment,
+            .max_groups = static_cast<int>(reached + (choices - reached) / height),
+            .rows = round_up(choices + reached * (alignment - 1), alignment)};
+  }
+
+  int height;     ///< the most rows in a group
+  int alignment;  ///< of each expert's first row
+  int max_groups;
+  std::int64_t rows;  ///< the most that the groups span
+};
+
+struct Route {
+  RoutingRule rule;
+  int experts;
+  Grouping grouping;
+  RoutedTokens tokens;
+  const float* logits;  ///< [tokens, experts]
+  const float* choice_bias;
+  int* totals;  ///< scratch: [experts], zeros
+  // The results, as in `Routing`.
+  Operand sorted;
+  std::int32_t* rows;
+  float* weights;
+  RowGroup* groups;
+  std::int32_t* group_count;
+};
+
+/// logits = x × routerᵀ, for few tokens and a 16-bit router. It also clears `Route::totals`.
+void find_router_logits(const TensorView& x, const TensorView& router, const TensorView& logits,
+                        int* totals, CUstream_st* stream);
+void route(const Route& args, CUstream_st* stream);
+
+}  // namespace octavo::ops::cuda

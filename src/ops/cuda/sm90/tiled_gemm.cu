@@ -1,0 +1,377 @@
+// In a block, two warpgroups multiply 64 tokens each by 256 rows of weights. For a gated GEMM the
+// halves of those are the gate's rows and the matching up rows, so that a thread holds both sums of
+// a channel. Without experts, two blocks share each tile's weights, and each fetches one half of
+// them for both.
+
+#include "ops/cuda/sm90/tiled_gemm.h"
+
+#include <cooperative_groups.h>
+
+#include "device/cuda/early_start.cuh"
+#include "device/cuda/launch.h"
+#include "device/cuda/sm90/wgmma.cuh"
+#include "ops/cuda/sm90/block_scales.cuh"
+#include "ops/cuda/sm90/tiled_epilogue.cuh"
+
+namespace octavo::ops::cuda::sm90 {
+namespace {
+
+constexpr int pair = 2;
+constexpr int consumers = 2;
+constexpr int consumer_warps = consumers * group_warps;
+constexpr int block_tokens = Tiles::size / pair;
+constexpr int consumer_tokens = block_tokens / consumers;
+static_assert(warp_tokens * consumer_warps == block_tokens);
+
+/// With block scales, a whole warpgroup produces, so that it can give its registers away.
+template <bool HasBlocks>
+constexpr int threads = (consumer_warps + (HasBlocks ? group_warps : 1)) * warp_size;
+
+using X = TileLayout<consumer_tokens, TensorMap::box_bytes>;
+using TileOfWeights = TileLayout<Tiles::size, TensorMap::box_bytes>;
+
+struct Params {
+  TensorMap x;
+  TensorMap last_x;  ///< with a box no taller than the last tokens need
+  TensorMap weights;
+  TensorMap out;
+  Gemm gemm;
+  Tiles tiles;
+  TiledEpilogue epilogue;
+  ActivationCurve activation;
+  int members;  ///< of a cluster
+  int steps;
+
+  /// The first row of weights in one half of the tile at `column`.
+  __device__ __forceinline__ int first_row(int column, int half) const {
+    return epilogue.kind == EpilogueKind::gate ? (column + half * gemm.weights.outputs) / 2
+                                               : column + half * half_columns;
+  }
+};
+
+struct Shared {
+  static constexpr int size = 4;
+
+  struct Stage {
+    alignas(1024) std::byte x[consumers][X::bytes];
+    alignas(1024) std::byte weights[2][TileOfWeights::bytes / 2];
+  };
+
+  Stage stages[size];
+  alignas(1024) std::byte out[consumer_warps][HalfOfOutput::bytes];
+  WeightScale weight_scales[size][2];
+  TokenScales<block_tokens> token_scales[size];
+  PhaseBarrier full[size];  ///< the tokens, both halves of the weights and any scales have landed
+  PhaseBarrier free[size];  ///< every consumer of the cluster has read them
+};
+static_assert(sizeof(Shared) <= 227 << 10, "all that Hopper gives a block");
+
+using Place = Cursor<Shared::size>;
+
+__device__ __forceinline__ int member(const Params& p) { return blockIdx.x & (p.members - 1); }
+
+/// A block's part of a tile. Of a half tile, only the first consumer gets any tokens.
+struct Part {
+  int token;
+  int end;  ///< of its tokens, which may come before their start
+  int column;
+  int first_stacked_row;  ///< of its expert
+};
+
+/// Neighbouring blocks take one group's tiles, so that they read its tokens at the same time.
+template <class Visit>
+__device__ __forceinline__ void for_each_part(const Params& p, Visit visit) {
+  const Groups& groups = p.gemm.groups;
+  const int count = groups.list == nullptr ? p.tiles.count() : *groups.count * p.tiles.columns;
+  const int shift = p.members - 1;
+  for (int index = blockIdx.x >> shift; index < count; index += gridDim.x >> shift) {
+    Part part;
+    if (groups.list == nullptr) {
+      const Tiles::Tile tile = p.tiles[index];
+      const int token = tile.token + member(p) * tile.height / pair;
+      part = {token, min(token + tile.height / pair, static_cast<int>(p.gemm.x.rows())),
+              tile.column, 0};
+    } else {
+      const RowGroup group = groups.list[index / p.tiles.columns];
+      part = {group.first_row, group.first_row + group.rows, index % p.tiles.columns * Tiles::size,
+              group.expert * p.gemm.weights.outputs};
+    }
+    visit(part);
+  }
+}
+
+/// Calls `copy(part, step, stage)` for each of the block's steps, as stages come free.
+template <class Copy>
+__device__ __forceinline__ void feed(const Params& p, Shared& shared, Copy copy) {
+  Place at;
+  for_each_part(p, [&](const Part& part) {
+    for (int step = 0; step < p.steps; ++step, at = at.next()) {
+      shared.free[at.stage].wait(at.lap ^ 1);
+      copy(part, step, at.stage);
+    }
+  });
+}
+
+/// Each step counts as one arrival for each half that this block fetches, and for each consumer.
+__device__ __forceinline__ void feed_operands(const Params& p, Shared& shared) {
+  feed(p, shared, [&](const Part& part, int step, int at) {
+    Shared::Stage& stage = shared.stages[at];
+    PhaseBarrier& full = shared.full[at];
+    const auto row = [&](int half) {
+      return part.first_stacked_row + p.first_row(part.column, half);
+    };
+    if (p.members == pair) {
+      p.weights.copy_to_pair(row(member(p)), step, stage.weights[member(p)], full);
+    } else {
+      for (int half = 0; half < 2; ++half)
+        p.weights.copy<Reuse::likely>(row(half), step, stage.weights[half], full);
+    }
+#pragma unroll
+    for (int consumer = 0; consumer < consumers; ++consumer) {
+      const int token = part.token + consumer * consumer_tokens;
+      if (token >= part.end) {
+        full.arrive_in_block(member(p));
+      } else {
+        const TensorMap& x = token + consumer_tokens <= p.gemm.x.rows() ? p.x : p.last_x;
+        x.copy<Reuse::likely>(token, step, stage.x[consumer], full);
+      }
+    }
+  });
+}
+
+/// Each step counts as three arrivals.
+__device__ __forceinline__ void feed_scales(const Params& p, Shared& shared) {
+  const Weights& weights = p.gemm.weights;
+  feed(p, shared, [&](const Part& part, int step, int at) {
+    for (int half = 0; half < 2; ++half) {
+      const int row =
+          part.first_stacked_row + min(p.first_row(part.column, half), weights.outputs - 1);
+      shared.weight_scales[at][half].fetch(weights, row, step, shared.full[at]);
+    }
+    if (part.token >= part.end) return shared.full[at].arrive_in_block(member(p));
+    shared.token_scales[at].fetch(p.gemm.x, part.token, part.end - part.token, step,
+                                  shared.full[at]);
+  });
+}
+
+/// One warp's share of a consumer's walk through the ring.
+template <DType Format, bool HasBlocks, bool Gated>
+class Consumer {
+ public:
+  __device__ __forceinline__ Consumer(const Params& p, Shared& shared, int warp)
+      : p_(p), shared_(shared), warp_(warp) {}
+
+  __device__ __forceinline__ void run() {
+    const WarpWriter writer(p_.out, p_.epilogue, shared_.out[warp_]);
+    for_each_part(p_, [&](const Part& part) {
+      if (part.token + warp_ / group_warps * consumer_tokens >= part.end) return sit_out();
+      Sums sums = {};
+      if constexpr (HasBlocks) {
+        multiply_blocks(sums);
+      } else {
+        multiply_rows(part, sums);
+      }
+      if (part.token + warp_ * warp_tokens < part.end) write(writer, part, sums);
+    });
+    writer.finish();
+  }
+
+ private:
+  __device__ __forceinline__ void release(int stage) const {
+    if (lane_index() < p_.members) shared_.free[stage].arrive_in_block(lane_index());
+  }
+
+  /// For a consumer that has no tokens in the tile.
+  __device__ __forceinline__ void sit_out() {
+    for (int step = 0; step < p_.steps; ++step, at_ = at_.next()) {
+      shared_.full[at_.stage].wait(at_.lap);
+      __syncwarp();  // or a slow lane might miss this lap
+      release(at_.stage);
+    }
+  }
+
+  /// Queues this step's products with the weights from `half` on.
+  template <bool Add, int Columns>
+  __device__ __forceinline__ void start_products(int half, float (&sums)[2][Columns]) const {
+    const MatrixDescriptor<X> x(shared_.stages[at_.stage].x[warp_ / group_warps]);
+    const MatrixDescriptor<TileOfWeights> weights(shared_.stages[at_.stage].weights[half]);
+    pin(sums);
+    begin_products();
+    multiply_shared<Format, Add>(x.columns_from(0), weights.columns_from(0), sums);
+#pragma unroll
+    for (int byte = 32; byte < TensorMap::box_bytes; byte += 32) {
+      multiply_shared<Format, true>(x.columns_from(byte), weights.columns_from(byte), sums);
+    }
+    commit_products();
+  }
+
+  /// For weights and tokens that have at most one scale each. Each step's products are queued
+  /// before the previous step's are awaited.
+  __device__ __forceinline__ void multiply_rows(const Part& part, Sums& sums) {
+    float token_scales[2] = {1, 1};
+    if constexpr (Format == DType::e4m3) fetch_row_scales(part, token_scales);
+    int previous = 0;
+    for (int step = 0; step < p_.steps; ++step, previous = at_.stage, at_ = at_.next()) {
+      shared_.full[at_.stage].wait(at_.lap);
+      start_products<true>(0, sums);
+      await_products<1>(sums);
+      if (step > 0) release(previous);
+    }
+    await_products<0>(sums);
+    release(previous);
+    if constexpr (Format == DType::e4m3) apply_row_scales(part, token_scales, sums);
+  }
+
+  /// Registers have room for the unscaled sums of only half a tile. While one consumer scales them,
+  /// the tensor cores work for the other.
+  __device__ __forceinline__ void multiply_blocks(Sums& sums) {
+    float part[2][held] = {};
+    const int token = warp_ * warp_tokens + lane_index() / 4;
+    for (int step = 0; step < p_.steps; ++step, at_ = at_.next()) {
+      shared_.full[at_.stage].wait(at_.lap);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        start_products<false>(half, part);
+        const float* token_scales = shared_.token_scales[at_.stage].values + token;
+        const float weight_scale = shared_.weight_scales[at_.stage][half].of(step);
+        const float scales[2] = {token_scales[0] * weight_scale, token_scales[8] * weight_scale};
+        await_products<0>(part);
+        if (half == 1) {
+          __syncwarp();  // every lane has read its scales
+          release(at_.stage);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * held; ++i) {
+          float& sum = sums[i % 2][half * held + i / 2];
+          sum = fmaf(part[i % 2][i / 2], scales[i % 2], sum);
+        }
+      }
+    }
+  }
+
+  /// Starts on the scales that `apply_row_scales` will need.
+  __device__ __forceinline__ void fetch_row_scales(const Part& part,
+                                                   float (&token_scales)[2]) const {
+    const Gemm& gemm = p_.gemm;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (gemm.x.scales == nullptr) continue;
+      token_scales[r] = gemm.x.scales[min(
+          part.token + warp_ * warp_tokens + 8 * r + lane_index() / 4, part.end - 1)];
+    }
+    const int row =
+        min(p_.first_row(part.column, warp_ % 2) + 4 * lane_index(), gemm.weights.outputs - 1);
+    prefetch_to_l1(gemm.weights.scales + part.first_stacked_row + row);
+  }
+
+  __device__ __forceinline__ void apply_row_scales(const Part& part, const float (&token_scales)[2],
+                                                   Sums& sums) const {
+    const Weights& weights = p_.gemm.weights;
+    const float* row_scales = weights.scales + part.first_stacked_row;
+#pragma unroll
+    for (int i = 0; i < 2 * held; i += 2) {
+      const int row =
+          p_.first_row(part.column, i / held) + accumulator_column(lane_index(), i % held);
+      const float2 scales =
+          __ldg(reinterpret_cast<const float2*>(row_scales + min(row, weights.outputs - 2)));
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        sums[r][i] = sums[r][i] * (token_scales[r] * weights.factor) * scales.x;
+        sums[r][i + 1] = sums[r][i + 1] * (token_scales[r] * weights.factor) * scales.y;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write(const WarpWriter& writer, const Part& part,
+                                        Sums& sums) const {
+    const int token = part.token + warp_ * warp_tokens;
+    const int column = p_.first_row(part.column, 0);
+    const DType dtype = p_.epilogue.out.elements.dtype;
+    if constexpr (Gated) {
+      apply_gate(p_.activation, sums);
+      if (dtype == DType::e4m3) return writer.write_codes(token, column, sums);
+    }
+    with_16_bit_type(dtype, [&](auto type) {
+      writer.write<type.value, 0>(token, column, sums);
+      if constexpr (!Gated) writer.write<type.value, 1>(token, column + half_columns, sums);
+    });
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  int warp_;
+  Place at_;
+};
+
+template <DType Format, bool HasBlocks, bool Gated>
+__global__ void __launch_bounds__(threads<HasBlocks>, 1)
+    tiled_gemm_kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  const auto sync_cluster = [] {
+    __syncwarp();
+    cooperative_groups::this_cluster().sync();
+  };
+  if (threadIdx.x < Shared::size) {
+    shared.full[threadIdx.x].initialise(2 / p.members + consumers + (HasBlocks ? 3 : 0));
+    shared.free[threadIdx.x].initialise(p.members * consumer_warps);
+    publish_to_tensor_cores();
+  }
+  sync_cluster();  // both blocks' barriers exist
+  if (p.gemm.groups.are_new) await_previous_kernel();
+  await_inputs();
+
+  const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
+  if (warp < consumer_warps) {
+    if constexpr (HasBlocks) grow_registers<232>();
+    Consumer<Format, HasBlocks, Gated>(p, shared, warp).run();
+    sync_cluster();  // neither block arrives at the other's barriers any more
+  } else {
+    if constexpr (HasBlocks) shrink_registers<40>();
+    if (warp == consumer_warps && lane_index() == 0) feed_operands(p, shared);
+    if (HasBlocks && warp == consumer_warps + 1 && lane_index() == 0) feed_scales(p, shared);
+    sync_cluster();
+  }
+}
+
+template <bool Gated>
+auto kernel_for(const Weights& weights) {
+  const DType format = weights.elements.dtype;
+  return weights.method == Method::block_scaled ? tiled_gemm_kernel<DType::e4m3, true, Gated>
+         : format == DType::e4m3                ? tiled_gemm_kernel<DType::e4m3, false, Gated>
+         : format == DType::bf16                ? tiled_gemm_kernel<DType::bf16, false, Gated>
+                                                : tiled_gemm_kernel<DType::f16, false, Gated>;
+}
+
+}  // namespace
+
+void multiply_tiled(const Gemm& gemm, const Tiles& tiles, const TiledEpilogue& epilogue,
+                    cudaStream_t stream) {
+  const TensorView& x = gemm.x.elements;
+  const bool has_experts = gemm.groups.list != nullptr;
+  const auto tokens = static_cast<int>(x.shape[0]);
+  const Params params{
+      .x = {x, consumer_tokens},
+      .last_x = {x, has_experts ? consumer_tokens : (tokens - 1) % consumer_tokens + 1},
+      .weights = {gemm.weights.elements, half_columns},
+      .out = {epilogue.out.elements, warp_tokens},
+      .gemm = gemm,
+      .tiles = tiles,
+      .epilogue = epilogue,
+      .activation = ActivationCurve(epilogue.activation),
+      .members = has_experts ? 1 : pair,
+      .steps = static_cast<int>(ceil_div(x.shape[1] * size_of(x.dtype), TensorMap::box_bytes))};
+  const int blocks = has_experts
+                         ? std::min(gemm.groups.max_count * tiles.columns, pair * tiles.pairs)
+                         : pair * std::min(tiles.count(), tiles.pairs);
+  const Launch launch{
+      .grid = static_cast<unsigned>(blocks),
+      .block = gemm.weights.method == Method::block_scaled ? threads<true> : threads<false>,
+      .shared_bytes = sizeof(Shared),
+      .cluster = params.members};
+  launch_early(epilogue.kind == EpilogueKind::gate ? kernel_for<true>(gemm.weights)
+                                                   : kernel_for<false>(gemm.weights),
+               launch, stream, params);
+}
+
+}  // namespace octavo::ops::cuda::sm90

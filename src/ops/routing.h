@@ -1,0 +1,61 @@
+#pragma once
+
+// A mixture of experts: which experts a token goes to, and where its rows then lie.
+
+#include <cstdint>
+
+#include "ops/matrix.h"
+
+namespace octavo::ops {
+
+constexpr int max_experts = 512;
+constexpr int max_top_k = 16;
+
+enum class Scoring : std::uint8_t {
+  softmax,  ///< over all experts' logits
+  sigmoid,  ///< of each
+};
+
+/// How a router's logits become a token's choices. It takes the `top_k` experts with the largest
+/// score + bias, best first, and the lower index between equals. Without a bias the logits decide,
+/// so that scores which round alike make no tie. A token whose logits hold NaN still takes `top_k`
+/// different experts.
+struct RoutingRule {
+  int top_k = 1;
+  Scoring scoring = Scoring::softmax;
+  bool renormalizes =
+      false;         ///< a choice's weight is its score, or that over the chosen scores' sum
+  float factor = 1;  ///< then multiplies the weights
+};
+
+/// One layer's experts. Each is down(activation(gate(x)) × up(x)).
+struct Experts {
+  RoutingRule rule;
+  const Matrix& router;    ///< [experts, hidden], 16-bit
+  TensorView choice_bias;  ///< optional: float32 [experts]
+  const Matrix& gate_up;   ///< a stack of [gate's rows and then up's, hidden]
+  const Matrix& down;      ///< a stack of [hidden, channels]
+};
+
+/// A run of sorted rows that all go to one expert. An expert may have several.
+struct alignas(16) RowGroup {
+  std::int32_t expert;
+  std::int32_t first_row;
+  std::int32_t rows;
+};
+
+/// A step's tokens, each repeated for its choices and sorted by expert. Rows between groups are
+/// unspecified. All of it is on the device.
+struct Routing {
+  Operand sorted = {};  ///< [sorted rows, hidden], as `gate_up` wants it
+  std::int64_t tokens = 0;
+  int top_k = 0;
+  const std::int32_t* rows = nullptr;  ///< [tokens, top_k]: in `sorted`, or -1 for a padding token
+  const float* weights = nullptr;      ///< [tokens, top_k]
+  const RowGroup* groups = nullptr;    ///< in the order of their rows
+  const std::int32_t* group_count = nullptr;
+  int max_groups = 0;
+  int max_group_rows = 0;
+};
+
+}  // namespace octavo::ops
