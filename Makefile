@@ -20,7 +20,7 @@ CONFIGURE = "$(BIN)/cmake" -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DO
   -DCMAKE_PREFIX_PATH="$(GTEST)/usr" $(CMAKE_FLAGS)
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: demo module test lint googletest
+.PHONY: demo module stubs test lint googletest
 .NOTPARALLEL:
 
 demo: module
@@ -32,6 +32,10 @@ demo: module
 module: .venv/installed-dev
 	$(CONFIGURE) -B build/dev
 	"$(BIN)/cmake" --build build/dev -j $(JOBS) --target _core
+
+# The native module's types are committed, so that mypy needs no build. A test keeps them current.
+stubs: module
+	"$(BIN)/python" -m nanobind.stubgen --quiet --recursive --module octavo._core -O python/octavo
 
 test: .venv/installed-dev .venv/installed-test googletest
 	$(CONFIGURE) -B build/dev -DOCTAVO_TESTS=ON

@@ -1,4 +1,4 @@
-// octavo._core.grammar: python/octavo/_core/grammar.pyi is its contract.
+// octavo._core.grammar: grammars for the engine, which follows them through llguidance.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
@@ -51,18 +51,20 @@ void compile(Grammar& grammar) {
 
 void bind_grammar(const nb::module_& module) {
   nb::class_<Vocabulary>(module, "Vocabulary")
-      .def("__init__", make_vocabulary, "library_path"_a, "pieces"_a, "end_tokens"_a);
+      .def("__init__", make_vocabulary, "library_path"_a, "pieces"_a, "end_tokens"_a,
+           "One piece a token; one that begins with 0xFF is not text.");
 
   nb::class_<Grammar>(module, "Grammar")
       .def("__init__", make_grammar, "vocabulary"_a, "lark"_a)
-      .def("compile", compile, nb::call_guard<WithoutGil>())
+      .def("compile", compile, nb::call_guard<WithoutGil>(),
+           "Raises ValueError if the grammar is bad. It does its work once.")
       .def("is_compiled", [](const Grammar& grammar) { return grammar.is_compiled.load(); })
       .def(
           "constrain",
           [](const Grammar& grammar, engine::Submission& request) {
             request.grammar = grammar.shared;
           },
-          "request"_a);
+          "request"_a, "The request must have the end tokens among its stop tokens.");
 }
 
 }  // namespace octavo::python

@@ -33,7 +33,7 @@ void translate(const std::exception_ptr& error, void* /*payload*/) {
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // a daemon thread or a forked child may hold an engine at exit
   nb::register_exception_translator(translate);
-  module.attr("__version__") = OCTAVO_VERSION;
+  module.def("version", [] { return OCTAVO_VERSION; });
   module.def("built_with_cuda", &octavo::device::built_with_cuda);
   module.def("cuda_device_count", &octavo::device::cuda_device_count);
   octavo::python::bind_attention(module.def_submodule("attention"));

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from octavo._core import __version__
+from octavo import _core
 
 if TYPE_CHECKING:
     from octavo import attention
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from octavo._outputs import CompletionOutput, Logprob, RequestOutput
     from octavo._sampling import SamplingParams
     from octavo._structured import StructuredOutputsParams
+
+__version__ = _core.version()
 
 __all__ = [
     "LLM",

@@ -1,31 +1,31 @@
 from collections.abc import Sequence
 
+
 class AttentionMeasurement:
     @property
     def kernels(self) -> str: ...
+
     @property
     def plan(self) -> str: ...
+
     @property
     def run_seconds(self) -> float: ...
+
     @property
     def plan_seconds(self) -> float: ...
+
     @property
     def caches(self) -> int: ...
+
     @property
     def replays(self) -> int: ...
+
     @property
     def error(self) -> float: ...
+
     @property
     def error_tokens(self) -> int: ...
 
-def measure_attention(
-    requests: Sequence[tuple[int, int, int]],
-    heads: int,
-    kv_heads: int,
-    head_dim: int,
-    page_size: int,
-    cache_dtype: str,
-    fast: bool,
-    cuda: bool,
-) -> AttentionMeasurement: ...
+def measure_attention(requests: Sequence[Sequence[int]], heads: int, kv_heads: int, head_dim: int, page_size: int, cache_dtype: str, fast: bool, cuda: bool) -> AttentionMeasurement: ...
+
 def device_name(cuda: bool) -> str: ...

@@ -1,25 +1,19 @@
-"""Grammars for the native engine, which follows them through llguidance's C interface."""
-
 from collections.abc import Sequence
-from typing import final
 
-from octavo._core.engine import Request
+import octavo._core.engine
 
-@final
+
 class Vocabulary:
-    def __init__(
-        self,
-        library_path: str,  # of llguidance's shared library
-        pieces: Sequence[bytes],  # one a token; one that begins with 0xFF is not text
-        end_tokens: Sequence[int],  # allowed wherever an answer is complete
-    ) -> None: ...
+    def __init__(self, library_path: str, pieces: Sequence[bytes], end_tokens: Sequence[int]) -> None:
+        """One piece a token; one that begins with 0xFF is not text."""
 
-@final
 class Grammar:
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None: ...
+
     def compile(self) -> None:
-        """Raises ValueError if the grammar is bad. It releases the GIL, and does its work once."""
+        """Raises ValueError if the grammar is bad. It does its work once."""
 
     def is_compiled(self) -> bool: ...
-    def constrain(self, request: Request) -> None:
+
+    def constrain(self, request: octavo._core.engine.Request) -> None:
         """The request must have the end tokens among its stop tokens."""

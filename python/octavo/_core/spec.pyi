@@ -1,0 +1,315 @@
+from collections.abc import Sequence
+import enum
+
+
+MAX_EXPERTS: int = 512
+
+MAX_TOP_K: int = 16
+
+class Rounding(enum.Enum):
+    """How the input of an FP8 matrix is rounded."""
+
+    none = 0
+
+    fixed = 1
+
+    per_row = 2
+
+    per_group = 3
+
+class MatrixNames:
+    """The names of a stored matrix and of its scales."""
+
+    def __init__(self, *, values: str = '', scales: str = '', input_scale: str = '') -> None: ...
+
+    @property
+    def values(self) -> str: ...
+
+    @property
+    def scales(self) -> str: ...
+
+    @property
+    def input_scale(self) -> str: ...
+
+class WeightSpec:
+    """A matrix that one GEMM multiplies by."""
+
+    def __init__(self, *, tensors: Sequence[MatrixNames] = [], is_stacked: bool = False, quantize: bool = False, rounding: Rounding = Rounding.none) -> None: ...
+
+    @property
+    def tensors(self) -> list[MatrixNames]: ...
+
+    @property
+    def is_stacked(self) -> bool: ...
+
+    @property
+    def quantize(self) -> bool: ...
+
+    @property
+    def rounding(self) -> Rounding: ...
+
+class VectorSpec:
+    """A bias or a norm's gains. It is absent if it has no tensors."""
+
+    def __init__(self, *, tensors: Sequence[str] = [], offset: float = 0.0) -> None: ...
+
+    @property
+    def tensors(self) -> list[str]: ...
+
+    @property
+    def offset(self) -> float: ...
+
+class RopeSpec:
+    """Rotary position embedding of queries and keys."""
+
+    def __init__(self, *, head_dim: int = 0, max_positions: int = 0, inverse_frequencies: Sequence[float] = [], is_interleaved: bool = False, attention_factor: float = 1.0, query_scales: Sequence[float] = [], query_scale_period: int = 1) -> None: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    @property
+    def inverse_frequencies(self) -> list[float]: ...
+
+    @property
+    def is_interleaved(self) -> bool: ...
+
+    @property
+    def attention_factor(self) -> float: ...
+
+    @property
+    def query_scales(self) -> list[float]: ...
+
+    @property
+    def query_scale_period(self) -> int: ...
+
+    def channel_order(self) -> list[int]:
+        """
+        The stored channel that each of a head's comes from. Empty if none moves.
+        """
+
+class AttentionSpec:
+    """Causal attention with grouped queries."""
+
+    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, out: WeightSpec = ..., out_bias: VectorSpec = ...) -> None: ...
+
+    @property
+    def heads(self) -> int: ...
+
+    @property
+    def kv_heads(self) -> int: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def rope(self) -> int: ...
+
+    @property
+    def window(self) -> int: ...
+
+    @property
+    def softmax_scale(self) -> float | None: ...
+
+    @property
+    def soft_cap(self) -> float: ...
+
+    @property
+    def qkv(self) -> WeightSpec: ...
+
+    @property
+    def qkv_bias(self) -> VectorSpec: ...
+
+    @property
+    def q_norm(self) -> VectorSpec: ...
+
+    @property
+    def k_norm(self) -> VectorSpec: ...
+
+    @property
+    def norms_span_heads(self) -> bool: ...
+
+    @property
+    def out(self) -> WeightSpec: ...
+
+    @property
+    def out_bias(self) -> VectorSpec: ...
+
+class Activation(enum.Enum):
+    silu = 0
+
+    gelu_tanh = 1
+
+class Scoring(enum.Enum):
+    softmax = 0
+
+    sigmoid = 1
+
+class MlpSpec:
+    """down(activation(gate(x)) * up(x))"""
+
+    def __init__(self, *, channels: int = 0, activation: Activation = Activation.silu, gate_up: WeightSpec = ..., gate_up_bias: VectorSpec = ..., down: WeightSpec = ..., down_bias: VectorSpec = ...) -> None: ...
+
+    @property
+    def channels(self) -> int: ...
+
+    @property
+    def activation(self) -> Activation: ...
+
+    @property
+    def gate_up(self) -> WeightSpec: ...
+
+    @property
+    def gate_up_bias(self) -> VectorSpec: ...
+
+    @property
+    def down(self) -> WeightSpec: ...
+
+    @property
+    def down_bias(self) -> VectorSpec: ...
+
+class RoutingRule:
+    """How a router's logits become a token's choices."""
+
+    def __init__(self, *, top_k: int = 1, scoring: Scoring = Scoring.softmax, renormalizes: bool = False, factor: float = 1.0) -> None: ...
+
+    @property
+    def top_k(self) -> int: ...
+
+    @property
+    def scoring(self) -> Scoring: ...
+
+    @property
+    def renormalizes(self) -> bool: ...
+
+    @property
+    def factor(self) -> float: ...
+
+class ExpertsSpec:
+    """MLPs of which a router chooses a few for each token."""
+
+    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, rule: RoutingRule = ..., router: WeightSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., down: WeightSpec = ..., shared: MlpSpec | None = None) -> None: ...
+
+    @property
+    def experts(self) -> int: ...
+
+    @property
+    def channels(self) -> int: ...
+
+    @property
+    def activation(self) -> Activation: ...
+
+    @property
+    def rule(self) -> RoutingRule: ...
+
+    @property
+    def router(self) -> WeightSpec: ...
+
+    @property
+    def choice_bias(self) -> VectorSpec: ...
+
+    @property
+    def gate_up(self) -> WeightSpec: ...
+
+    @property
+    def down(self) -> WeightSpec: ...
+
+    @property
+    def shared(self) -> MlpSpec | None: ...
+
+class LayerSpec:
+    """A mixer and a feed, each between optional norms."""
+
+    def __init__(self, *, before_mixer: VectorSpec = ..., mixer: AttentionSpec = ..., after_mixer: VectorSpec = ..., before_feed: VectorSpec = ..., feed: MlpSpec | ExpertsSpec = ..., after_feed: VectorSpec = ...) -> None: ...
+
+    @property
+    def before_mixer(self) -> VectorSpec: ...
+
+    @property
+    def mixer(self) -> AttentionSpec: ...
+
+    @property
+    def after_mixer(self) -> VectorSpec: ...
+
+    @property
+    def before_feed(self) -> VectorSpec: ...
+
+    @property
+    def feed(self) -> MlpSpec | ExpertsSpec: ...
+
+    @property
+    def after_feed(self) -> VectorSpec: ...
+
+class EmbeddingSpec:
+    """factor * table[token]"""
+
+    def __init__(self, *, table: WeightSpec = ..., factor: float = 1.0) -> None: ...
+
+    @property
+    def table(self) -> WeightSpec: ...
+
+    @property
+    def factor(self) -> float: ...
+
+class LogitRule:
+    """A factor on the logits, and then a soft cap, if it is positive."""
+
+    def __init__(self, *, factor: float = 1.0, cap: float = 0.0) -> None: ...
+
+    @property
+    def factor(self) -> float: ...
+
+    @property
+    def cap(self) -> float: ...
+
+class HeadSpec:
+    """The last norm and the logits. Without a table, they are tied."""
+
+    def __init__(self, *, norm: VectorSpec = ..., table: WeightSpec | None = None, logits: LogitRule = ...) -> None: ...
+
+    @property
+    def norm(self) -> VectorSpec: ...
+
+    @property
+    def table(self) -> WeightSpec | None: ...
+
+    @property
+    def logits(self) -> LogitRule: ...
+
+class ModelSpec:
+    """A decoder."""
+
+    def __init__(self, *, vocab_size: int = 0, hidden_size: int = 0, dtype: str = 'bfloat16', norm_epsilon: float = 0.0, residual_factor: float = 1.0, embedding: EmbeddingSpec = ..., ropes: Sequence[RopeSpec] = [], layers: Sequence[LayerSpec] = [], head: HeadSpec = ...) -> None: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def norm_epsilon(self) -> float: ...
+
+    @property
+    def residual_factor(self) -> float: ...
+
+    @property
+    def embedding(self) -> EmbeddingSpec: ...
+
+    @property
+    def ropes(self) -> list[RopeSpec]: ...
+
+    @property
+    def layers(self) -> list[LayerSpec]: ...
+
+    @property
+    def head(self) -> HeadSpec: ...
+
+    def validate(self) -> None: ...
+
+    def validate_ranks(self, ranks: int) -> None: ...
