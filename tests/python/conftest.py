@@ -4,10 +4,13 @@ from pathlib import Path
 
 import checkpoints
 import pytest
+from running import load
 
 from octavo import _core
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GPUS = ["hopper", "ada", "ampere"]
 
 
 def pytest_configure(config):
@@ -17,7 +20,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "hub_model" in item.fixturenames:
+        if {"hub_model", "hub_experts"} & set(item.fixturenames):
             item.add_marker(pytest.mark.hub)
 
 
@@ -33,10 +36,30 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in GPUS)])
+def machine(request, monkeypatch, tiny_model):
+    """A GPU also takes the paths of older ones."""
+    if request.param != "cpu":
+        monkeypatch.setenv("OCTAVO_CUDA_FP8", request.param)
+        try:
+            load(tiny_model, device="cuda", skip_tokenizer_init=True, enforce_eager=True)
+        except RuntimeError as error:
+            if "only goes up to" not in str(error):
+                raise
+            pytest.skip(str(error))
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def hub_model():
     """The real model's folder. A test that uses it is marked `hub`."""
     return _download_real_model()
+
+
+@pytest.fixture(scope="session")
+def hub_experts():
+    """Likewise, a trained mixture of experts."""
+    return _download_real_model(REAL_EXPERTS)
 
 
 @pytest.fixture(scope="session")
@@ -69,8 +92,8 @@ def wide(tmp_path_factory):
     return folder
 
 
-def _download_real_model():
+def _download_real_model(name=REAL_MODEL):
     from huggingface_hub import snapshot_download
 
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=files))
+    return Path(snapshot_download(name, allow_patterns=files))

@@ -1,6 +1,7 @@
 """Small model folders in each FP8 format, made from one random 16-bit model."""
 
 import json
+import re
 import shutil
 from typing import NamedTuple
 
@@ -69,6 +70,8 @@ def save_fp8_model(wide_folder, folder, form):
         tensors[f"{name}.weight_scale" + "_inv" * (form.scales == "block")] = scales
         if form.rounding == "fixed":  # That of o_proj clips a little.
             tensors[f"{name}.input_scale"] = torch.tensor(0.0043 if "o_proj" in name else 0.031)
+    for name in [name for name in tensors if ".experts." in name]:
+        _quantize_stack(tensors, name, form)
     for layer in range(SHAPE["num_hidden_layers"]) if form.kv_name else ():
         for half, scale in (("k", 0.047), ("v", 0.019)):
             by_head = 1.7 ** torch.arange(torch.Size(form.kv_shape).numel()).reshape(form.kv_shape)
@@ -81,13 +84,39 @@ def save_fp8_model(wide_folder, folder, form):
         write_json(folder / "hf_quant_config.json", {"quantization": _MODELOPT})
 
 
+def _quantize_stack(tensors, name, form):
+    """Each expert's gate, up and down get scales of their own, as they would if stored apart."""
+    experts = len(tensors[name])
+    matrices = tensors[name].float().flatten(0, 1).chunk(experts * (1 + ("gate_up" in name)))
+    codes, scales = zip(
+        *(quantize(m, form.scales, form.scale_dtype) for m in matrices), strict=True
+    )
+    tensors[name] = torch.cat(codes).unflatten(0, (experts, -1))
+    scales = torch.cat(torch.atleast_2d(scales)).unflatten(0, (experts, -1))
+    tensors[f"{name}_scale" + "_inv" * (form.scales == "block")] = scales
+    if form.rounding == "fixed":  # Any but the largest would clip.
+        tensors[f"{name}_activation_scale"] = 0.031 / 4 ** (torch.arange(experts) - 3).abs()
+
+
+def unstack_experts(tensors):
+    """To a module for each expert's gate, up and down."""
+    for name in [name for name in tensors if ".experts." in name]:
+        root, kind, suffix = re.fullmatch(r"(.*)\.(gate_up|down)_proj(.*)", name).groups()
+        parts, is_input = kind.split("_"), suffix == "_activation_scale"
+        for expert, whole in enumerate(tensors.pop(name)):
+            pieces = [whole] * len(parts) if is_input else whole.chunk(len(parts))
+            for part, piece in zip(parts, pieces, strict=True):
+                leaf = "input_scale" if is_input else f"weight{suffix}"
+                tensors[f"{root}.{expert}.{part}_proj.{leaf}"] = piece.clone()
+
+
 def quantize(weight, kind, scale_dtype=torch.float32):
     """Codes and scales. The scales differ by more than their peaks do, so a mix-up would show."""
     peaks = {
         "tensor": weight.abs().amax(),
         "row": weight.abs().amax(1, keepdim=True),
         "block": torch.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0],
-    }[kind]
+    }[kind].clamp(min=0.01)
     generator = torch.Generator().manual_seed(int(weight.abs().sum()))
     spread = 1 + 3 * torch.rand(peaks.shape, generator=generator)
     scales = (peaks * spread / 448).to(scale_dtype)
@@ -96,6 +125,10 @@ def quantize(weight, kind, scale_dtype=torch.float32):
 
 def spread_over(scales, shape):
     """A scale for each element."""
+    if len(shape) == 3:
+        if scales.shape[2] == 1:  # One for each expert, half of its rows, or row.
+            return scales.float().repeat_interleave(shape[1] // scales.shape[1], 1)
+        return torch.stack([spread_over(each, shape[1:]) for each in scales])
     if scales.numel() == 1 or scales.shape[0] == shape[0]:
         return scales.float()
     return (

@@ -60,18 +60,20 @@ class Oracle:
             dtype=dtype,
             attn_implementation="rounded_cache",
         )
-        for name, parameter in self.model.named_parameters():
-            stored = self._tensors[name]
+        for name, parameter in self.model.state_dict().items():
+            stored = self._find(name, "model.embed_tokens.weight")  # A tied head is not stored.
             if stored.dtype == torch.float8_e4m3fn:
                 scales = self._find(f"{name}_scale", f"{name}_scale_inv")
                 parameter.data.copy_(stored.float() * spread_over(scales, stored.shape))
-            elif quantize and name.endswith("proj.weight"):
+            elif quantize and name.endswith(("proj.weight", "proj")):
                 parameter.data.copy_(round_by_peak(stored))
             else:
                 parameter.data.copy_(stored)
                 continue
             if name.endswith("proj.weight"):
                 self._round_input(name.removesuffix(".weight"), rounding)
+            elif name.endswith("experts.down_proj"):
+                self._round_experts_inputs(name.removesuffix(".down_proj"), rounding)
 
         self.attentions = [layer.self_attn for layer in self.model.model.layers]
         for layer, attention in enumerate(self.attentions):
@@ -93,13 +95,31 @@ class Oracle:
         return 1 if found is None else found.float().reshape(-1, 1, 1)
 
     def _round_input(self, name, rounding):
-        def rounded(x):
-            if rounding == "fixed":
-                scale = self._tensors[f"{name}.input_scale"].float()
-                return codes_of(x, scale) * scale
-            if rounding == "per_group":
-                return torch.cat([round_by_peak(group) for group in x.split(128, -1)], -1)
-            return round_by_peak(x) if rounding == "per_row" else x
-
+        scale = self._find(f"{name}.input_scale")
         module = self.model.get_submodule(name)
-        module.register_forward_pre_hook(lambda _, x: rounded(x[0]).to(x[0].dtype))
+        module.register_forward_pre_hook(lambda _, x: _rounded(x[0], rounding, scale))
+
+    def _round_experts_inputs(self, name, rounding):
+        """Every expert runs on every token, and each token keeps its choices."""
+        experts = self.model.get_submodule(name)
+
+        def multiply(x, part):
+            scales = self._find(f"{name}.{part}_activation_scale")
+            x = _rounded(x, rounding, scales if scales is None else scales.max())
+            return x @ getattr(experts, part).mT
+
+        def forward(x, choices, weights):
+            gate, up = multiply(x, "gate_up_proj").chunk(2, -1)
+            outputs = multiply(torch.nn.functional.silu(gate) * up, "down_proj")
+            chosen = outputs[choices, torch.arange(len(x))[:, None]]
+            return (chosen * weights[..., None]).sum(1).to(x.dtype)
+
+        experts.forward = forward
+
+
+def _rounded(x, rounding, fixed_scale):
+    if rounding == "fixed":
+        return (codes_of(x, fixed_scale.float()) * fixed_scale.float()).to(x.dtype)
+    if rounding == "per_group":
+        return torch.cat([round_by_peak(group) for group in x.split(128, -1)], -1).to(x.dtype)
+    return round_by_peak(x).to(x.dtype) if rounding == "per_row" else x

@@ -82,24 +82,33 @@ def random_model(request, tmp_path_factory):
 
 
 def save_random_model(case, folder):
-    """Weights are scaled so that each layer, and attention within it, moves the result."""
     config = transformers.AutoConfig.for_model(case.family, **SHAPE | case.config)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model)
+    model.to(case.dtype).save_pretrained(folder, max_shard_size=case.shard_size)
+
+
+def randomize(model, stored_gain=1):
+    """Weights are scaled so that each layer, and attention within it, moves the result."""
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            parameter.data.normal_(1, 0.2)
+            parameter.data.normal_(stored_gain, 0.2)
         elif "bias" in name:
             parameter.data.normal_(0, 0.5)
         else:
             gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
-            parameter.data.normal_(0, gain * parameter.shape[1] ** -0.5)
-    model.to(case.dtype).save_pretrained(folder, max_shard_size=case.shard_size)
+            parameter.data.normal_(0, gain * parameter.shape[-1] ** -0.5)
 
 
 @functools.lru_cache(maxsize=2)
 def reference_model(folder, dtype):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = "ImageTextToText" if hasattr(config, "vision_config") else "CausalLM"
+    caps_scores = getattr(config, "attn_logit_softcapping", None)  # PyTorch's attention cannot.
+    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager" if caps_scores else "sdpa"
+    )
 
 
 @functools.lru_cache(maxsize=8)

@@ -73,7 +73,7 @@ def test_a_closed_pipe(endless):
         (["a", "--temperature", "nan"], 1, "temperature"),
         (["a", "--max-model-len", "32k"], 1, "32000"),
         (["a", "--tensor-parallel-size", "3"], 1, "tensor_parallel_size is 3"),
-        (["a", "--hf-overrides", '{"mlp_bias": true}'], 1, "mlp_bias"),
+        (["a", "--hf-overrides", '{"clip_qkv": true}'], 1, "clip_qkv"),
         (["a", "--num-gpu-blocks-override", "100m"], 1, "lower num_gpu_blocks_override"),
         (["a", "--hf-overrides", "{"], 2, "not JSON"),
         (["a", "--max-tokens", "0"], 2, "--max-tokens"),

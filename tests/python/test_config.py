@@ -30,8 +30,8 @@ def mixers(config):
 
 
 def rope_of(config):
-    (rope,) = config.outline.ropes
-    return rope.inverse_frequencies, rope.attention_factor, rope.max_positions
+    ropes = config.outline.ropes
+    return [(each.inverse_frequencies, each.attention_factor, each.max_positions) for each in ropes]
 
 
 @pytest.fixture
@@ -142,6 +142,25 @@ def test_yarn_extends_the_length(read):
     assert read({"max_position_embeddings": 32768, "rope_scaling": YARN}).max_positions == 131072
 
 
+def test_an_override_leaves_the_rest_of_a_rope_alone(read):
+    def gemma(full, **overrides):
+        by_kind = {"full_attention": full, "sliding_attention": {"rope_theta": 500}}
+        return rope_of(read(GEMMA3 | {"rope_parameters": by_kind}, ["rope_theta"], overrides))
+
+    assert gemma({"rope_theta": 7e4}, rope_scaling=YARN) == gemma({"rope_theta": 7e4} | YARN)
+    assert gemma({"rope_theta": 7e4}, rope_theta=9e4) == gemma({"rope_theta": 9e4})
+    quarter = {"partial_rotary_factor": 0.25}
+    overridden = read(GLM_MOE | {"rope_parameters": quarter}, overrides={"rope_scaling": YARN})
+    assert rope_of(overridden) == rope_of(read(GLM_MOE | {"rope_parameters": quarter | YARN}))
+
+
+def test_olmo_3_scales_only_the_rope_of_its_full_layers(read):
+    olmo, theta = {"architectures": ["Olmo3ForCausalLM"]}, {"rope_theta": 7e4}
+    expected = rope_of(read(theta | {"rope_scaling": YARN})) + rope_of(read(theta))
+    for spelling in (theta | {"rope_scaling": YARN}, {"rope_parameters": theta | YARN}):
+        assert rope_of(read(olmo | spelling, without={"rope_theta"} - spelling.keys())) == expected
+
+
 def test_overrides_beat_every_spelling_in_the_file(read):
     newer = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "dtype": "float16"}
 
@@ -174,7 +193,7 @@ def test_overrides_beat_every_spelling_in_the_file(read):
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, ["llama_4_scaling_beta"]),
         ({"rope_scaling": YARN | {"a_new_key": 2}}, ["a_new_key"]),
         (GEMMA3 | {"use_bidirectional_attention": True}, ["use_bidirectional_attention"]),
-        (GEMMA3 | {"rope_parameters": YARN}, ["rope_parameters", "full_attention"]),
+        (GEMMA3 | {"rope_scaling": {"rope_type": "dynamic"}}, ["rope_scaling", "dynamic"]),
         (GLM_MOE | {"n_group": 2}, ["n_group", "groups"]),
         (GLM_MOE | {"n_routed_experts": 513}, ["n_routed_experts", "512"]),
         (GLM_MOE | {"num_experts_per_tok": 9}, ["num_experts_per_tok", "to 8"]),

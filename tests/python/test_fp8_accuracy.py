@@ -21,21 +21,6 @@ from octavo._options import EngineOptions
 from octavo._source import Source
 
 PROMPTS = [random.Random(length).choices(range(512), k=length) for length in (150, 17)]
-GPUS = ["hopper", "ada", "ampere"]
-
-
-@pytest.fixture(params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in GPUS)])
-def machine(request, monkeypatch, tiny_model):
-    """A GPU also takes the paths of older ones."""
-    if request.param != "cpu":
-        monkeypatch.setenv("OCTAVO_CUDA_FP8", request.param)
-        try:
-            load(tiny_model, device="cuda", skip_tokenizer_init=True, enforce_eager=True)
-        except RuntimeError as error:
-            if "only goes up to" not in str(error):
-                raise
-            pytest.skip(str(error))
-    return request.param
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -60,10 +45,16 @@ def rounding_on(machine, rounding):
     return "none" if is_widened else rounding
 
 
-def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantize=False):
+def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantize=False, ranks=1):
     """Our error over the BF16 oracle's: the larger of the ratios in RMS and at the worst entry."""
     options = {"kv_cache_dtype": cache, "quantization": "fp8", "max_num_batched_tokens": 61}
-    llm = load(folder, skip_tokenizer_init=True, device=device_of(machine), **options)
+    llm = load(
+        folder,
+        skip_tokenizer_init=True,
+        device=device_of(machine),
+        tensor_parallel_size=ranks,
+        **options,
+    )
     rounding = rounding_on(machine, rounding)
     assert ("widened" in llm._model.engine.weight_kinds()) == (rounding == "none")
     exact, narrow = (

@@ -31,6 +31,7 @@ _OF_THE_WHOLE = (
     "quantization_config",
     "compression_config",
 )
+_KINDS = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -126,13 +127,25 @@ def _override(config: Fields, overrides: Mapping[str, Any]) -> Fields:
     if "rope_parameters" in overrides:
         values.pop("rope_scaling", None)
     if "rope_parameters" in values and overrides.keys() & {"rope_scaling", "rope_parameters"}:
-        theta = config.nested("rope_parameters").get("rope_theta", config.get("rope_theta"))
-        values.update(rope_theta=theta, rope_parameters=None)
+        stored = config.nested("rope_parameters")
+        by_kind = {kind: _unscaled(stored.nested(kind)) for kind in _KINDS if stored.has(kind)}
+        values.update(_unscaled(stored), rope_parameters=by_kind)
     if "rope_theta" in overrides:
         for key in ("rope_parameters", "rope_scaling"):
             if values.get(key):
-                values[key] = {**config.nested(key).values, "rope_theta": None}
+                values[key] = _without_theta(Fields(values, config.source).nested(key))
     if overrides.keys() & {"use_sliding_window", "max_window_layers"}:
         values.pop("layer_types", None)
     source = f"{config.source} with hf_overrides" if overrides else config.source
     return Fields({**values, **overrides}, source)
+
+
+def _unscaled(rope: Fields) -> dict[str, Any]:
+    return {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor") if rope.has(key)}
+
+
+def _without_theta(rope: Fields) -> dict[str, Any]:
+    """Where each kind of layer has a rope, `rope_theta` is that of the layers that see all keys."""
+    if rope.has("full_attention"):
+        return {**rope.values, "full_attention": _without_theta(rope.nested("full_attention"))}
+    return {**rope.values, "rope_theta": None}

@@ -12,7 +12,6 @@ _ROOTS = {
     "model": "lm_head",
     "language_model.model": "language_model.lm_head",
     "model.language_model": "lm_head",
-    "model.language_model.model": "model.language_model.lm_head",
 }
 # After a matrix's name. The second is a multiplier too, despite its name.
 _SCALES = ("_scale", "_scale_inv")

@@ -56,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
     windows = encoder.windows(text, length, args.num_tokens or max(_USUAL_TOKENS, length))
     haystack = Haystack(encoder, windows[0], length)
     searches = args.retrieval and haystack.fits
-    settings = Settings(source, args.settings, max(len(windows[0]), len(haystack.tokens)))
+    longest = max(len(windows[0]), len(haystack.tokens) if searches else 0)
+    settings = Settings(source, args.settings, longest)
     if args.retrieval and not searches:
         settings.left_out["retrieval"] = f"its facts do not fit in {length} tokens"
     if len(windows[0]) < length:

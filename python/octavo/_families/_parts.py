@@ -82,7 +82,7 @@ def experts(
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
     **fields: Any,
 ) -> spec.ExpertsSpec:
-    """They are stored a module `each`, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s."""
+    """Stored as a module `each`, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s."""
     count_key = min(count_keys, key=lambda key: not config.has(key))
     count = config.integer(count_key, most=spec.MAX_EXPERTS)
     top_k = config.integer("num_experts_per_tok", most=min(count, spec.MAX_TOP_K))

@@ -48,19 +48,23 @@ def rope(
 
 
 def global_and_local_ropes(
-    config: Config, thetas: tuple[float, float], local_theta_key: str
+    config: Config, theta: float, local_theta: float | None = None
 ) -> list[RopeSpec]:
-    """For layers that see all keys, and for those with a window, which `rope_scaling` spares."""
-    by_kind, scaling = config.nested("rope_parameters"), config.nested("rope_scaling")
-    for key in by_kind.values.keys() - {"full_attention", "sliding_attention"}:
-        if by_kind.has(key):
-            by_kind.refuse(key, "this family has a rope for full_attention and sliding_attention")
-    full, sliding = by_kind.nested("full_attention"), by_kind.nested("sliding_attention")
+    """For layers that see all keys, and for those with a window, which `rope_scaling` spares.
+
+    `rope_parameters` may describe each. Without a `local_theta`, both have the same by default.
+    """
+    parameters, scaling = config.nested("rope_parameters"), config.nested("rope_scaling")
+    is_by_kind = parameters.has("full_attention") or parameters.has("sliding_attention")
+    full = parameters.nested("full_attention") if is_by_kind else parameters
+    sliding = parameters.nested("sliding_attention")
     own = scaling if scaling.values else full
-    local_theta = _theta(config.positive(local_theta_key, thetas[1]), sliding)
+    theta = _theta(theta, own, config, full)
     return [
-        _read(config, own, _theta(thetas[0], own, config, full), _share(None, own, config), (), {}),
-        _read(config, sliding, local_theta, _share(None, sliding), (), {}),
+        _read(config, own, theta, _share(None, own, config), (), {}),
+        _read(
+            config, sliding, _theta(local_theta or theta, sliding), _share(None, sliding), (), {}
+        ),
     ]
 
 

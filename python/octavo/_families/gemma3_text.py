@@ -25,5 +25,5 @@ def gemma3_text(config: Config, weights: Weights) -> ModelSpec:
     def attention_of(index: int) -> dict[str, Any]:
         return {"qk_norm": True} | ({"window": window, "rope": 1} if slides[index] else {})
 
-    ropes = global_and_local_ropes(config, (1e6, 1e4), local_theta_key="rope_local_base_freq")
+    ropes = global_and_local_ropes(config, 1e6, config.positive("rope_local_base_freq", 1e4))
     return gemma(config, weights, ropes, attention_of)

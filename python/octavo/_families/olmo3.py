@@ -18,5 +18,4 @@ def olmo3(config: Config, weights: Weights) -> ModelSpec:
             return olmo_layer(config, at, window=window, rope=1)
         return olmo_layer(config, at)
 
-    ropes = global_and_local_ropes(config, (5e5, 5e5), local_theta_key="rope_theta")
-    return decoder(config, weights, layer, ropes)
+    return decoder(config, weights, layer, global_and_local_ropes(config, theta=5e5))
