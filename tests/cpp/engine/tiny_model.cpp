@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
-#include <utility>
 
 #include "core/check.h"
 
@@ -91,14 +90,14 @@ std::shared_ptr<const model::Storage> TinyModel::keep(const std::string& name,
   return memories_[name] = memory;
 }
 
-std::string TinyModel::add(const std::string& name, model::Shape shape, float mean,
+std::string TinyModel::add(const std::string& name, const model::Shape& shape, float mean,
                            float deviation) {
   std::vector<float> values(
       std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{}));
   for (std::size_t i = 0; i < values.size(); ++i) {
     values[i] = mean + deviation * random_bell(random_bits(0, memories_.size() + 1), i);
   }
-  store(name, values, std::move(shape));
+  store(name, values, shape);
   return name;
 }
 

@@ -43,10 +43,10 @@ class TinyModel {
 
   /// Adds or replaces a tensor.
   template <class T>
-  void store(const std::string& name, const std::vector<T>& values, model::Shape shape) {
+  void store(const std::string& name, const std::vector<T>& values, const model::Shape& shape) {
     checkpoint[name] = {.storage = keep(name, std::as_bytes(std::span(values))),
                         .dtype = sizeof(T) == 1 ? "fp8_e4m3" : "float32",
-                        .shape = std::move(shape)};
+                        .shape = shape};
   }
 
   model::ModelSpec spec;
@@ -58,7 +58,7 @@ class TinyModel {
   std::shared_ptr<const model::Storage> keep(const std::string& name,
                                              std::span<const std::byte> bytes);
   /// Returns the name.
-  std::string add(const std::string& name, model::Shape shape, float mean, float deviation);
+  std::string add(const std::string& name, const model::Shape& shape, float mean, float deviation);
   model::MatrixNames add_matrix(const std::string& name, const model::Shape& shape);
   model::VectorSpec add_norm(const std::string& name, int width);
   model::LayerSpec add_layer(const std::string& root, int num_kv_heads);
