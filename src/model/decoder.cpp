@@ -64,8 +64,10 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
   for (int index = 0; keep_going(); ++index) {
     const Layer& layer = weights_.layers[index];
     const TensorView mixed = mixed_rows(layer, tokens);
+    mixer_scratch_->clear();
     const ops::Operand x =
-        begin_block(flow, update, layer.before_mixer, layer.mixer->input(), *mixer_scratch_);
+        mixer_scratch_->operand(layer.mixer->first_matrix().input(), tokens, residual_.shape[1]);
+    rank_.ops.norm(norm_of(flow, update, layer.before_mixer), x);
     layer.mixer->mix(x, mixed,
                      {.rank = rank_,
                       .scratch = *mixer_scratch_,
@@ -91,7 +93,7 @@ void Decoder::finish(const TensorView& rows) {
   mixer_scratch_->clear();
   const Flow flow{.residual = gather(residual_), .presence = rows};
   const ops::Result update = finish_layer(layer, flow, gather(mixed_rows(layer, mixed_.shape[0])));
-  add_and_norm(flow, update, weights_.final_norm, {residual_.slice(0, 0, count)});
+  rank_.ops.norm(norm_of(flow, update, weights_.final_norm), {residual_.slice(0, 0, count)});
 }
 
 void Decoder::project(const TensorView& states, const TensorView& out) {
@@ -118,26 +120,23 @@ ops::Result Decoder::finish_layer(const Layer& layer, const Flow& flow, const Te
       rank_.ops.linear(rank_.ops.round(mixed, out.input(), *mixer_scratch_), out,
                        {.bias = layer.mixer->out_bias(),
                         .residual = direct_residual(flow, layer.after_mixer),
-                        .next = &layer.feed->first_matrix()},
+                        .next = matrix_after_mixer(layer)},
                        *mixer_scratch_);
-  const ops::Operand x = begin_block(flow, end_block(from_mixer, layer.after_mixer),
-                                     layer.before_feed, layer.feed->input(), *feed_scratch_);
+  const ops::Norm input =
+      norm_of(flow, end_block(from_mixer, layer.after_mixer), layer.before_feed);
+  feed_scratch_->clear();
   const ops::Result from_feed =
-      layer.feed->run(x, {.ops = rank_.ops,
-                          .scratch = *feed_scratch_,
-                          .residual = direct_residual(flow, layer.after_feed),
-                          .presence = flow.presence,
-                          .reached = experts_reached_.pair(0)});
+      layer.feed->run(input, {.ops = rank_.ops,
+                              .scratch = *feed_scratch_,
+                              .residual = direct_residual(flow, layer.after_feed),
+                              .presence = flow.presence,
+                              .reached = experts_reached_.pair(0)});
   return end_block(from_feed, layer.after_feed);
 }
 
-ops::Operand Decoder::begin_block(const Flow& flow, const ops::Result& update,
-                                  const TensorView& gains, ops::InputFormat format,
-                                  ops::Scratch& scratch) {
-  scratch.clear();
-  const ops::Operand x = scratch.operand(format, flow.residual.shape[0], flow.residual.shape[1]);
-  add_and_norm(flow, update, gains, x);
-  return x;
+const ops::Matrix* Decoder::matrix_after_mixer(const Layer& layer) const {
+  if (const ops::Matrix* own = layer.feed->first_matrix()) return own;
+  return &layer == &weights_.layers.back() ? nullptr : &std::next(&layer)->mixer->first_matrix();
 }
 
 TensorView Decoder::direct_residual(const Flow& flow, const TensorView& after) const {
@@ -155,14 +154,13 @@ ops::Result Decoder::end_block(ops::Result term, const TensorView& after) {
   return {term.elements};
 }
 
-void Decoder::add_and_norm(const Flow& flow, const ops::Result& update, const TensorView& gains,
-                           const ops::Operand& out) {
-  rank_.ops.norm({.residual = flow.residual,
-                  .update = update,
-                  .factor = residual_factor_,
-                  .gains = gains,
-                  .epsilon = norm_epsilon_},
-                 out);
+ops::Norm Decoder::norm_of(const Flow& flow, const ops::Result& update,
+                           const TensorView& gains) const {
+  return {.residual = flow.residual,
+          .update = update,
+          .factor = residual_factor_,
+          .gains = gains,
+          .epsilon = norm_epsilon_};
 }
 
 }  // namespace octavo::model

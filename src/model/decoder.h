@@ -63,16 +63,14 @@ class Decoder {
 
   // A block does not add its update to the residual: the next block's norm does, in the same pass.
 
-  /// Adds the last block's `update` to the residual, and returns the norm of that in a cleared
-  /// `scratch`.
-  ops::Operand begin_block(const Flow& flow, const ops::Result& update, const TensorView& gains,
-                           ops::InputFormat format, ops::Scratch& scratch);
+  /// The first weights after the mixer's that do not depend on the tokens, if there are any.
+  const ops::Matrix* matrix_after_mixer(const Layer& layer) const;
   /// The residual, if a block's last GEMM may add itself to it, given the norm `after` the block.
   TensorView direct_residual(const Flow& flow, const TensorView& after) const;
   /// From this rank's term, the update: summed over the ranks, and normed if there are gains.
   ops::Result end_block(ops::Result term, const TensorView& after);
-  void add_and_norm(const Flow& flow, const ops::Result& update, const TensorView& gains,
-                    const ops::Operand& out);
+  /// The norm that begins a block, and adds the last one's `update` to the residual.
+  ops::Norm norm_of(const Flow& flow, const ops::Result& update, const TensorView& gains) const;
 
   Rank rank_;
   Weights weights_;

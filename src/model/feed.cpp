@@ -31,14 +31,21 @@ class Mlp final : public Feed {
     if (shard.is_first()) down_bias_ = source.bias(spec.down_bias, layouts.down.sections);
   }
 
-  ops::InputFormat input() const override { return gate_up_->input(); }
-  const ops::Matrix& first_matrix() const override { return *gate_up_; }
+  ops::InputFormat input() const { return gate_up_->input(); }
+  const ops::Matrix* first_matrix() const override { return gate_up_.get(); }
 
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
     return ops.linear_need(*gate_up_, tokens) + ops.linear_need(*down_, tokens);
   }
 
-  ops::Result run(const ops::Operand& x, const FeedPass& pass) const override {
+  ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
+    const ops::Operand x =
+        pass.scratch.operand(gate_up_->input(), input.residual.shape[0], input.residual.shape[1]);
+    pass.ops.norm(input, x);
+    return apply(x, pass);
+  }
+
+  ops::Result apply(const ops::Operand& x, const FeedPass& pass) const {
     const ops::Operand gated =
         pass.ops.gated_linear(x, *gate_up_, {.bias = gate_up_bias_, .activation = activation_},
                               down_->input(), pass.scratch);
@@ -69,8 +76,7 @@ class MixtureOfExperts final : public Feed {
     if (spec.shared) shared_.emplace(*spec.shared, hidden, shard, source);
   }
 
-  ops::InputFormat input() const override { return {}; }
-  const ops::Matrix& first_matrix() const override { return *router_; }
+  const ops::Matrix* first_matrix() const override { return nullptr; }
 
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
     return ops::ScratchNeed::of_tensor(ops.activation_dtype(), tokens, router_->shape().columns) +
@@ -78,15 +84,16 @@ class MixtureOfExperts final : public Feed {
            (shared_ ? shared_->need(ops, tokens) : ops::ScratchNeed{});
   }
 
-  ops::Result run(const ops::Operand& x, const FeedPass& pass) const override {
+  ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
     ops::Ops& ops = pass.ops;
-    const ops::Routing routing =
-        ops.route(experts(), {.x = x.elements, .presence = pass.presence, .reached = pass.reached},
-                  pass.scratch);
+    const TensorView x = pass.scratch.plain(input.residual.shape[0], input.residual.shape[1]);
+    const ops::Routing routing = ops.route(
+        experts(), {.x = x, .presence = pass.presence, .reached = pass.reached, .norm = input},
+        pass.scratch);
     ops::Result shared;
     if (shared_) {
-      shared = shared_->run(ops.round(x.elements, shared_->input(), pass.scratch),
-                            {.ops = ops, .scratch = pass.scratch});
+      shared = shared_->apply(ops.round(x, shared_->input(), pass.scratch),
+                              {.ops = ops, .scratch = pass.scratch});
     }
     const ops::Operand gated =
         ops.grouped_gated_linear(experts(), routing, activation_, pass.scratch);

@@ -21,13 +21,13 @@ class Feed {
  public:
   virtual ~Feed() = default;
 
-  virtual ops::InputFormat input() const = 0;
-  /// The weights that it reads first.
-  virtual const ops::Matrix& first_matrix() const = 0;
+  /// The weights that it reads first, or null if they depend on the tokens.
+  virtual const ops::Matrix* first_matrix() const = 0;
   /// For its input and for `run`.
   virtual ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const = 0;
-  /// The rank's term of the block's update. It is absent if it is in the residual already.
-  virtual ops::Result run(const ops::Operand& x, const FeedPass& pass) const = 0;
+  /// The rank's term of the block's update. It is absent if it is in the residual already. The feed
+  /// runs the norm that makes its `input`, since a router can fuse with that.
+  virtual ops::Result run(const ops::Norm& input, const FeedPass& pass) const = 0;
 };
 
 std::unique_ptr<Feed> make_feed(const FeedSpec& spec, int hidden_size, Shard shard,

@@ -31,7 +31,7 @@ class Attention final : public Mixer {
     if (shard.is_first()) out_bias_ = source.bias(spec.out_bias, {{hidden}});
   }
 
-  ops::InputFormat input() const override { return qkv_->input(); }
+  const ops::Matrix& first_matrix() const override { return *qkv_; }
   const ops::Matrix& out() const override { return *out_; }
   TensorView out_bias() const override { return out_bias_; }
 

@@ -33,7 +33,8 @@ class Mixer {
  public:
   virtual ~Mixer() = default;
 
-  virtual ops::InputFormat input() const = 0;
+  /// The weights that it reads first, and that say in what form it wants its input.
+  virtual const ops::Matrix& first_matrix() const = 0;
   /// For its input and for `mix`.
   virtual ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const = 0;
   /// Adds the tokens to the cache, and writes what each gathers from it to `mixed`.

@@ -82,6 +82,8 @@ struct RoutedTokens {
   TensorView presence = {};
   /// Optional: int64 [2], raised by the number of experts that got a token, and by 1.
   TensorView reached = {};
+  /// Optional, with a residual: `x` is its output, and is yet to be written.
+  Norm norm = {};
 };
 
 /// A decoder's operations, queued on one device's stream.

@@ -51,7 +51,7 @@ class Oracle:
     If the folder has no KV scales, they are 1, and keys are mixed.
     """
 
-    def __init__(self, folder, dtype, rounding, cache, quantize=False):
+    def __init__(self, folder, dtype, rounding, cache, quantize=False, widens_experts=False):
         self._tensors = load_file(folder / "model.safetensors")
         config = json.loads((folder / "config.json").read_text())
         config.pop("quantization_config", None)
@@ -72,7 +72,7 @@ class Oracle:
                 continue
             if name.endswith("proj.weight"):
                 self._round_input(name.removesuffix(".weight"), rounding)
-            elif name.endswith("experts.down_proj"):
+            elif name.endswith("experts.down_proj") and not widens_experts:
                 self._round_experts_inputs(name.removesuffix(".down_proj"), rounding)
 
         self.attentions = [layer.self_attn for layer in self.model.model.layers]

@@ -56,9 +56,10 @@ def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantiz
         **options,
     )
     rounding = rounding_on(machine, rounding)
-    assert ("widened" in llm._model.engine.weight_kinds()) == (rounding == "none")
+    widens_experts = machine == "ada" and "moe" in (folder / "config.json").read_text()
+    assert ("widened" in llm._model.engine.weight_kinds()) == (rounding == "none" or widens_experts)
     exact, narrow = (
-        Oracle(oracle_folder or folder, dtype, rounding, cache, quantize)
+        Oracle(oracle_folder or folder, dtype, rounding, cache, quantize, widens_experts)
         for dtype in (torch.float32, torch.bfloat16)
     )
     params = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=20, prompt_logprobs=20)

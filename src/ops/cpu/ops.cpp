@@ -136,6 +136,7 @@ class CpuOps final : public Ops {
   }
 
   Routing route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) override {
+    if (tokens.norm.residual) norm(tokens.norm, {tokens.x});
     return experts_.route(experts, tokens, scratch);
   }
 

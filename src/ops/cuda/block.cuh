@@ -9,6 +9,18 @@ namespace octavo::ops::cuda {
 
 using namespace device::cuda;
 
+/// Keeps the compiler from putting off the work that makes a value, or doing it anew.
+template <class T>
+__device__ __forceinline__ T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ __forceinline__ int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// Writes one element of a dense float32, BF16 or FP16 tensor.
 __device__ __forceinline__ void store_element(const TensorView& out, std::int64_t index,
                                               float value) {
@@ -32,6 +44,10 @@ __device__ __forceinline__ void prefetch_vector(const float* vector, std::int64_
 __device__ __forceinline__ std::uint32_t order_key(float value) {
   const std::uint32_t bits = __float_as_uint(isnan(value) ? INFINITY : value + 0.0F);
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000;
+}
+
+__device__ __forceinline__ float from_order_key(std::uint32_t key) {
+  return __uint_as_float((key >> 31) != 0 ? key & 0x7fffffff : ~key);
 }
 
 struct Sum {

@@ -1,8 +1,8 @@
 #pragma once
 
-// Every measured number that the choice of a kernel rests on.
+// The measured numbers that the choice of a GEMM rests on.
 
-#include <cstdlib>
+#include <array>
 
 namespace octavo::ops::cuda {
 
@@ -11,29 +11,27 @@ struct GemmCosts {
   /// choose from. A gate saves more than the other epilogues do.
   double least_gated_filling;
   double least_filling;
+  double least_block_filling;  ///< with block scales, for any epilogue
   /// Those others gain only once the output outgrows L2, which takes more waves than this.
   int least_waves;
-  /// With block scales, the rival is the streamed GEMM.
-  double least_block_filling;
+  /// A gate makes the streamed GEMM's shares twice as large, so it needs enough waves of them.
+  double least_gated_waves;
+  double least_gated_expert_waves;
   /// The most rows that experts have on average where groups of 16, 32 and 64 rows are best.
   /// Beyond, the tiled GEMM takes them.
-  int mean_rows_of_groups[3];
+  std::array<int, 3> mean_rows_of_groups;
   /// The most tokens for which our own kernel finds a router's logits sooner than cuBLASLt.
   int most_router_tokens;
 };
 
-inline double knob(const char* name, double usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atof(v) : usual;
-}
 /// The only GPU that has been measured.
-#define h100                                                                                       \
-  (GemmCosts{                                                                                      \
-      .least_gated_filling = 0.8,                                                                  \
-      .least_filling = 0.9,                                                                        \
-      .least_waves = 3,                                                                            \
-      .least_block_filling = knob("K_FILL", 0.6),                                                  \
-      .mean_rows_of_groups = {(int)knob("K_16", 6), (int)knob("K_32", 18), (int)knob("K_64", 40)}, \
-      .most_router_tokens = (int)knob("K_ROUTER", 1024)})
+constexpr GemmCosts h100 = {.least_gated_filling = 0.8,
+                            .least_filling = 0.9,
+                            .least_block_filling = 0.7,
+                            .least_waves = 3,
+                            .least_gated_waves = 0.7,
+                            .least_gated_expert_waves = 5,
+                            .mean_rows_of_groups = {6, 18, 40},
+                            .most_router_tokens = 256};
 
 }  // namespace octavo::ops::cuda

@@ -13,6 +13,9 @@ namespace {
 /// What NVIDIA recommends for Hopper.
 constexpr std::int64_t workspace_bytes = 32 << 20;
 
+/// The first version with block scales.
+#define OCTAVO_BLOCK_SCALES_VERSION 120900
+
 /// The library is never closed: it registers handlers that run at exit.
 void* open_library() {
   const std::string name = concat("libcublasLt.so.", CUBLAS_VER_MAJOR);
@@ -43,6 +46,7 @@ struct CublasLt::Api {
 
 #define OCTAVO_SYMBOL(name) reinterpret_cast<decltype(&(name))>(find_symbol(library, #name))
   decltype(&cublasLtGetStatusString) status_text = OCTAVO_SYMBOL(cublasLtGetStatusString);
+  decltype(&cublasLtGetVersion) version = OCTAVO_SYMBOL(cublasLtGetVersion);
   decltype(&cublasLtCreate) create = OCTAVO_SYMBOL(cublasLtCreate);
   decltype(&cublasLtDestroy) destroy = OCTAVO_SYMBOL(cublasLtDestroy);
   decltype(&cublasLtMatmulDescCreate) create_operation = OCTAVO_SYMBOL(cublasLtMatmulDescCreate);
@@ -88,16 +92,35 @@ CublasLt::CublasLt(const device::Driver& driver)
       handle_(api_->make(api_->create, api_->destroy)),
       workspace_(driver, DType::i32, {workspace_bytes / 4}) {}
 
+bool CublasLt::scales_blocks() const {
+  return std::min<std::size_t>(CUBLAS_VERSION, api_->version()) >= OCTAVO_BLOCK_SCALES_VERSION;
+}
+
 CublasLt::Owned<cublasLtMatmulDesc_t> CublasLt::describe(const LibraryGemm& gemm) const {
   auto operation =
       api_->make(api_->create_operation, api_->destroy_operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   // cuBLASLt is column-major, so it is asked for outᵀ = weights × xᵀ.
   api_->set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-  if (gemm.x.dtype == DType::e4m3) {
+  if (gemm.x.dtype == DType::e4m3 && gemm.block_scales == nullptr) {
     // The sums stay in the tensor cores, with fewer bits than FP32 but many more than x has.
     api_->set(operation.get(), CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
   }
+#if CUBLAS_VERSION >= OCTAVO_BLOCK_SCALES_VERSION
+  if (gemm.block_scales != nullptr) {
+    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+              CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+    api_->set(operation.get(), CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+              CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+  }
+#endif
+  point_at_scales(operation.get(), gemm);
   return operation;
+}
+
+void CublasLt::point_at_scales(cublasLtMatmulDesc_t operation, const LibraryGemm& gemm) const {
+  if (gemm.block_scales == nullptr) return;
+  api_->set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.block_scales);
+  api_->set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.group_scales);
 }
 
 CublasLt::Solution CublasLt::solve(const Problem& problem, const LibraryGemm& gemm) const {
@@ -153,6 +176,7 @@ void CublasLt::multiply(const LibraryGemm& gemm, cudaStream_t stream) {
                         .out_stride = out.strides[0],
                         .input = weights.dtype,
                         .output = out.dtype,
+                        .has_blocks = gemm.block_scales != nullptr,
                         .alignment = static_cast<std::uint32_t>(addresses & -addresses)};
   auto known = solutions_.find(problem);
   if (known == solutions_.end()) {
@@ -160,6 +184,7 @@ void CublasLt::multiply(const LibraryGemm& gemm, cudaStream_t stream) {
   }
 
   const Solution& solution = known->second;
+  point_at_scales(solution.operation.get(), gemm);
   const float zero = 0;
   api_->check(api_->multiply(handle_.get(), solution.operation.get(), &gemm.factor, weights.data,
                              solution.weights.get(), x.data, solution.x.get(), &zero, out.data,

@@ -17,6 +17,10 @@ struct LibraryGemm {
   TensorView weights;
   TensorView out;
   float factor = 1;
+  // Optional, for e4m3 where `scales_blocks`: the scales of the weights' blocks, [blocks of rows,
+  // groups padded to a multiple of 4], and those of the groups of x, [groups, rows].
+  const float* block_scales = nullptr;
+  const float* group_scales = nullptr;
 };
 
 /// GEMMs through cuBLASLt. The library is opened here and not linked, so that Octavo
@@ -26,6 +30,8 @@ class CublasLt {
   /// On the current device, which must be `driver`'s.
   explicit CublasLt(const device::Driver& driver);
 
+  /// Whether this version of the library takes block scales, as it does on Hopper from 12.9 on.
+  bool scales_blocks() const;
   void multiply(const LibraryGemm& gemm, cudaStream_t stream);
 
  private:
@@ -42,6 +48,7 @@ class CublasLt {
     std::int64_t out_stride;
     DType input;
     DType output;
+    bool has_blocks;
     std::uint32_t alignment;  ///< of all three pointers, in bytes
 
     // NOLINTNEXTLINE(modernize-use-nullptr): it misreads the comparison with 0 that this implies
@@ -57,6 +64,7 @@ class CublasLt {
   };
 
   Owned<cublasLtMatmulDesc_t> describe(const LibraryGemm& gemm) const;
+  void point_at_scales(cublasLtMatmulDesc_t operation, const LibraryGemm& gemm) const;
   Solution solve(const Problem& problem, const LibraryGemm& gemm) const;
 
   std::shared_ptr<const Api> api_;

@@ -18,7 +18,7 @@ std::int64_t slab_rows(const TensorView& weights) {
 Gemms::Gemms(const device::Driver& driver, DType dtype, const Queue& queue)
     : dtype_(dtype), queue_(queue), cublas_(driver) {
   if (choose_generation(driver.device()) == Generation::hopper)
-    hopper_ = HopperGemms::make(driver.device(), queue);
+    hopper_ = HopperGemms::make(driver.device(), queue, cublas_.scales_blocks());
 }
 
 ScratchNeed Gemms::need(const Weights& weights, std::int64_t rows, bool is_grouped) const {
@@ -46,7 +46,15 @@ Result Gemms::multiply(const Gemm& gemm, const TensorView& out, Scratch& scratch
     widen_and_multiply(gemm, out, scratch);
     return {out};
   }
-  multiply_in_library({gemm.x.elements, weights.elements, out, weights.factor});
+  LibraryGemm whole{gemm.x.elements, weights.elements, out, weights.factor};
+  if (weights.method == Method::block_scaled) {
+    whole.x.shape[0] = whole.out.shape[0] = gemm.x.scale_stride();
+    whole.block_scales = weights.scales;
+    whole.group_scales = gemm.x.scales;
+    multiply_in_library(whole);
+    return {out};
+  }
+  multiply_in_library(whole);
   return {.elements = out, .row_scales = gemm.x.scales, .column_scales = weights.scales};
 }
 
@@ -60,7 +68,7 @@ Result Gemms::linear(const Gemm& gemm, const Epilogue& epilogue, Scratch& scratc
 
 void Gemms::gated_linear(const Gemm& gemm, const Epilogue& epilogue, const Operand& out,
                          Scratch& scratch) {
-  if (epilogue.bias || !may_use_hopper(gemm) || !hopper_->gates(gemm)) {
+  if (epilogue.bias || !may_use_hopper(gemm) || !hopper_->gates(gemm, out.format.rounding)) {
     const Result gate_up = linear(gemm, {.bias = epilogue.bias}, scratch);
     queue_.launch(out.elements, apply_gate, gate_up, epilogue.activation, out);
   } else if (out.format.rounding != Rounding::per_row) {

@@ -10,12 +10,14 @@
 namespace octavo::ops::cuda {
 
 /// Octavo's own GEMMs for Hopper, for any weights but widened ones. They decline the shapes at
-/// which cuBLASLt is faster, but `multiply` never declines block scales or groups.
+/// which cuBLASLt is faster, but `multiply` never declines groups.
 class HopperGemms {
  public:
   /// Whether the library was built for sm_90a.
   static bool are_built();
-  static std::unique_ptr<HopperGemms> make(Device device, const Queue& queue);
+  /// Unless `library_scales_blocks`, `multiply` never declines block scales either.
+  static std::unique_ptr<HopperGemms> make(Device device, const Queue& queue,
+                                           bool library_scales_blocks);
 
   virtual ~HopperGemms() = default;
 
@@ -26,8 +28,8 @@ class HopperGemms {
                                          Scratch& scratch) const = 0;
   /// residual += the GEMM. Returns whether it took the shape.
   virtual bool add(const Gemm& gemm, const TensorView& residual) const = 0;
-  /// Whether `gate` takes the shape.
-  virtual bool gates(const Gemm& gemm) const = 0;
+  /// Whether `gate` takes the shape, where its output will be rounded so.
+  virtual bool gates(const Gemm& gemm, Rounding rounding) const = 0;
   /// As `Ops::gated_linear`. `out` is not rounded by row.
   virtual void gate(const Gemm& gemm, Activation activation, const Operand& out) const = 0;
 };

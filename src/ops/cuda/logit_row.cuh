@@ -10,10 +10,6 @@ namespace octavo::ops::cuda {
 
 constexpr int sampler_threads = 1024;
 
-__device__ __forceinline__ float from_order_key(std::uint32_t key) {
-  return __uint_as_float((key >> 31) != 0 ? key & 0x7fffffff : ~key);
-}
-
 /// A token with a score, as one number: the better score is larger, and on a tie the lower id.
 struct Candidate {
   unsigned long long key = 0;

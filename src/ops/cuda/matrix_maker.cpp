@@ -162,6 +162,8 @@ class CudaMatrixMaker final : public MatrixMaker {
 }  // namespace cuda
 
 std::unique_ptr<MatrixMaker> make_cuda_matrix_maker(int index, DType dtype) {
+  require(dtype == DType::bf16 || dtype == DType::f16,
+          "ops: weights must be bfloat16 or float16, not ", dtype);
   return std::make_unique<cuda::CudaMatrixMaker>(device::open_cuda(index), dtype);
 }
 

@@ -1,6 +1,7 @@
 // The residual's sum and its RMS norm, with the sum of a token's experts on the way.
 
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/quick_norm.cuh"
 #include "ops/cuda/row_grid.cuh"
 #include "ops/cuda/row_io.cuh"
 
@@ -64,13 +65,13 @@ class MixtureReader {
 };
 
 /// A block for each row. Without a residual, the sum goes to the update's elements. The `Usual`
-/// kernel has a residual and gains, and neither bias nor mixture, which would cost it registers.
+/// kernel takes no mixture either, which would cost it registers.
 template <Rounding Kind, int Held, bool Usual>
 __global__ void __launch_bounds__(max_row_threads)
     norm_kernel(const __grid_constant__ Norm norm, const __grid_constant__ Operand out) {
   const RowShare<Held> share(out.elements);
-  const auto width = static_cast<int>(out.width());
   const Result& update = norm.update;
+  const int width = static_cast<int>(out.width());
   const bool has_residual = Usual || norm.residual.data != nullptr;
   const DType dtype = has_residual ? norm.residual.dtype : update.elements.dtype;
   auto* row = static_cast<uint4*>(has_residual ? norm.residual.data : update.elements.data) +
@@ -120,6 +121,34 @@ __global__ void __launch_bounds__(max_row_threads)
   });
 }
 
+/// A block for each row, and a thread for each octet.
+template <Rounding Kind, DType Type, template <DType> class Update>
+__global__ void __maxnreg__(quick_norm_registers)
+    quick_norm_kernel(const __grid_constant__ Norm norm, const __grid_constant__ Operand out) {
+  __shared__ WarpValues squares;
+  if (threadIdx.x < quick_norm_warps) squares.values[threadIdx.x] = 0;
+  const auto column = static_cast<int>(threadIdx.x) * Octet::size;
+  QuickNorm<Type, Update<Type>> own(norm, {grid_row(), column, column < out.width()});
+  const RowShare<1> share(out.elements);
+  __syncthreads();  // the squares are zeros
+  await_inputs();
+  const Octet x = own.compute(squares, static_cast<int>(threadIdx.x / warp_size));
+  own.store_residual();
+  write_row<Kind>(share, out, [&](Slot) { return x; });
+}
+
+template <template <DType> class Update>
+void launch_quick_norm(const Norm& norm, const Operand& out, cudaStream_t stream) {
+  const Launch launch{static_cast<unsigned>(out.rows()),
+                      static_cast<int>(round_up(out.width() / Octet::size, warp_size))};
+  with_rounding(out.format.rounding, [&](auto kind) {
+    launch_early(norm.residual.dtype == DType::bf16
+                     ? quick_norm_kernel<kind.value, DType::bf16, Update>
+                     : quick_norm_kernel<kind.value, DType::f16, Update>,
+                 launch, stream, norm, out);
+  });
+}
+
 /// A block for each row.
 __global__ void __launch_bounds__(row_threads)
     mean_squares_kernel(const __grid_constant__ Result qkv, int q_width, int k_width, float factor,
@@ -148,12 +177,21 @@ __global__ void __launch_bounds__(row_threads)
 }  // namespace
 
 void norm(const Norm& args, const Operand& out, cudaStream_t stream) {
-  const bool is_usual = args.residual && args.gains && args.update.bias == nullptr &&
-                        args.update.mixture.outputs == nullptr;
-  launch_whole_rows(out, has_many_rows(out) && is_usual,
+  const Result& update = args.update;
+  const bool has_mixture = update.mixture.outputs != nullptr;
+  const bool has_loads_enough = has_mixture || update.splits > 0;  // in one octet
+  if (is_usual(args) && (has_loads_enough || !has_many_rows(out)) &&
+      out.width() <= quick_norm_threads * Octet::size) {
+    if (!has_mixture) return launch_quick_norm<PendingResult>(args, out, stream);
+    if (update.is_blank && update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
+      return launch_quick_norm<PendingMixture>(args, out, stream);
+    }
+  }
+  launch_whole_rows(out, out.rows() > most_wide_blocks && !has_loads_enough,
                     [&](auto kind, auto held, const Launch& launch) {
-                      launch_early(is_usual ? norm_kernel<kind.value, held.value, true>
-                                            : norm_kernel<kind.value, held.value, false>,
+                      launch_early(is_usual(args) && !has_mixture
+                                       ? norm_kernel<kind.value, held.value, true>
+                                       : norm_kernel<kind.value, held.value, false>,
                                    launch, stream, args, out);
                     });
 }

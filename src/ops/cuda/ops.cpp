@@ -132,15 +132,6 @@ class CudaOps final : public Ops {
     const std::int64_t count = experts.router.shape().rows;
     const int top_k = experts.rule.top_k;
     const TensorView logits = scratch.tensor(DType::f32, x.shape[0], count);
-    int* totals = scratch.tensor(DType::i32, 1, count).as<int>();
-    if (x.shape[0] <= h100.most_router_tokens) {
-      queue_.launch(x, find_router_logits, x, weights_of(experts.router).elements, logits, totals);
-    } else {
-      project(x, experts.router, {}, logits, scratch);
-      queue_.launch(
-          x, [&](cudaStream_t stream) { cudaMemsetAsync(totals, 0, count * sizeof(int), stream); });
-    }
-
     const Grouping grouping = grouping_of(experts, x.shape[0]);
     const auto words = [&](std::int64_t height, std::int64_t width) {
       return scratch.tensor(DType::i32, height, width);
@@ -151,13 +142,19 @@ class CudaOps final : public Ops {
                      .tokens = tokens,
                      .logits = logits.as<float>(),
                      .choice_bias = experts.choice_bias.as<float>(),
-                     .totals = totals,
+                     .totals = words(1, count).as<int>(),
                      .sorted = scratch.operand(experts.gate_up.input(), grouping.rows, x.shape[1]),
                      .rows = words(x.shape[0], top_k).as<std::int32_t>(),
                      .weights = words(x.shape[0], top_k).as<float>(),
                      .groups = words(grouping.max_groups, group_words).as<RowGroup>(),
                      .group_count = words(1, 1).as<std::int32_t>()};
-    queue_.launch(x, cuda::route, args);
+    if (is_hopper_ && norms_and_routes(tokens, args.experts)) {
+      queue_.launch(x, norm_and_route, args, weights_of(experts.router).elements);
+    } else {
+      if (tokens.norm.residual) norm(tokens.norm, {x});
+      find_logits(x, experts.router, logits, args.totals, scratch);
+      queue_.launch(x, cuda::route, args);
+    }
     return {.sorted = args.sorted,
             .tokens = x.shape[0],
             .top_k = top_k,
@@ -173,7 +170,6 @@ class CudaOps final : public Ops {
                                Activation activation, Scratch& scratch) override {
     Gemm gemm = grouped_gemm_of(routing.sorted, experts.gate_up, routing);
     gemm.groups.are_new = true;
-    gemm.next_weights = weights_of(experts.down).elements;
     const Operand out =
         scratch.operand(experts.down.input(), gemm.x.rows(), experts.down.shape().columns);
     gemms_.gated_linear(gemm, {.activation = activation}, out, scratch);
@@ -197,6 +193,19 @@ class CudaOps final : public Ops {
   }
 
  private:
+  /// It also clears `Route::totals`.
+  void find_logits(const TensorView& x, const Matrix& router, const TensorView& logits, int* totals,
+                   Scratch& scratch) {
+    if (x.shape[0] <= h100.most_router_tokens) {
+      queue_.launch(x, find_router_logits, x, weights_of(router).elements, logits, totals);
+      return;
+    }
+    project(x, router, {}, logits, scratch);
+    queue_.launch(x, [&](cudaStream_t stream) {
+      cudaMemsetAsync(totals, 0, logits.shape[1] * sizeof(int), stream);
+    });
+  }
+
   ScratchNeed gemm_need(const Matrix& weights, std::int64_t rows, bool is_grouped) const {
     return ScratchNeed::of_operand(weights.input(), dtype_, rows, weights.shape().columns) +
            gemms_.need(weights_of(weights), rows, is_grouped);
@@ -206,6 +215,7 @@ class CudaOps final : public Ops {
   DType dtype_;
   Queue queue_;
   Gemms gemms_;
+  bool is_hopper_ = choose_generation(driver_->device()) == Generation::hopper;
 };
 
 }  // namespace

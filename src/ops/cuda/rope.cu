@@ -7,6 +7,7 @@
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/launch.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/pending.cuh"
 #include "ops/cuda/row_io.cuh"
 
 namespace octavo::ops::cuda {
@@ -15,6 +16,8 @@ namespace {
 constexpr int threads = 128;
 /// About as many blocks as a GPU runs at once.
 constexpr int tokens_ahead = 1024;
+/// About one for each multiprocessor.
+constexpr unsigned most_few_blocks = 128;
 
 struct RopeParams {
   Result qkv;
@@ -117,9 +120,8 @@ struct Partners {
   }
 };
 
-__device__ __forceinline__ void append(const RopeParams& p, Half target, std::int64_t slot,
-                                       int kv_head, int channel, const Partners& x) {
-  const HeadWriter writer(p.cache, target, slot, kv_head);
+__device__ __forceinline__ void append(const RopeParams& p, const HeadWriter& writer, Half target,
+                                       int channel, const Partners& x) {
   writer.write(channel, x.low);
   writer.write(channel + p.cache.head_dim / 2, x.high);
   if (p.saturated == nullptr || !writer.is_in_pool()) return;
@@ -127,20 +129,23 @@ __device__ __forceinline__ void append(const RopeParams& p, Half target, std::in
   if (count > 0) atomicAdd(p.saturated + static_cast<int>(target), count);
 }
 
-/// `squares` is the sum over the head.
-__device__ __forceinline__ void normalize(const RopeParams& p, int head, int channel, float squares,
-                                          Partners& x) {
-  const int head_dim = p.cache.head_dim;
+/// A thread's gains, for a query or key head.
+__device__ __forceinline__ Partners load_gains(const RopeParams& p, int head, int channel) {
   const bool is_key = head >= p.query_heads;
-  const float* gains = is_key ? p.k_norm : p.q_norm;
-  float mean_square = squares / static_cast<float>(head_dim);
-  if (p.mean_squares != nullptr) {
-    mean_square = p.mean_squares[std::int64_t{blockIdx.x} * mean_square_columns + is_key];
-    gains += (is_key ? head - p.query_heads : head) * head_dim;
-  }
+  const int own_head = p.mean_squares == nullptr ? 0 : is_key ? head - p.query_heads : head;
+  return Partners::load(is_key ? p.k_norm : p.q_norm, DType::f32,
+                        own_head * p.cache.head_dim + channel, p.cache.head_dim / 2);
+}
+
+/// `squares` is the sum over the head.
+__device__ __forceinline__ void normalize(const RopeParams& p, bool is_key, float squares,
+                                          const Partners& gains, Partners& x) {
+  const float mean_square =
+      p.mean_squares == nullptr
+          ? __fdividef(squares, static_cast<float>(p.cache.head_dim))
+          : p.mean_squares[std::int64_t{blockIdx.x} * mean_square_columns + is_key];
   const float factor = rsqrtf(mean_square + p.norm_epsilon);
-  x.combine(Partners::load(gains, DType::f32, channel, head_dim / 2),
-            [&](float value, float gain) { return value * factor * gain; });
+  x.combine(gains, [&](float value, float gain) { return value * factor * gain; });
 }
 
 /// A block's loads depend on one another, so memory would idle for most of its life. It therefore
@@ -151,8 +156,10 @@ __device__ __forceinline__ void prefetch_later_token(const TensorView& qkv, std:
   prefetch_to_l2(static_cast<std::uint16_t*>(qkv.data) + token * qkv.shape[1] + column);
 }
 
-/// A block for each token (x) and run of heads (y), a thread for each `Partners`.
-__global__ void __launch_bounds__(threads, 8)
+/// A block for each token (x) and run of heads (y), a thread for each `Partners`. For
+/// `Few` tokens, it spends registers on all that can be done before the wait.
+template <DType Type, bool Few>
+__global__ void __launch_bounds__(threads, Few ? 2 : 8)
     rope_append_kernel(const __grid_constant__ RopeParams p) {
   const TensorView& qkv = p.qkv.elements;
   const int head_dim = p.cache.head_dim;
@@ -167,22 +174,37 @@ __global__ void __launch_bounds__(threads, 8)
   const std::int64_t index = token * heads * head_dim + column;
   const bool exists = head < heads && channel < half;
 
-  if (exists) prefetch_later_token(qkv, column + channel);
-  const std::int64_t slot = p.slots[token];
+  if (!Few && exists) prefetch_later_token(qkv, column + channel);
+  const Half target = head < first_value_head ? Half::k : Half::v;
+  const bool is_cached = exists && head >= p.query_heads;
+  const std::int64_t slot = is_cached ? p.slots[token] : -1;
+  const int kv_head = is_cached ? head - (target == Half::k ? p.query_heads : first_value_head) : 0;
+  const HeadWriter early_writer(p.cache, target, slot, kv_head);
   const std::int64_t angles = std::int64_t{p.positions[token]} * head_dim + (exists ? channel : 0);
   const Partners turn = Partners::load(p.rotations, DType::f32, angles, half);
-  prefetch_vector(p.qkv.column_scales, qkv.shape[1]);
-  prefetch_vector(p.q_norm, head_dim);
-  prefetch_vector(p.k_norm, head_dim);
-  await_inputs();
-  Partners x = exists ? Partners::read(RowReader(p.qkv), column, half) : Partners{};
+  const bool is_normed = exists && head < first_value_head && p.q_norm != nullptr;
+  Partners gains = {};
+  Partners x = {};
+  if constexpr (Few) {
+    const PendingResult<Type> low(p.qkv, {token, column, exists});
+    const PendingResult<Type> high(p.qkv, {token, column + half, exists});
+    if (is_normed) gains = load_gains(p, head, channel);
+    if (exists && p.qkv.bias != nullptr) x = Partners::load(p.qkv.bias, DType::f32, column, half);
+    await_inputs();
+    x = {sum_of(low.load(), x.low), sum_of(high.load(), x.high)};
+  } else {
+    prefetch_vector(p.qkv.column_scales, qkv.shape[1]);
+    await_inputs();
+    if (exists) x = Partners::read(RowReader(p.qkv), column, half);
+    if (is_normed) gains = load_gains(p, head, channel);
+  }
   const float squares =
       p.q_norm == nullptr ? 0 : reduce_lanes(x.squares(), Sum{}, p.lanes_per_head.value());
   const unsigned turning = __ballot_sync(all_lanes, exists && head < first_value_head);
   if (!exists) return;
 
   if (head < first_value_head) {
-    if (p.q_norm != nullptr) normalize(p, head, channel, squares, x);
+    if (is_normed) normalize(p, head >= p.query_heads, squares, gains, x);
     x.rotate(turn.low, turn.high);
     if (p.query_scales != nullptr && head < p.query_heads) {
       const float scale = p.query_scales[p.positions[token]];
@@ -192,12 +214,10 @@ __global__ void __launch_bounds__(threads, 8)
   }
 
   if (head < p.query_heads) {
-    x.low.store(qkv.data, qkv.dtype, index);
-    x.high.store(qkv.data, qkv.dtype, index + half);
+    x.low.store(qkv.data, Type, index);
+    x.high.store(qkv.data, Type, index + half);
   } else {
-    const Half target = head < first_value_head ? Half::k : Half::v;
-    const int kv_head = head - (target == Half::k ? p.query_heads : first_value_head);
-    append(p, target, slot, kv_head, channel, x);
+    append(p, Few ? early_writer : HeadWriter(p.cache, target, slot, kv_head), target, channel, x);
   }
 }
 
@@ -226,7 +246,12 @@ void rope_append(const RopeAppend& args, cudaStream_t stream) {
                           .saturated = args.saturated.as<unsigned long long>()};
   const dim3 grid(static_cast<unsigned>(args.qkv.elements.shape[0]),
                   ceil_div(heads * lanes, threads));
-  launch_early(rope_append_kernel, {grid, threads}, stream, params);
+  const bool is_bf16 = args.qkv.elements.dtype == DType::bf16;
+  const auto few =
+      is_bf16 ? rope_append_kernel<DType::bf16, true> : rope_append_kernel<DType::f16, true>;
+  const auto many =
+      is_bf16 ? rope_append_kernel<DType::bf16, false> : rope_append_kernel<DType::f16, false>;
+  launch_early(grid.x * grid.y <= most_few_blocks ? few : many, {grid, threads}, stream, params);
 }
 
 }  // namespace octavo::ops::cuda

@@ -9,7 +9,7 @@
 
 #include "ops/cuda/row_grid.cuh"
 #include "ops/cuda/row_io.cuh"
-#include "ops/cuda/top_k.cuh"
+#include "ops/cuda/votes.cuh"
 
 namespace octavo::ops::cuda {
 namespace {
@@ -19,47 +19,29 @@ constexpr int tile_tokens = 16;
 constexpr int tile_threads = tile_tokens * warp_size;
 static_assert(tile_threads >= max_experts);
 
-/// Which of a tile's tokens chose each expert, a bit for each.
-template <int Experts>
-struct Votes {
-  __device__ __forceinline__ int count(int expert) const { return __popc(bits[expert]); }
-  __device__ __forceinline__ int count_before(int expert, int token) const {
-    return __popc(bits[expert] & ((1U << token) - 1));
-  }
-
-  unsigned bits[Experts];
-  Choice choices[tile_tokens][max_top_k];
+struct Choice {
+  int expert = -1;
+  float weight = 0;
 };
-
-__device__ __forceinline__ int own_warp() { return static_cast<int>(threadIdx.x / warp_size); }
-
-__device__ __forceinline__ bool is_present(const RoutedTokens& tokens, int token) {
-  if (token >= tokens.x.shape[0]) return false;
-  if (tokens.presence.data == nullptr) return true;
-  const int words = size_of(tokens.presence.dtype) / 4;  // the last one has the sign
-  return static_cast<const std::int32_t*>(tokens.presence.data)[(token + 1) * words - 1] >= 0;
-}
 
 /// For the whole block. Waits for the logits, calls `meanwhile`, and returns the lane's choice for
 /// its warp's token.
 template <int Experts, class Meanwhile>
-__device__ __forceinline__ Choice vote(const Route& p, int first_token, Votes<Experts>& votes,
-                                       Meanwhile meanwhile) {
-  for (unsigned expert = threadIdx.x; expert < Experts; expert += blockDim.x)
-    votes.bits[expert] = 0;
-  prefetch_vector(p.choice_bias, p.experts);
-  const int token = first_token + own_warp();
-  const bool chooses = is_present(p.tokens, token);
+__device__ __forceinline__ Choice vote(const Route& p, int token,
+                                       Votes<Experts, tile_tokens>& votes, Meanwhile meanwhile) {
+  votes.clear();
+  Chooser<Experts / warp_size> chooser(p.rule, p.experts, p.choice_bias);
+  const bool takes_part = is_present(p.tokens, token);
+  const float* logits = p.logits + std::int64_t{token} * p.experts;
   __syncthreads();  // the votes are clear
   await_inputs();
   meanwhile();
-  Choice choice{-1, 0};
-  if (chooses) {
-    choice = choose_experts<Experts / warp_size>(p.rule, p.experts,
-                                                 p.logits + std::int64_t{token} * p.experts,
-                                                 p.choice_bias, votes.choices[own_warp()]);
+  Choice choice;
+  if (takes_part) {
+    choice.expert = chooser.choose(logits, votes.chosen[own_warp()]);
+    if (choice.expert >= 0) votes.add(choice.expert, own_warp());
+    choice.weight = chooser.weigh(logits, choice.expert);
   }
-  if (choice.expert >= 0) atomicOr(&votes.bits[choice.expert], 1U << own_warp());
   __syncthreads();  // they are all cast
   return choice;
 }
@@ -103,10 +85,7 @@ __device__ __forceinline__ void list_groups(const Route& p, const int (&counts)[
     }
   }
   if (lane_index() == warp_size - 1) *p.group_count = group;
-  reached = __reduce_add_sync(all_lanes, reached);
-  auto* totals = static_cast<unsigned long long*>(p.tokens.reached.data);
-  if (totals != nullptr && lane_index() < 2)
-    atomicAdd(totals + lane_index(), lane_index() == 0 ? reached : 1);
+  count_reached(p.tokens, __reduce_add_sync(all_lanes, reached));
 }
 
 /// For the whole block, of which one warp `leads`: finds the rows of token `blockIdx.x`. Each of
@@ -159,32 +138,32 @@ __device__ __forceinline__ uint4* own_token(const Route& p) {
 template <Rounding Kind, int Experts>
 __global__ void __launch_bounds__(tile_threads, 1)
     route_few_kernel(const __grid_constant__ Route p) {
-  __shared__ Votes<Experts> votes;
+  __shared__ Votes<Experts, tile_tokens> votes;
   __shared__ Places<Experts> places;
   const RowShare<2> share(p.tokens.x);
   HeldWords token(share, nullptr);
-  const Choice choice = vote(p, 0, votes, [&] { token = HeldWords(share, own_token(p)); });
+  const auto [expert, weight] =
+      vote(p, own_warp(), votes, [&] { token = HeldWords(share, own_token(p)); });
   const bool leads = own_warp() == static_cast<int>(blockIdx.x);
   if (leads && lane_index() < p.rule.top_k)
-    p.weights[blockIdx.x * p.rule.top_k + lane_index()] = choice.weight;
-  const int rank = votes.count_before(max(choice.expert, 0), own_warp());
+    p.weights[blockIdx.x * p.rule.top_k + lane_index()] = weight;
   place(
-      p, leads, choice.expert, rank, [&](int expert) { return votes.count(expert); }, places);
+      p, leads, expert, votes.count_before(max(expert, 0), own_warp()),
+      [&](int each) { return votes.count(each); }, places);
   copy_to_experts<Kind>(p, share, token, places.rows);
 }
 
 /// A block for each tile. For now, a choice's row is its rank × `max_experts` + its expert.
 template <int Experts>
 __global__ void __launch_bounds__(tile_threads) choose_kernel(const __grid_constant__ Route p) {
-  __shared__ Votes<Experts> votes;
+  __shared__ Votes<Experts, tile_tokens> votes;
   __shared__ int ranks[Experts];  // of the tile's first vote for each
-  const auto first_token = static_cast<int>(blockIdx.x * tile_tokens);
-  const auto [expert, weight] = vote(p, first_token, votes, [] {});
+  const int token = static_cast<int>(blockIdx.x * tile_tokens) + own_warp();
+  const auto [expert, weight] = vote(p, token, votes, [] {});
   if (const auto each = static_cast<int>(threadIdx.x); each < p.experts && votes.count(each) > 0) {
     ranks[each] = atomicAdd(p.totals + each, votes.count(each));
   }
   __syncthreads();  // the ranks are known
-  const int token = first_token + own_warp();
   if (token >= p.tokens.x.shape[0] || lane_index() >= p.rule.top_k) return;
   const int index = token * p.rule.top_k + lane_index();
   p.rows[index] =
@@ -230,7 +209,6 @@ void route_among(const Route& p, cudaStream_t stream) {
 }  // namespace
 
 void route(const Route& args, cudaStream_t stream) {
-  constexpr int usual_experts = 128;
   args.experts <= usual_experts ? route_among<usual_experts>(args, stream)
                                 : route_among<max_experts>(args, stream);
 }

@@ -23,8 +23,7 @@ struct Grouping {
   static Grouping of(std::int64_t tokens, int top_k, int experts) {
     const std::int64_t choices = tokens * top_k;
     int height = 16;
-    const GemmCosts costs = h100;
-    for (const int mean : costs.mean_rows_of_groups) {
+    for (const int mean : h100.mean_rows_of_groups) {
       if (tokens > height && choices > std::int64_t{mean} * experts) height *= 2;
     }
     // The tiled GEMM writes 16 rows at a time. Any GEMM copies scales in runs of 16 bytes.
@@ -62,5 +61,12 @@ struct Route {
 void find_router_logits(const TensorView& x, const TensorView& router, const TensorView& logits,
                         int* totals, CUstream_st* stream);
 void route(const Route& args, CUstream_st* stream);
+
+// On Hopper alone.
+
+/// Whether `norm_and_route` takes these tokens and their norm.
+bool norms_and_routes(const RoutedTokens& tokens, int experts);
+/// The norm, `find_router_logits` and `route` in one. It needs no `Route::logits` or `totals`.
+void norm_and_route(const Route& args, const TensorView& router, CUstream_st* stream);
 
 }  // namespace octavo::ops::cuda

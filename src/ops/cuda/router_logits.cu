@@ -3,40 +3,15 @@
 
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/launch.h"
-#include "ops/cuda/block.cuh"
+#include "device/cuda/tile_layout.h"
 #include "ops/cuda/route.h"
+#include "ops/cuda/router.cuh"
 
 namespace octavo::ops::cuda {
 namespace {
 
 constexpr int warps = 16;
-constexpr int block_experts = 16;
 constexpr int block_tokens = 8;
-/// Each lane loads this many octets of a row in a round. A sum does not care about the order of its
-/// columns, so they serve as `mma.sync`'s fragments as they are.
-constexpr int octets = 4;
-constexpr int warp_columns = 4 * octets * Octet::size;
-
-struct RowPart {
-  Fragment words[octets];
-
-  /// Rows and columns outside the matrix are zeros.
-  __device__ __forceinline__ static RowPart load(const TensorView& matrix, int row,
-                                                 int first_column) {
-    const auto width = static_cast<int>(matrix.shape[1]);
-    RowPart part = {};
-#pragma unroll
-    for (int i = 0; i < octets; ++i) {
-      const int column = first_column + (4 * i + lane_index() % 4) * Octet::size;
-      if (row >= matrix.shape[0] || column >= width) continue;
-      const uint4 words = static_cast<const uint4*>(
-          matrix.data)[(std::int64_t{row} * width + column) / Octet::size];
-      part.words[i] = {{words.x, words.y, words.z, words.w}};
-    }
-    return part;
-  }
-};
-
 /// A block for each run of tokens (x) and of experts (y). Its warps share out the columns.
 template <DType Math>
 __global__ void __launch_bounds__(warps* warp_size)
@@ -57,23 +32,15 @@ __global__ void __launch_bounds__(warps* warp_size)
 
   float sums[4] = {};
   while (true) {
-    const RowPart token = RowPart::load(x, first_token + row, column);
-#pragma unroll
-    for (int step = 0; step < 2 * octets; ++step) {
-      const int i = step / 2;
-      const int word = step % 2 * 2;
-      multiply_add<Math>({{top.words[i][word], bottom.words[i][word], top.words[i][word + 1],
-                           bottom.words[i][word + 1]}},
-                         token.words[i][word], token.words[i][word + 1], sums[0], sums[1], sums[2],
-                         sums[3]);
-    }
+    add_products<Math>(top, bottom, RowPart::load(x, first_token + row, column), sums);
     column += warps * warp_columns;
     if (column >= x.shape[1]) break;
     top = RowPart::load(router, first_expert + row, column);
     bottom = RowPart::load(router, first_expert + row + 8, column);
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i) parts[warp][lane_index() % 4 * 2 + i % 2][row + i / 2 * 8] = sums[i];
+  for (int i = 0; i < 4; ++i)
+    parts[warp][accumulator_column(lane_index(), i % 2)][row + i / 2 * 8] = sums[i];
   __syncthreads();  // every warp's part is written
 
   const auto token = static_cast<int>(threadIdx.x / block_experts);

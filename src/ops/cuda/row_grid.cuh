@@ -45,7 +45,10 @@ void with_rounding(Rounding rounding, Function function) {
 
 /// Few rows want the most threads on each. Many want small blocks whose threads hold several
 /// octets, so that several blocks share a multiprocessor and one's loads hide another's barriers.
-inline bool has_many_rows(const Operand& out) { return out.rows() > 128; }
+inline bool has_many_rows(const Operand& out) { return out.rows() > 512; }
+
+/// A whole long row takes up to 1,024 threads, and a multiprocessor runs only one such block.
+constexpr int most_wide_blocks = 128;
 
 /// Calls `start(rounding, held, launch)` with a kernel's constants and a block for each row of
 /// `out`.
@@ -68,7 +71,7 @@ void launch_whole_rows(const Operand& out, bool holds_several, Start start) {
 template <class Start>
 void launch_rows(const Operand& out, Start start) {
   if (out.format.rounding == Rounding::per_row || has_many_rows(out)) {
-    return launch_whole_rows(out, has_many_rows(out), start);
+    return launch_whole_rows(out, out.rows() > most_wide_blocks, start);
   }
   with_rounding(out.format.rounding, [&](auto kind) {
     start(kind, std::integral_constant<int, 1>{}, grid_over(out.elements));

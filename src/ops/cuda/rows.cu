@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(max_row_threads, 1)
 
 template <Rounding Kind, int Held, bool HasBias>
 __global__ void __launch_bounds__(max_row_threads, 1)
-    apply_gate_kernel(const __grid_constant__ Result gate_up, ActivationCurve activation,
+    apply_gate_kernel(const __grid_constant__ Result gate_up, Activation activation,
                       const __grid_constant__ Operand out) {
   const RowShare<Held> share(out.elements);
   prefetch_vector(gate_up.column_scales, gate_up.elements.shape[1]);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(max_row_threads, 1)
     const Octet gate = gates(slot);
     Octet up = ups(slot);
 #pragma unroll
-    for (int i = 0; i < Octet::size; ++i) up[i] *= activation(gate[i]);
+    for (int i = 0; i < Octet::size; ++i) up[i] *= activate(activation, gate[i]);
     return up;
   });
 }
@@ -130,7 +130,7 @@ void apply_gate(const Result& gate_up, Activation activation, const Operand& out
   launch_rows(out, [&](auto kind, auto held, const Launch& launch) {
     launch_early(gate_up.bias != nullptr ? apply_gate_kernel<kind.value, held.value, true>
                                          : apply_gate_kernel<kind.value, held.value, false>,
-                 launch, stream, gate_up, ActivationCurve(activation), out);
+                 launch, stream, gate_up, activation, out);
   });
 }
 

@@ -1,7 +1,11 @@
-// The sampler: a block for each row, and no sort of the vocabulary.
+// The sampler: a block for each row, and no sort of the vocabulary. Few rows would leave the GPU
+// idle, so other blocks first survey slices of them.
 
 #include <cfloat>
 
+#include "core/integer.h"
+#include "device/cuda/early_start.cuh"
+#include "device/cuda/launch.h"
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/logit_row.cuh"
 
@@ -27,30 +31,102 @@ __device__ void edit(const LogitRow& raw, const SampleRule& rule, float* edited)
   __syncthreads();  // the edits are complete
 }
 
-/// Draws among the tokens that the rule's filters keep. `peak` is the row's largest logit.
-__device__ int draw(const LogitRow& row, int vocabulary, float peak, const SampleRule& rule) {
-  const float coldness = fminf(1 / rule.temperature, FLT_MAX);
-  const auto scaled = [&](float logit) { return (logit - peak) * coldness; };
-  float floor = fmaxf(peak + rule.temperature * logf(rule.min_p), -FLT_MAX);  // the least kept
-  if (rule.top_k > 0 && rule.top_k < vocabulary) floor = fmaxf(floor, row.kth_largest(rule.top_k));
+__device__ __forceinline__ bool has_edits(const SampleRule& rule) {
+  return rule.num_edits > 0 || rule.uncounted_token != nullptr || rule.allowed != nullptr;
+}
 
-  const auto mass_from = [&](float least) {
-    return row.sum([&](float logit) { return logit >= least ? __expf(scaled(logit)) : 0.0F; });
+/// The race in which the largest of logit / temperature + noise wins.
+struct Race {
+  __device__ __forceinline__ Race(const SampleRule& rule, float peak)
+      : rule(rule), peak(peak), inverse_temperature(fminf(1 / rule.temperature, FLT_MAX)) {}
+
+  __device__ __forceinline__ float scaled(float logit) const {
+    return (logit - peak) * inverse_temperature;
+  }
+
+  __device__ __forceinline__ Candidate entry(float logit, int token) const {
+    // Noise lies in (-3, 17), so a token 20 behind cannot win.
+    if (logit < floor || scaled(logit) < -20) return {};
+    return Candidate::of(scaled(logit) + gumbel_noise(token_draw(rule, token)), token);
+  }
+
+  const SampleRule& rule;
+  float peak;  ///< the largest logit
+  float inverse_temperature;
+  float floor = -FLT_MAX;  ///< the least logit that takes part
+};
+
+/// Two tokens of a slice of unedited logits: the likeliest, and the winner of its own race.
+struct Survey {
+  int top;
+  int winner;
+};
+
+/// A row's surveys, if it has any.
+struct Surveys {
+  const Survey* slices;
+  int count;
+
+  /// `LogitRow::best`, if that must be one of the surveys' tokens.
+  template <class Rate>
+  __device__ __forceinline__ Candidate best(const LogitRow& row, int Survey::*which,
+                                            Rate rate) const {
+    if (count == 0) return row.best(rate);
+    const int token = slices[threadIdx.x % count].*which;
+    return {reduce_block(rate(row[token], token).key, Max{})};
+  }
+};
+
+/// Whether a draw's first round is a race of all unedited logits.
+__device__ __forceinline__ bool races_all(const SampleRule& rule) {
+  return rule.given_token < 0 && !has_edits(rule) && rule.temperature != 0 && rule.top_k <= 0 &&
+         rule.min_p == 0;
+}
+
+/// A block for each row (x) and slice (y). The surveys go to the start of the row's scratch.
+__global__ void __launch_bounds__(sampler_threads)
+    survey_kernel(const float* logits, float* scratch, int vocabulary, const SampleRule* rules) {
+  const std::int64_t start = std::int64_t{blockIdx.x} * vocabulary;
+  const SampleRule rule = rules[blockIdx.x];
+  const auto edge = [&](unsigned slice) {
+    return static_cast<int>(std::int64_t{vocabulary} * slice / gridDim.y);
   };
-  const float nucleus = rule.top_p < 1 ? rule.top_p * mass_from(floor) : INFINITY;
+  const int first = edge(blockIdx.y);
+  const LogitRow slice(logits + start + first, edge(blockIdx.y + 1) - first);
+  await_inputs();
+  const Candidate top = slice.largest();
+  Survey survey{first + top.token(), first + top.token()};
+  if (races_all(rule) && isfinite(top.score())) {
+    const Race race(rule, top.score());
+    survey.winner =
+        slice.best([&](float logit, int token) { return race.entry(logit, first + token); })
+            .token();
+  }
+  if (threadIdx.x == 0) reinterpret_cast<Survey*>(scratch + start)[blockIdx.y] = survey;
+}
+
+/// Draws among the tokens that the rule's filters keep. `peak` is the row's largest logit.
+__device__ int draw(const LogitRow& row, int vocabulary, float peak, const SampleRule& rule,
+                    Surveys surveys) {
+  Race race(rule, peak);
+  race.floor = fmaxf(peak + rule.temperature * logf(rule.min_p), race.floor);
+  if (rule.top_k > 0 && rule.top_k < vocabulary)
+    race.floor = fmaxf(race.floor, row.kth_largest(rule.top_k));
+
+  const auto kept_mass = [&] {
+    return row.sum(
+        [&](float logit) { return logit >= race.floor ? __expf(race.scaled(logit)) : 0.0F; });
+  };
+  const float nucleus = rule.top_p < 1 ? rule.top_p * kept_mass() : INFINITY;
 
   // A winner outside the nucleus rules out every token as unlikely as itself. The noise stays, so
   // the last round's winner is the nucleus's own.
-  const auto noisy = [&](float logit, int token) {
-    // Noise lies in (-3, 17), so a token 20 behind cannot win.
-    if (logit < floor || scaled(logit) < -20) return Candidate{};
-    return Candidate::of(scaled(logit) + gumbel_noise(token_draw(rule, token)), token);
-  };
-  while (true) {
-    const int token = row.best(noisy).token();
+  const auto entry = [&](float logit, int token) { return race.entry(logit, token); };
+  for (surveys.count = races_all(rule) ? surveys.count : 0;; surveys.count = 0) {
+    const int token = surveys.best(row, &Survey::winner, entry).token();
     if (rule.top_p >= 1 || row[token] == peak) return token;
-    floor = nextafterf(row[token], INFINITY);
-    if (mass_from(floor) < nucleus) return token;
+    race.floor = nextafterf(row[token], INFINITY);
+    if (kept_mass() < nucleus) return token;
   }
 }
 
@@ -80,23 +156,26 @@ __device__ void report(const LogitRow& raw, Candidate top, int token, int count,
 
 __global__ void __launch_bounds__(sampler_threads)
     sample_kernel(const float* logits, float* scratch, int vocabulary, const SampleRule* rules,
-                  Sample* samples) {
+                  int slices, Sample* samples) {
   const std::int64_t start = std::int64_t{blockIdx.x} * vocabulary;
   const SampleRule rule = rules[blockIdx.x];
   const LogitRow raw(logits + start, vocabulary);
-  const Candidate top = raw.largest();
+  const Surveys surveys{reinterpret_cast<const Survey*>(scratch + start), slices};
+  await_inputs();
+  const Candidate top = surveys.best(
+      raw, &Survey::top, [](float logit, int token) { return Candidate::of(logit, token); });
 
   int token = isfinite(top.score()) ? rule.given_token : Sample::failed;
   if (isfinite(top.score()) && rule.given_token < 0) {
-    const bool edits =
-        rule.num_edits > 0 || rule.uncounted_token != nullptr || rule.allowed != nullptr;
+    const bool edits = has_edits(rule);
     if (edits) edit(raw, rule, scratch + start);
     const LogitRow row = edits ? LogitRow(scratch + start, vocabulary) : raw;
     const Candidate peak = edits ? row.largest() : top;
     if (!isfinite(peak.score())) {
       token = Sample::failed;
     } else {
-      token = rule.temperature == 0 ? peak.token() : draw(row, vocabulary, peak.score(), rule);
+      token =
+          rule.temperature == 0 ? peak.token() : draw(row, vocabulary, peak.score(), rule, surveys);
     }
   }
 
@@ -111,8 +190,17 @@ __global__ void __launch_bounds__(sampler_threads)
 
 void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
             Sample* samples, cudaStream_t stream) {
-  sample_kernel<<<static_cast<unsigned>(logits.shape[0]), sampler_threads, 0, stream>>>(
-      logits.as<float>(), scratch.as<float>(), static_cast<int>(logits.shape[1]), rules, samples);
+  constexpr int blocks_at_once = 128;
+  constexpr int least_slice = 4096;
+  const auto rows = static_cast<unsigned>(logits.shape[0]);
+  const auto vocabulary = static_cast<int>(logits.shape[1]);
+  int slices = std::min(blocks_at_once / static_cast<int>(rows), vocabulary / least_slice);
+  if (slices < 2) slices = 0;
+  if (slices > 0)
+    launch_early(survey_kernel, {dim3(rows, slices), sampler_threads}, stream, logits.as<float>(),
+                 scratch.as<float>(), vocabulary, rules);
+  launch_early(sample_kernel, {rows, sampler_threads}, stream, logits.as<float>(),
+               scratch.as<float>(), vocabulary, rules, slices, samples);
 }
 
 }  // namespace octavo::ops::cuda

@@ -1,79 +1,103 @@
 #pragma once
 
-// A warp chooses one token's experts. Each lane holds `PerLane` neighbouring experts.
-
 #include "ops/cuda/block.cuh"
 #include "ops/routing.h"
 
 namespace octavo::ops::cuda {
 
-struct Choice {
-  int expert;  ///< or -1
-  float weight;
-};
-
-/// Logits past the last expert are -inf.
+/// A warp chooses one token's experts. Each lane holds `PerLane` neighbouring ones. The step waits
+/// for this one warp, so the usual rules find no score until the choices are made.
 template <int PerLane>
-__device__ __forceinline__ void find_scores(Scoring scoring, const float (&logits)[PerLane],
-                                            float (&scores)[PerLane]) {
-  if (scoring == Scoring::sigmoid) {
+class Chooser {
+ public:
+  /// It need not have waited.
+  __device__ __forceinline__ Chooser(const RoutingRule& rule, int experts, const float* bias)
+      : rule_(rule),
+        first_(lane_index() * PerLane),
+        count_(experts - first_),
+        has_bias_(bias != nullptr) {
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) scores[i] = 1 / (1 + __expf(-logits[i]));
-    return;
-  }
-  float peak = logits[0];
-#pragma unroll
-  for (const float logit : logits) peak = max(peak, logit);
-  peak = reduce_lanes(peak, Max{});
-  float total = 0;
-#pragma unroll
-  for (int i = 0; i < PerLane; ++i) total += scores[i] = __expf(logits[i] - peak);
-  const float inverse = __fdividef(1, reduce_lanes(total, Sum{}));
-#pragma unroll
-  for (float& score : scores) score *= inverse;
-}
-
-/// Lane j gets the j-th choice, and the lanes from `top_k` on get none. `shared` is the warp's own.
-template <int PerLane>
-__device__ __forceinline__ Choice choose_experts(const RoutingRule& rule, int experts,
-                                                 const float* row, const float* bias,
-                                                 Choice* shared) {
-  float logits[PerLane];
-#pragma unroll
-  for (int i = 0; i < PerLane; ++i) {
-    const int expert = lane_index() * PerLane + i;
-    logits[i] = expert < experts ? row[expert] : -INFINITY;
-  }
-  float scores[PerLane];
-  find_scores(rule.scoring, logits, scores);
-  unsigned keys[PerLane];  // above 0 until an expert is taken
-#pragma unroll
-  for (int i = 0; i < PerLane; ++i) {
-    const int expert = lane_index() * PerLane + i;
-    keys[i] =
-        expert >= experts ? 0 : order_key(bias == nullptr ? logits[i] : scores[i] + bias[expert]);
+    for (int i = 0; i < PerLane; ++i) bias_[i] = has_bias_ && i < count_ ? bias[first_ + i] : 0;
   }
 
-  for (int j = 0; j < rule.top_k; ++j) {
+  /// Fills `chosen`, in shared memory. Lane j gets the j-th choice, and lanes from `top_k` on get
+  /// -1.
+  __device__ __forceinline__ int choose(const float* logits, int* chosen) {
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) logits_[i] = i < count_ ? logits[first_ + i] : -INFINITY;
+    unsigned keys[PerLane];  // above 0 until an expert is taken
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) keys[i] = i < count_ ? order_key(logits_[i]) : 0;
+    if (has_bias_) {
+      const Scores scores = find_scores(true);
+#pragma unroll
+      for (int i = 0; i < PerLane; ++i)
+        keys[i] = i < count_ ? order_key(scores.of(logits_[i]) + bias_[i]) : 0;
+    }
+    for (int j = 0; j < rule_.top_k; ++j) take_best(keys, chosen + j);
+    __syncwarp();  // the choices are written
+    return lane_index() < rule_.top_k ? chosen[lane_index()] : -1;
+  }
+
+  /// Afterwards, the weight of each lane's choice.
+  __device__ __forceinline__ float weigh(const float* logits, int expert) const {
+    const float logit = logits[max(expert, 0)];
+    const Scores scores = find_scores(!rule_.renormalizes);
+    const float score = expert < 0 ? 0 : scores.of(logit);
+    if (!rule_.renormalizes) return score * rule_.factor;
+    const float total = reduce_lanes(score, Sum{}, max_top_k) + 1e-20F;  // sigmoids can all be 0
+    return score * __fdividef(rule_.factor, total);
+  }
+
+ private:
+  struct Scores {
+    __device__ __forceinline__ float of(float logit) const {
+      return is_softmax ? __expf(logit - peak) * factor : __fdividef(1, 1 + __expf(-logit));
+    }
+
+    bool is_softmax;
+    float peak = 0;
+    float factor = 1;
+  };
+
+  /// Unless it `divides`, a softmax's scores are right up to a common factor.
+  __device__ __forceinline__ Scores find_scores(bool divides) const {
+    Scores scores{rule_.scoring == Scoring::softmax};
+    if (!scores.is_softmax) return scores;
+    float peak = logits_[0];
+#pragma unroll
+    for (const float logit : logits_) peak = max(peak, logit);
+    scores.peak = from_order_key(__reduce_max_sync(all_lanes, order_key(peak)));
+    if (!divides) return scores;
+    float total = 0;
+#pragma unroll
+    for (const float logit : logits_) total += scores.of(logit);
+    scores.factor = __fdividef(1, reduce_lanes(total, Sum{}));
+    return scores;
+  }
+
+  __device__ __forceinline__ void take_best(unsigned (&keys)[PerLane], int* choice) const {
     unsigned best = 0;
 #pragma unroll
     for (const unsigned key : keys) best = max(best, key);
-    const unsigned leaders = __ballot_sync(all_lanes, best == __reduce_max_sync(all_lanes, best));
-    bool takes = (leaders & -leaders) == 1U << lane_index();
+    const unsigned top = __reduce_max_sync(all_lanes, best);
+    int place = PerLane - 1;
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) {
-      if (takes && keys[i] == best) {
-        shared[j] = {lane_index() * PerLane + i, scores[i]};
-        keys[i] = 0;
-        takes = false;
-      }
-    }
+    for (int i = PerLane - 2; i >= 0; --i) place = keys[i] == best ? i : place;
+    const unsigned leaders = __ballot_sync(all_lanes, best == top);
+    place = (leaders & -leaders) == own_bit_ ? place : -1;
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) keys[i] = place == i ? 0 : keys[i];
+    if (place >= 0) *choice = first_ + place;
   }
-  __syncwarp();  // the choices are written
-  Choice own = lane_index() < rule.top_k ? shared[lane_index()] : Choice{-1, 0};
-  const float total = reduce_lanes(own.weight, Sum{}, max_top_k) + 1e-20F;  // sigmoids can all be 0
-  own.weight *= rule.renormalizes ? __fdividef(rule.factor, total) : rule.factor;
-  return own;
-}
+
+  const RoutingRule rule_;
+  const int first_;
+  const int count_;  ///< of the experts from `first_` on
+  const bool has_bias_;
+  const unsigned own_bit_ = 1U << held_lane_index();
+  float bias_[PerLane];
+  float logits_[PerLane];
+};
 
 }  // namespace octavo::ops::cuda

@@ -76,6 +76,8 @@ class ExpertsTest : public GemmTest {
     std::vector<float> errors;
   };
 
+  /// Exactly.
+  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);
   void read_choices(const Layer& layer, const Batch& batch, const Routing& routing,
                     Choices& choices);
   Expected mix(const Layer& layer, const Choices& choices, std::vector<Decoded> gated) const;

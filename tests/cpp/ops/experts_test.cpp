@@ -182,6 +182,8 @@ TEST_P(Mixtures, Sanitize) {
       Batch padded = random_batch(layer, 5);
       padded.presence = {0, -1, 1, 2, -1};
       check_mixture(layer, padded);
+      const Layer many = make_layer({20, 256, 128}, top_two, encoding);
+      for (const int tokens : {1, 2}) check_mixture(many, random_batch(many, tokens));
     }
   });
 }

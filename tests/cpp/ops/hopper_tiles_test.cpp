@@ -20,7 +20,7 @@ Gemm gemm(int tokens, int outputs, int depth) {
 }
 
 void expect_each_step_once(const Gemm& gemm, int groups, int multiprocessors) {
-  const auto shares = Shares::of(gemm, multiprocessors, 4);
+  const auto shares = Shares::of(gemm, gemm.weights.outputs, multiprocessors, 4);
   ASSERT_LE(shares.blocks, multiprocessors);
   ASSERT_TRUE(shares.splits == 1 || shares.count <= multiprocessors) << "room for partials";
   std::map<std::pair<int, int>, int> steps_done;
@@ -44,7 +44,7 @@ TEST(Shares, TakeEveryStepOfEveryTileOnce) {
         expect_each_step_once(gemm(1, rows, depth), 1, multiprocessors);
         Gemm several = gemm(130, rows, depth);
         expect_each_step_once(several, 3, multiprocessors);
-        several.groups = {.list = &any, .max_count = 7};
+        several.groups = {.list = &any, .max_count = 7, .max_rows = 16};
         expect_each_step_once(several, 7, multiprocessors);
       }
     }

@@ -104,6 +104,17 @@ void ExpertsTest::read_choices(const Layer& layer, const Batch& batch, const Rou
   }
 }
 
+Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int width) {
+  constexpr float gain = 0x1p30F;  // its square hides any mean square
+  std::vector<float> residual = x;
+  std::vector<float> update(x.size());
+  for (std::size_t i = 0; i < x.size(); i += 3) std::swap(residual[i], update[i]);
+  return {.residual = activations(residual, tokens, width),
+          .update = {activations(update, tokens, width)},
+          .gains = tensor(std::vector<float>(width, gain), DType::f32, {width}),
+          .epsilon = gain * gain};
+}
+
 void ExpertsTest::route(const Layer& layer, const Batch& batch, Scratch& scratch, Routing& routing,
                         Choices& choices) {
   const int hidden = layer.shape.hidden;
@@ -114,6 +125,10 @@ void ExpertsTest::route(const Layer& layer, const Batch& batch, Scratch& scratch
             ? indices(batch.presence)
             : indices(std::vector<std::int32_t>(batch.presence.begin(), batch.presence.end()));
   }
+  if (batch.tokens % 4 != 3) {  // the norm is optional
+    tokens.norm = norm_that_gives(batch.x, batch.tokens, hidden);
+    tokens.x = activations(std::vector<float>(batch.x.size(), NAN), batch.tokens, hidden);
+  }
   // The counters are optional, so some batches go without.
   if (batch.tokens % 3 != 0) tokens.reached = indices(std::vector<std::int64_t>{1000, 7});
   routing = ops->route(experts_of(layer), tokens, scratch);
@@ -122,6 +137,10 @@ void ExpertsTest::route(const Layer& layer, const Batch& batch, Scratch& scratch
   ASSERT_EQ(routing.sorted.width(), hidden);
   ASSERT_TRUE(routing.sorted.format.rounding == layer.gate_up_matrix->input().rounding);
   ASSERT_NO_FATAL_FAILURE(read_choices(layer, batch, routing, choices));
+
+  if (batch.nan_token < 0) {
+    EXPECT_TRUE(read(tokens.x) == batch.x) << "a shared expert reads the tokens as they are";
+  }
 
   Mismatches wrong("the sorted rows");
   std::set<std::int32_t> reached;

@@ -100,14 +100,14 @@ class Router : public ExpertsTest {
   }
 
   std::vector<int> token_counts() const {
-    return gpu_cases<int>({1, 2, 16, 31, 32, 33, 65, 256}, {3000});
+    return gpu_cases<int>({1, 2, 3, 8, 16, 31, 32, 33, 65, 256}, {3000});
   }
 };
 
 TEST_P(Router, FollowsEveryRule) {
   Layer layer = make_layer({40, 48, 16}, {}, {});
   for (int options = 0; options < 16; ++options) {
-    for (const int tokens : {2, 65}) {
+    for (const int tokens : {2, 3, 65}) {
       for (int top_k = 1; top_k <= max_top_k; top_k += options % 5 == 0 ? 1 : 5) {
         set_rule(layer, top_k, options);
         check(layer, exact_batch(layer, tokens));

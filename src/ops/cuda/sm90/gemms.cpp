@@ -10,11 +10,19 @@ namespace {
 
 using namespace sm90;
 
+/// Whether the up rows start where a kernel can: with block scales, on a block's edge.
+bool has_whole_halves(const Gemm& gemm) {
+  return gemm.weights.outputs / 2 %
+             (gemm.weights.method == Method::block_scaled ? group_columns : 8) ==
+         0;
+}
+
 class Choice final : public HopperGemms {
  public:
-  Choice(Device device, const Queue& queue)
+  Choice(Device device, const Queue& queue, bool library_scales_blocks)
       : multiprocessors_(device::cuda::attribute(cudaDevAttrMultiProcessorCount, device.index)),
-        queue_(queue) {}
+        queue_(queue),
+        library_scales_blocks_(library_scales_blocks) {}
 
   ScratchNeed need() const override {
     return ScratchNeed::of_tensor(DType::f32, partial_rows(), Shares::tile_rows);
@@ -27,11 +35,11 @@ class Choice final : public HopperGemms {
       return Result{out};
     }
     const bool is_grouped = gemm.groups.list != nullptr;
-    const bool is_ours_alone = is_grouped || gemm.weights.method == Method::block_scaled;
-    if (!is_ours_alone && gemm.x.rows() > Shares::max_tokens) return {};
+    if (!suits_stream(gemm)) return {};
 
     const bool may_split = !is_grouped && out.dtype != DType::f32 && out.shape[1] % 8 == 0;
-    const auto shares = Shares::of(gemm, multiprocessors_, may_split ? Result::max_splits : 1);
+    const auto shares = Shares::of(gemm, gemm.weights.outputs, multiprocessors_,
+                                   may_split ? Result::max_splits : 1);
     if (shares.splits == 1) {
       queue_.launch(out, multiply_streamed, gemm, shares, out);
       return Result{out};
@@ -47,20 +55,46 @@ class Choice final : public HopperGemms {
     return true;
   }
 
-  bool gates(const Gemm& gemm) const override { return suits_tiles(gemm, EpilogueKind::gate); }
+  bool gates(const Gemm& gemm, Rounding rounding) const override {
+    if (suits_tiles(gemm, EpilogueKind::gate)) return true;
+    // Rounding by row takes a pass of its own anyway, which may as well apply the gate.
+    if (!suits_stream(gemm) || !has_whole_halves(gemm) || rounding == Rounding::per_row)
+      return false;
+    const Shares shares = gated_shares(gemm);
+    const double least_waves =
+        gemm.groups.list != nullptr ? h100.least_gated_expert_waves : h100.least_gated_waves;
+    return shares.count >= least_waves * multiprocessors_;
+  }
 
   void gate(const Gemm& gemm, Activation activation, const Operand& out) const override {
-    tiled(gemm, {.kind = EpilogueKind::gate, .activation = activation, .out = out});
+    if (suits_tiles(gemm, EpilogueKind::gate)) {
+      tiled(gemm, {.kind = EpilogueKind::gate, .activation = activation, .out = out});
+    } else {
+      queue_.launch(out.elements, gate_streamed, gemm, gated_shares(gemm), activation, out);
+    }
   }
 
  private:
   /// A split GEMM has at most one share for each multiprocessor.
   int partial_rows() const { return multiprocessors_ * Shares::max_tokens; }
 
+  /// For what the tiled GEMM has declined.
+  bool suits_stream(const Gemm& gemm) const {
+    if (gemm.groups.list != nullptr || gemm.x.rows() <= Shares::max_tokens) return true;
+    if (gemm.weights.method != Method::block_scaled) return false;
+    // With block scales, cuBLASLt does not split the depth where tiles are few.
+    return !library_scales_blocks_ ||
+           Shares::of(gemm, gemm.weights.outputs, multiprocessors_, Result::max_splits).splits > 1;
+  }
+
+  Shares gated_shares(const Gemm& gemm) const {
+    return Shares::of(gemm, gemm.weights.outputs / 2, multiprocessors_, 1);
+  }
+
   bool suits_tiles(const Gemm& gemm, EpilogueKind kind) const {
     const bool has_blocks = gemm.weights.method == Method::block_scaled;
-    const int gate_multiple = has_blocks ? 2 * group_columns : 16;
-    if (gemm.weights.outputs % (kind == EpilogueKind::gate ? gate_multiple : 8) != 0) return false;
+    if (kind == EpilogueKind::gate ? !has_whole_halves(gemm) : gemm.weights.outputs % 8 != 0)
+      return false;
     if (gemm.groups.list != nullptr) return gemm.groups.max_rows > Shares::max_tokens;
     const auto tiles = Tiles::of(gemm, multiprocessors_);
     if (has_blocks) return tiles.filling() >= h100.least_block_filling;
@@ -75,14 +109,16 @@ class Choice final : public HopperGemms {
 
   int multiprocessors_;
   Queue queue_;
+  bool library_scales_blocks_;
 };
 
 }  // namespace
 
 bool HopperGemms::are_built() { return true; }
 
-std::unique_ptr<HopperGemms> HopperGemms::make(Device device, const Queue& queue) {
-  return std::make_unique<Choice>(device, queue);
+std::unique_ptr<HopperGemms> HopperGemms::make(Device device, const Queue& queue,
+                                               bool library_scales_blocks) {
+  return std::make_unique<Choice>(device, queue, library_scales_blocks);
 }
 
 }  // namespace octavo::ops::cuda

@@ -5,12 +5,14 @@
 
 #include "ops/cuda/sm90/streamed_gemm.h"
 
+#include <climits>
+
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/launch.h"
-#include "device/cuda/sm90/wgmma.cuh"
-#include "ops/cuda/block.cuh"
-#include "ops/cuda/costs.h"
+#include "ops/cuda/activation.cuh"
 #include "ops/cuda/sm90/block_scales.cuh"
+#include "ops/cuda/sm90/step.cuh"
+#include "ops/cuda/sm90/streamed_epilogue.cuh"
 
 namespace octavo::ops::cuda::sm90 {
 namespace {
@@ -19,34 +21,37 @@ constexpr int consumers = 2;
 constexpr int consumer_rows = Shares::tile_rows / consumers;
 constexpr int consumer_warps = consumers * group_warps;
 constexpr int threads = (consumer_warps + 3) * warp_size;
-static_assert(Shares::step_bytes == TensorMap::box_bytes && consumer_rows == 64);
+static_assert(Shares::step_bytes == TensorMap::box_bytes && consumer_rows == 64 &&
+              consumer_warps == streaming_warps);
 
 struct Params {
   TensorMap x;
   TensorMap weights;
   Gemm gemm;
   Shares shares;
-  TensorView out;
-  int k_pack, k_ahead, k_flight, k_room;
+  Operand out;
+  int outputs;  ///< its width
+  Activation activation;
 };
 
-template <int Tokens, bool HasBlocks>
+template <int Tokens, bool HasBlocks, bool Gated>
 struct Ring {
   using Weights = TileLayout<consumer_rows, Shares::step_bytes>;
   using X = TileLayout<Tokens, Shares::step_bytes>;
-  using Sums = float[2][Tokens / 4];
   static constexpr int tokens = Tokens;
   static constexpr bool has_blocks = HasBlocks;
+  static constexpr bool is_gated = Gated;
 
   struct Stage {
     alignas(1024) std::byte weights[consumers][Weights::bytes];
     alignas(1024) std::byte x[X::bytes];
   };
-  static constexpr int size = (224 << 10) / sizeof(Stage);
+  static constexpr int size = (222 << 10) / sizeof(Stage);
 
   Stage stages[size];
   WeightScale weight_scales[size];
   TokenScales<Tokens> token_scales[size];
+  Peaks<Gated ? Tokens : 1> peaks[2];
   PhaseBarrier has_input;  ///< the previous kernel has ended
   PhaseBarrier has_weights[size];
   PhaseBarrier has_x[size];
@@ -57,22 +62,45 @@ struct Task : Shares::Share {
   int stacked_row;
   int token;
   int tokens;
+  bool is_gate;
 };
 
-template <class Visit>
+__device__ __forceinline__ RowGroup group_at(const Params& p, int index) {
+  const Groups& groups = p.gemm.groups;
+  if (groups.list == nullptr) {
+    const int token = index * p.shares.height;
+    return {0, token, min(p.shares.height, static_cast<int>(p.gemm.x.rows()) - token)};
+  }
+  return bits_as<RowGroup>(__ldcg(reinterpret_cast<const int4*>(groups.list + index)));
+}
+
+/// If the groups are new, it waits for them, with the first share worked out. Each share's group is
+/// asked for a share ahead, since the answer takes a microsecond while memory is busy.
+template <bool Gated, class Visit>
 __device__ __forceinline__ void for_each_task(const Params& p, Visit visit) {
   const Groups& groups = p.gemm.groups;
-  const int count = groups.list == nullptr ? 0 : __ldcg(groups.count);
-  for (int index = blockIdx.x; index < p.shares.count; index += p.shares.blocks) {
-    const Shares::Share share = p.shares[index];
-    const int token = share.group * Shares::max_tokens;
-    RowGroup group{0, token, min(Shares::max_tokens, static_cast<int>(p.gemm.x.rows()) - token)};
-    if (groups.list != nullptr) {
-      group = bits_as<RowGroup>(__ldcg(reinterpret_cast<const int4*>(groups.list + share.group)));
-      if (share.group >= count) return;
+  int index = static_cast<int>(blockIdx.x);
+  Shares::Share next = p.shares[index];
+  next.group = pinned(next.group);
+  if (groups.are_new) {
+    await_previous_kernel();
+    release_next_kernel();
+  }
+  RowGroup next_group = group_at(p, next.group);
+  const int count = groups.list == nullptr ? INT_MAX : __ldcg(groups.count);
+  while (index < p.shares.count && next.group < count) {
+    const Shares::Share share = next;
+    const RowGroup group = next_group;
+    index += p.shares.blocks;
+    if (index < p.shares.count) {
+      next = p.shares[index];
+      next_group = group_at(p, next.group);
     }
-    visit(Task{share, group.expert * p.gemm.weights.outputs + share.row, group.first_row,
-               group.rows});
+#pragma unroll 1
+    for (int part = 0; part < (Gated ? 2 : 1); ++part) {
+      const int stacked_row = group.expert * p.gemm.weights.outputs + part * p.outputs + share.row;
+      visit(Task{share, stacked_row, group.first_row, group.rows, Gated && part == 0});
+    }
   }
 }
 
@@ -80,7 +108,7 @@ __device__ __forceinline__ void for_each_task(const Params& p, Visit visit) {
 template <class Ring, class Copy>
 __device__ __forceinline__ void feed(const Params& p, Ring& ring, Copy copy) {
   Cursor<Ring::size> at;
-  for_each_task(p, [&](const Task& task) {
+  for_each_task<Ring::is_gated>(p, [&](const Task& task) {
     for (int step = task.begin; step < task.end; ++step, at = at.next()) {
       ring.free[at.stage].wait(at.lap ^ 1);
       copy(task, step, at.stage);
@@ -98,13 +126,13 @@ __device__ __forceinline__ void feed_weights(const Params& p, Ring& ring) {
   feed(p, ring, [&](const Task& task, int step, int stage) {
     const bool holds_back =
         started < Ring::size && !p.gemm.groups.are_new && !ring.has_input.has_ended(0);
-    if (started - landed == (holds_back ? 2 : p.k_flight)) {
+    if (started - landed == (holds_back ? 2 : 4)) {
       ring.has_weights[oldest.stage].wait(oldest.lap);
       oldest = oldest.next();
       ++landed;
     }
     ++started;
-    p.weights.copy<Reuse::unlikely>(p.k_pack ? task.stacked_row * p.shares.steps + step * 128 : task.stacked_row, p.k_pack ? 0 : step, ring.stages[stage].weights,
+    p.weights.copy<Reuse::unlikely>(task.stacked_row, step, ring.stages[stage].weights,
                                     ring.has_weights[stage]);
     if constexpr (Ring::has_blocks) {
       ring.weight_scales[stage].fetch(p.gemm.weights, task.stacked_row, step,
@@ -127,8 +155,9 @@ __device__ __forceinline__ void feed_input(const Params& p, Ring& ring, Copy cop
 
 /// Brings rows of the next GEMM's weights into L2, until this GEMM's input is ready. They are
 /// scattered, so that each of its boxes will draw on both L2 and memory.
-__device__ __forceinline__ void read_ahead(const TensorView& next, const PhaseBarrier& has_input,
-                                           unsigned room) {
+__device__ __forceinline__ void read_ahead(const TensorView& next, const PhaseBarrier& has_input) {
+  constexpr unsigned room = 20 << 20;
+
   constexpr unsigned scatter = 2531;  // a prime
   constexpr int bytes_per_cycle = 8;  // any faster, and attention loses as much as is gained
   const auto rows = static_cast<unsigned>(next.shape[0]);
@@ -145,68 +174,59 @@ __device__ __forceinline__ void read_ahead(const TensorView& next, const PhaseBa
   }
 }
 
-/// Brings the first groups' next weights into L2, so that memory stays busy between the kernels.
-__device__ __forceinline__ void read_experts_ahead(const Gemm& gemm, int room) {
-  constexpr int piece_bytes = 16 << 10;
-  const TensorView& next = gemm.next_weights;
-  const int experts = static_cast<int>(gemm.weights.elements.shape[0]) / gemm.weights.outputs;
-  const std::int64_t expert_bytes =
-      static_cast<int>(next.shape[0]) / experts * next.shape[1] * size_of(next.dtype);
-  const auto pieces = static_cast<int>(expert_bytes / piece_bytes);
-  const int end = min(min(__ldcg(gemm.groups.count), room) * pieces, room / piece_bytes);
-  for (int i = blockIdx.x; i < end; i += gridDim.x) {
-    const int expert = __ldcg(&gemm.groups.list[i / pieces].expert);
-    prefetch_bulk(
-        static_cast<const std::byte*>(next.data) + expert * expert_bytes + i % pieces * piece_bytes,
-        piece_bytes);
-  }
-}
-
 /// One warpgroup's walk through the ring.
 template <DType Format, class Ring>
 class Consumer {
  public:
-  using Sums = typename Ring::Sums;
   static constexpr int columns = Ring::tokens / 4;
+  using Sums = float[2][columns];
 
   __device__ __forceinline__ Consumer(const Params& p, Ring& ring) : p_(p), ring_(ring) {}
 
   __device__ __forceinline__ void compute(const Task& task) {
-    const int row = consumer_ * consumer_rows + warp_ * 16 + lane_index() / 4;
     Sums sums = {};
     if constexpr (Ring::has_blocks) {
+      constexpr bool has_room = columns < 16;  // registers for two steps, and for other kernels
       int step = task.begin;
-      for (; step + 2 <= task.end; step += 2) add_blocks<2>(step, sums);
-      if (step < task.end) add_blocks<1>(step, sums);
+      for (; has_room && step + 2 <= task.end; step += 2) add_blocks<2>(step, sums);
+      for (; step < task.end; ++step) add_blocks<1>(step, sums);
     } else {
-      add_rows(task, row, sums);
+      add_rows(task, sums);
     }
-    store(task, row, sums);
+    const Patch patch{task.split * p_.gemm.x.rows() + task.token, task.tokens, task.row,
+                      p_.outputs - task.row, p_.outputs};
+    if constexpr (Ring::is_gated) {
+#pragma unroll
+      for (int i = 0; i < 2 * columns; ++i) {
+        float& value = gated_[i % 2][i / 2];
+        value =
+            task.is_gate ? activate(p_.activation, sums[i % 2][i / 2]) : value * sums[i % 2][i / 2];
+      }
+      if (task.is_gate) return;
+      if (p_.out.format.rounding == Rounding::none)
+        return store_sums(p_.out.elements, patch, gated_);
+      store_codes(p_.out, patch, gated_, ring_.peaks[parity_ ^= 1]);
+    } else {
+      store_sums(p_.out.elements, patch, sums);
+    }
   }
 
  private:
   /// Queues the next step's products, and returns its stage.
   template <bool Add>
-  __device__ __forceinline__ int start_step(Sums& sums) {
+  __device__ __forceinline__ int start_next(Sums& sums) {
     const int stage = at_.stage;
     const MatrixDescriptor<typename Ring::Weights> weights(ring_.stages[stage].weights[consumer_]);
     const MatrixDescriptor<typename Ring::X> x(ring_.stages[stage].x);
     ring_.has_x[stage].wait(at_.lap);
     ring_.has_weights[stage].wait(at_.lap);
-    pin(sums);
-    begin_products();
-    multiply_shared<Format, Add>(weights.columns_from(0), x.columns_from(0), sums);
-#pragma unroll
-    for (int byte = 32; byte < Shares::step_bytes; byte += 32) {
-      multiply_shared<Format, true>(weights.columns_from(byte), x.columns_from(byte), sums);
-    }
-    commit_products();
+    start_step<Format, Add>(weights, x, sums);
     at_ = at_.next();
     return stage;
   }
 
   /// All of a task's steps, for weights and tokens that have at most one scale each.
-  __device__ __forceinline__ void add_rows(const Task& task, int row, Sums& sums) {
+  __device__ __forceinline__ void add_rows(const Task& task, Sums& sums) {
     const Gemm& gemm = p_.gemm;
     float token_scales[columns];
 #pragma unroll
@@ -217,14 +237,14 @@ class Consumer {
     float row_scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int within = min(row + 8 * half, gemm.weights.outputs - 1 - task.row);
+      const int within = min(Patch::own_row() + 8 * half, p_.outputs - 1 - task.row);
       row_scales[half] =
           gemm.weights.scales == nullptr ? 1 : gemm.weights.scales[task.stacked_row + within];
     }
 
     int previous = 0;
     for (int step = task.begin; step < task.end; ++step) {
-      const int stage = start_step<true>(sums);
+      const int stage = start_next<true>(sums);
       await_products<1>(sums);
       if (step > task.begin) ring_.free[previous].arrive();
       previous = stage;
@@ -241,9 +261,9 @@ class Consumer {
   /// One or two steps with block scales. The second's products run while the first's are scaled.
   template <int Steps>
   __device__ __forceinline__ void add_blocks(int step, Sums& sums) {
-    const int first = start_step<false>(parts_[0]);
+    const int first = start_next<false>(parts_[0]);
     if constexpr (Steps == 2) {
-      const int second = start_step<false>(parts_[1]);
+      const int second = start_next<false>(parts_[1]);
       add_scaled<1>(first, step, parts_[0], sums);
       add_scaled<0>(second, step + 1, parts_[1], sums);
     } else {
@@ -254,37 +274,24 @@ class Consumer {
   template <int Pending>
   __device__ __forceinline__ void add_scaled(int stage, int step, Sums& part, Sums& sums) {
     const float weight_scale = ring_.weight_scales[stage].of(step);
-    float scales[columns];
+    await_products<Pending>(part);
 #pragma unroll
     for (int i = 0; i < columns; ++i) {
-      scales[i] =
+      const float scale =
           weight_scale * ring_.token_scales[stage].values[accumulator_column(lane_index(), i)];
+      sums[0][i] = fmaf(part[0][i], scale, sums[0][i]);
+      sums[1][i] = fmaf(part[1][i], scale, sums[1][i]);
     }
-    await_products<Pending>(part);
     ring_.free[stage].arrive();
-#pragma unroll
-    for (int i = 0; i < 2 * columns; ++i)
-      sums[i % 2][i / 2] = fmaf(part[i % 2][i / 2], scales[i / 2], sums[i % 2][i / 2]);
-  }
-
-  __device__ __forceinline__ void store(const Task& task, int row, const Sums& sums) const {
-    const int outputs = p_.gemm.weights.outputs;
-    const std::int64_t corner =
-        (task.split * p_.gemm.x.rows() + task.token) * outputs + task.row + row;
-#pragma unroll
-    for (int i = 0; i < 2 * columns; ++i) {
-      const int token = accumulator_column(lane_index(), i / 2);
-      if (token >= task.tokens || task.row + row + i % 2 * 8 >= outputs) continue;
-      store_element(p_.out, corner + (token * outputs + i % 2 * 8), sums[i % 2][i / 2]);
-    }
   }
 
   const Params& p_;
   Ring& ring_;
   const int consumer_ = group_index();
-  const int warp_ = warp_index();
   Cursor<Ring::size> at_;
   Sums parts_[2] = {};  ///< the unscaled sums of a step each
+  Sums gated_ = {};
+  int parity_ = 0;
 };
 
 template <DType Format, class Ring>
@@ -305,27 +312,24 @@ __global__ void __launch_bounds__(threads, 1)
   }
   __syncthreads();  // the barriers exist
   const Gemm& gemm = p.gemm;
-  if (gemm.groups.are_new) await_previous_kernel();
-  release_next_kernel();
+  if (!gemm.groups.are_new) release_next_kernel();
 
   const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
   if (warp < consumer_warps) {
     await_previous_kernel();
     ring.has_input.arrive();
     Consumer<Format, Ring> consumer(p, ring);
-    for_each_task(p, [&](const Task& task) { consumer.compute(task); });
+    for_each_task<Ring::is_gated>(p, [&](const Task& task) { consumer.compute(task); });
   } else if (lane_index() != 0) {
     return;
   } else if (warp == consumer_warps) {
     feed_weights(p, ring);
-    if (gemm.groups.are_new) read_experts_ahead(gemm, p.k_ahead);
   } else if (warp == consumer_warps + 1) {
     feed_input(p, ring, [&](const Task& task, int step, int stage) {
       p.x.copy<Reuse::likely>(task.token, step, ring.stages[stage].x, ring.has_x[stage]);
     });
   } else {
-    if (gemm.next_weights.data != nullptr && !gemm.groups.are_new)
-      read_ahead(gemm.next_weights, ring.has_input, p.k_room);
+    if (gemm.next_weights.data != nullptr) read_ahead(gemm.next_weights, ring.has_input);
     if constexpr (Ring::has_blocks) {
       feed_input(p, ring, [&](const Task& task, int step, int stage) {
         ring.token_scales[stage].fetch(gemm.x, task.token, task.tokens, step, ring.has_x[stage]);
@@ -334,37 +338,48 @@ __global__ void __launch_bounds__(threads, 1)
   }
 }
 
-template <DType Format, bool HasBlocks, int Tokens = 16>
-void launch(const Params& params, int tokens, cudaStream_t stream) {
+template <DType Format, bool HasBlocks, bool Gated, int Tokens = 16>
+void launch_for_tokens(const Params& params, int tokens, cudaStream_t stream) {
   if constexpr (Tokens < Shares::max_tokens) {
-    if (tokens > Tokens) return launch<Format, HasBlocks, 2 * Tokens>(params, tokens, stream);
+    if (tokens > Tokens)
+      return launch_for_tokens<Format, HasBlocks, Gated, 2 * Tokens>(params, tokens, stream);
   }
-  using R = Ring<Tokens, HasBlocks>;
+  using R = Ring<Tokens, HasBlocks, Gated>;
+  static_assert(sizeof(R) <= 227 << 10, "all that Hopper gives a block");
   launch_early(streamed_gemm_kernel<Format, R>,
                {static_cast<unsigned>(params.shares.blocks), threads, sizeof(R)}, stream, params);
+}
+
+template <bool Gated>
+void launch(const Gemm& gemm, const Shares& shares, Activation activation, const Operand& out,
+            cudaStream_t stream) {
+  const int tokens = shares.height;
+  const Params params{.x = {gemm.x.elements, tokens},
+                      .weights = {gemm.weights.elements, Shares::tile_rows},
+                      .gemm = gemm,
+                      .shares = shares,
+                      .out = out,
+                      .outputs = gemm.weights.outputs / (Gated ? 2 : 1),
+                      .activation = activation};
+  if (gemm.weights.method == Method::block_scaled)
+    return launch_for_tokens<DType::e4m3, true, Gated>(params, tokens, stream);
+  switch (gemm.weights.elements.dtype) {
+    case DType::e4m3: return launch_for_tokens<DType::e4m3, false, Gated>(params, tokens, stream);
+    case DType::bf16: return launch_for_tokens<DType::bf16, false, Gated>(params, tokens, stream);
+    default: return launch_for_tokens<DType::f16, false, Gated>(params, tokens, stream);
+  }
 }
 
 }  // namespace
 
 void multiply_streamed(const Gemm& gemm, const Shares& shares, const TensorView& out,
                        cudaStream_t stream) {
-  const int tallest = gemm.groups.list != nullptr ? gemm.groups.max_rows : Shares::max_tokens;
-  const auto tokens = static_cast<int>(std::min<std::int64_t>(gemm.x.rows(), tallest));
-  const Params params{.x = {gemm.x.elements, tokens},
-                      .weights = {knob("K_PACK", 0) ? TensorView::dense(gemm.weights.elements.data, DType::e4m3, {}, {gemm.weights.elements.elements() / 128, 128}) : gemm.weights.elements, Shares::tile_rows},
-                      .gemm = gemm,
-                      .shares = shares,
-                      .out = out,
-                      .k_pack = (int)knob("K_PACK", 0), .k_ahead = (int)knob("K_AHEAD", 6) << 20,
-                      .k_flight = (int)knob("K_FLIGHT", 4),
-                      .k_room = (int)knob("K_ROOM", 20) << 20};
-  if (gemm.weights.method == Method::block_scaled)
-    return launch<DType::e4m3, true>(params, tokens, stream);
-  switch (gemm.weights.elements.dtype) {
-    case DType::e4m3: return launch<DType::e4m3, false>(params, tokens, stream);
-    case DType::bf16: return launch<DType::bf16, false>(params, tokens, stream);
-    default: return launch<DType::f16, false>(params, tokens, stream);
-  }
+  launch<false>(gemm, shares, {}, {out}, stream);
+}
+
+void gate_streamed(const Gemm& gemm, const Shares& shares, Activation activation,
+                   const Operand& out, cudaStream_t stream) {
+  launch<true>(gemm, shares, activation, out, stream);
 }
 
 }  // namespace octavo::ops::cuda::sm90

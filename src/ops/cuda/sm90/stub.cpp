@@ -1,11 +1,19 @@
 #include "ops/cuda/hopper_gemms.h"
+#include "ops/cuda/route.h"
 
 namespace octavo::ops::cuda {
 
 bool HopperGemms::are_built() { return false; }
 
-std::unique_ptr<HopperGemms> HopperGemms::make(Device /*device*/, const Queue& /*queue*/) {
+std::unique_ptr<HopperGemms> HopperGemms::make(Device /*device*/, const Queue& /*queue*/,
+                                               bool /*library_scales_blocks*/) {
   return nullptr;
+}
+
+bool norms_and_routes(const RoutedTokens& /*tokens*/, int /*experts*/) { return false; }
+
+void norm_and_route(const Route& /*args*/, const TensorView& /*router*/, CUstream_st* /*stream*/) {
+  fail<DeviceError>("ops: this Octavo was built without sm_90a");
 }
 
 }  // namespace octavo::ops::cuda

@@ -19,10 +19,11 @@ using Sums = float[2][2 * held];
 using HalfOfOutput = TileLayout<warp_tokens, 2 * half_columns>;
 
 /// Leaves the results in the first half of the sums.
-__device__ __forceinline__ void apply_gate(const ActivationCurve& activation, Sums& sums) {
+template <Activation Kind>
+__device__ __forceinline__ void apply_gate(Sums& sums) {
 #pragma unroll
   for (int i = 0; i < 2 * held; ++i) {
-    sums[i % 2][i / 2] = sums[i % 2][held + i / 2] * activation.approximate(sums[i % 2][i / 2]);
+    sums[i % 2][i / 2] = sums[i % 2][held + i / 2] * activate_roughly<Kind>(sums[i % 2][i / 2]);
   }
 }
 

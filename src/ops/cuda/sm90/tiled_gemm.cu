@@ -7,10 +7,12 @@
 
 #include <cooperative_groups.h>
 
+#include <cstddef>
+
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/launch.h"
-#include "device/cuda/sm90/wgmma.cuh"
 #include "ops/cuda/sm90/block_scales.cuh"
+#include "ops/cuda/sm90/step.cuh"
 #include "ops/cuda/sm90/tiled_epilogue.cuh"
 
 namespace octavo::ops::cuda::sm90 {
@@ -38,9 +40,10 @@ struct Params {
   Gemm gemm;
   Tiles tiles;
   TiledEpilogue epilogue;
-  ActivationCurve activation;
   int members;  ///< of a cluster
   int steps;
+
+  __device__ __forceinline__ bool has_experts() const { return gemm.groups.list != nullptr; }
 
   /// The first row of weights in one half of the tile at `column`.
   __device__ __forceinline__ int first_row(int column, int half) const {
@@ -59,10 +62,11 @@ struct Shared {
 
   Stage stages[size];
   alignas(1024) std::byte out[consumer_warps][HalfOfOutput::bytes];
-  WeightScale weight_scales[size][2];
-  TokenScales<block_tokens> token_scales[size];
   PhaseBarrier full[size];  ///< the tokens, both halves of the weights and any scales have landed
   PhaseBarrier free[size];  ///< every consumer of the cluster has read them
+  // Without block scales these are left out, which leaves room for another kernel to start early.
+  WeightScale weight_scales[size][2];
+  TokenScales<block_tokens> token_scales[size];
 };
 static_assert(sizeof(Shared) <= 227 << 10, "all that Hopper gives a block");
 
@@ -78,23 +82,25 @@ struct Part {
   int first_stacked_row;  ///< of its expert
 };
 
-/// Neighbouring blocks take one group's tiles, so that they read its tokens at the same time.
+/// With experts, neighbouring blocks take one group's tiles, so that they read its tokens at the
+/// same time.
 template <class Visit>
 __device__ __forceinline__ void for_each_part(const Params& p, Visit visit) {
   const Groups& groups = p.gemm.groups;
-  const int count = groups.list == nullptr ? p.tiles.count() : *groups.count * p.tiles.columns;
-  const int shift = p.members - 1;
-  for (int index = blockIdx.x >> shift; index < count; index += gridDim.x >> shift) {
+  const int columns = p.tiles.columns;
+  const int count = p.has_experts() ? *groups.count * columns : p.tiles.count() * pair;
+  for (int index = blockIdx.x; index < count; index += gridDim.x) {
     Part part;
-    if (groups.list == nullptr) {
-      const Tiles::Tile tile = p.tiles[index];
+    if (p.has_experts()) {
+      const RowGroup group = groups.list[index / columns];
+      prefetch_to_l1(groups.list + min(index + static_cast<int>(gridDim.x), count - 1) / columns);
+      part = {group.first_row, group.first_row + group.rows, index % columns * Tiles::size,
+              group.expert * p.gemm.weights.outputs};
+    } else {
+      const Tiles::Tile tile = p.tiles[index / pair];
       const int token = tile.token + member(p) * tile.height / pair;
       part = {token, min(token + tile.height / pair, static_cast<int>(p.gemm.x.rows())),
               tile.column, 0};
-    } else {
-      const RowGroup group = groups.list[index / p.tiles.columns];
-      part = {group.first_row, group.first_row + group.rows, index % p.tiles.columns * Tiles::size,
-              group.expert * p.gemm.weights.outputs};
     }
     visit(part);
   }
@@ -120,7 +126,7 @@ __device__ __forceinline__ void feed_operands(const Params& p, Shared& shared) {
     const auto row = [&](int half) {
       return part.first_stacked_row + p.first_row(part.column, half);
     };
-    if (p.members == pair) {
+    if (!p.has_experts()) {
       p.weights.copy_to_pair(row(member(p)), step, stage.weights[member(p)], full);
     } else {
       for (int half = 0; half < 2; ++half)
@@ -132,7 +138,8 @@ __device__ __forceinline__ void feed_operands(const Params& p, Shared& shared) {
       if (token >= part.end) {
         full.arrive_in_block(member(p));
       } else {
-        const TensorMap& x = token + consumer_tokens <= p.gemm.x.rows() ? p.x : p.last_x;
+        const TensorMap& x =
+            p.has_experts() || token + consumer_tokens <= part.end ? p.x : p.last_x;
         x.copy<Reuse::likely>(token, step, stage.x[consumer], full);
       }
     }
@@ -195,14 +202,7 @@ class Consumer {
   __device__ __forceinline__ void start_products(int half, float (&sums)[2][Columns]) const {
     const MatrixDescriptor<X> x(shared_.stages[at_.stage].x[warp_ / group_warps]);
     const MatrixDescriptor<TileOfWeights> weights(shared_.stages[at_.stage].weights[half]);
-    pin(sums);
-    begin_products();
-    multiply_shared<Format, Add>(x.columns_from(0), weights.columns_from(0), sums);
-#pragma unroll
-    for (int byte = 32; byte < TensorMap::box_bytes; byte += 32) {
-      multiply_shared<Format, true>(x.columns_from(byte), weights.columns_from(byte), sums);
-    }
-    commit_products();
+    start_step<Format, Add>(x, weights, sums);
   }
 
   /// For weights and tokens that have at most one scale each. Each step's products are queued
@@ -267,7 +267,7 @@ class Consumer {
   __device__ __forceinline__ void apply_row_scales(const Part& part, const float (&token_scales)[2],
                                                    Sums& sums) const {
     const Weights& weights = p_.gemm.weights;
-    const float* row_scales = weights.scales + part.first_stacked_row;
+    const float* row_scales = pinned(weights.scales + part.first_stacked_row);
 #pragma unroll
     for (int i = 0; i < 2 * held; i += 2) {
       const int row =
@@ -288,7 +288,8 @@ class Consumer {
     const int column = p_.first_row(part.column, 0);
     const DType dtype = p_.epilogue.out.elements.dtype;
     if constexpr (Gated) {
-      apply_gate(p_.activation, sums);
+      p_.epilogue.activation == Activation::silu ? apply_gate<Activation::silu>(sums)
+                                                 : apply_gate<Activation::gelu_tanh>(sums);
       if (dtype == DType::e4m3) return writer.write_codes(token, column, sums);
     }
     with_16_bit_type(dtype, [&](auto type) {
@@ -313,7 +314,8 @@ __global__ void __launch_bounds__(threads<HasBlocks>, 1)
     cooperative_groups::this_cluster().sync();
   };
   if (threadIdx.x < Shared::size) {
-    shared.full[threadIdx.x].initialise(2 / p.members + consumers + (HasBlocks ? 3 : 0));
+    shared.full[threadIdx.x].initialise((p.has_experts() ? 2 : 1) + consumers +
+                                        (HasBlocks ? 3 : 0));
     shared.free[threadIdx.x].initialise(p.members * consumer_warps);
     publish_to_tensor_cores();
   }
@@ -349,26 +351,25 @@ void multiply_tiled(const Gemm& gemm, const Tiles& tiles, const TiledEpilogue& e
                     cudaStream_t stream) {
   const TensorView& x = gemm.x.elements;
   const bool has_experts = gemm.groups.list != nullptr;
+  const bool has_blocks = gemm.weights.method == Method::block_scaled;
   const auto tokens = static_cast<int>(x.shape[0]);
   const Params params{
       .x = {x, consumer_tokens},
-      .last_x = {x, has_experts ? consumer_tokens : (tokens - 1) % consumer_tokens + 1},
+      .last_x = {x, (tokens - 1) % consumer_tokens + 1},
       .weights = {gemm.weights.elements, half_columns},
       .out = {epilogue.out.elements, warp_tokens},
       .gemm = gemm,
       .tiles = tiles,
       .epilogue = epilogue,
-      .activation = ActivationCurve(epilogue.activation),
       .members = has_experts ? 1 : pair,
       .steps = static_cast<int>(ceil_div(x.shape[1] * size_of(x.dtype), TensorMap::box_bytes))};
   const int blocks = has_experts
                          ? std::min(gemm.groups.max_count * tiles.columns, pair * tiles.pairs)
                          : pair * std::min(tiles.count(), tiles.pairs);
-  const Launch launch{
-      .grid = static_cast<unsigned>(blocks),
-      .block = gemm.weights.method == Method::block_scaled ? threads<true> : threads<false>,
-      .shared_bytes = sizeof(Shared),
-      .cluster = params.members};
+  const Launch launch{.grid = static_cast<unsigned>(blocks),
+                      .block = has_blocks ? threads<true> : threads<false>,
+                      .shared_bytes = has_blocks ? sizeof(Shared) : offsetof(Shared, weight_scales),
+                      .cluster = params.members};
   launch_early(epilogue.kind == EpilogueKind::gate ? kernel_for<true>(gemm.weights)
                                                    : kernel_for<false>(gemm.weights),
                launch, stream, params);

@@ -1,0 +1,127 @@
+#pragma once
+
+// Reads that a kernel prepares before it waits for the previous one.
+//
+// In a step of few tokens a multiprocessor has a warp or two of each small kernel, and a lone warp
+// takes about six cycles for an instruction. So these work out addresses and fetch weights early,
+// and leave one round of loads without a branch.
+
+#include "ops/activations.h"
+#include "ops/cuda/block.cuh"
+
+namespace octavo::ops::cuda {
+
+/// Zeros for a null pointer.
+template <class T>
+__device__ __forceinline__ T load_if_any(const T* pointer) {
+  return pointer == nullptr ? T{} : __ldcg(pointer);
+}
+
+/// Eight of a vector's floats, or `usual` if there is no vector.
+__device__ __forceinline__ Octet load_or(const float* vector, int column, float usual) {
+  return vector == nullptr ? Octet{{usual, usual, usual, usual, usual, usual, usual, usual}}
+                           : Octet::load(vector, DType::f32, column);
+}
+
+__device__ __forceinline__ Octet sum_of(Octet a, const Octet& b) {
+#pragma unroll
+  for (int i = 0; i < Octet::size; ++i) a[i] += b[i];
+  return a;
+}
+
+/// Where a thread's octet lies in a dense matrix. A thread without one reads zeros.
+struct Spot {
+  std::int64_t row;
+  int column;
+  bool exists;
+
+  __device__ __forceinline__ uint4* in(const TensorView& matrix) const {
+    const std::int64_t index = (row * matrix.shape[1] + column) / Octet::size;
+    return pinned(exists && matrix.data != nullptr ? static_cast<uint4*>(matrix.data) + index
+                                                   : nullptr);
+  }
+};
+
+/// An octet of a `Result`, which may be absent, without its bias and its mixture.
+template <DType Type>
+class PendingResult {
+ public:
+  __device__ __forceinline__ PendingResult(const Result& result, Spot spot)
+      : elements_(
+            Spot{spot.row, spot.column, spot.exists && !result.is_blank && result.splits == 0}.in(
+                result.elements)),
+        row_scale_(pinned(spot.exists && result.row_scales != nullptr ? result.row_scales + spot.row
+                                                                      : nullptr)),
+        partials_(pinned(reinterpret_cast<const float4*>(
+            result.partials + spot.row * result.elements.shape[1] + spot.column))),
+        splits_(pinned(spot.exists ? result.splits : 0)),
+        split_stride_(
+            pinned(static_cast<int>(result.elements.shape[0] * result.elements.shape[1] / 4))),
+        column_scales_(load_or(spot.exists ? result.column_scales : nullptr, spot.column, 1)) {}
+
+  __device__ __forceinline__ Octet load() const {
+    float4 parts[Result::max_splits][2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * Result::max_splits; ++i) {
+      if (i / 2 < splits_) parts[i / 2][i % 2] = __ldcg(partials_ + i / 2 * split_stride_ + i % 2);
+    }
+    Octet octet = Octet::unpack(Type, load_if_any(elements_));
+    const float scale = row_scale_ == nullptr ? 1 : __ldcg(row_scale_);
+#pragma unroll
+    for (int i = 0; i < Octet::size; ++i) octet[i] *= scale * column_scales_[i];
+#pragma unroll
+    for (const auto& part : parts) octet = sum_of(octet, bits_as<Octet>(part));
+    return octet;
+  }
+
+ private:
+  const uint4* elements_;
+  const float* row_scale_;
+  const float4* partials_;
+  int splits_;
+  int split_stride_;
+  Octet column_scales_;
+};
+
+/// An octet of a `Result` that is only a mixture of up to `most_choices`. See `Groups` for why the
+/// routing can be read early.
+template <DType Type>
+class PendingMixture {
+ public:
+  static constexpr int most_choices = 8;
+
+  __device__ __forceinline__ PendingMixture(const Result& result, Spot spot) {
+    const Mixture& mixture = result.mixture;
+#pragma unroll
+    for (int j = 0; j < most_choices; ++j) {
+      const bool exists = spot.exists && j < mixture.top_k;
+      const std::int64_t choice = spot.row * mixture.top_k + j;
+      const std::int64_t row = exists ? __ldcg(mixture.rows + choice) : -1;
+      weights_[j] = exists ? __ldcg(mixture.weights + choice) : 0;
+      const std::int64_t index = (row * result.elements.shape[1] + spot.column) / Octet::size;
+      outputs_[j] = row < 0 ? nullptr : static_cast<const uint4*>(mixture.outputs) + index;
+    }
+#pragma unroll
+    for (const uint4*& output : outputs_) output = pinned(output);
+  }
+
+  __device__ __forceinline__ Octet load() const {
+    uint4 words[most_choices];
+#pragma unroll
+    for (int j = 0; j < most_choices; ++j) words[j] = load_if_any(outputs_[j]);
+    Octet sum = {};
+#pragma unroll
+    for (int j = 0; j < most_choices; ++j) {
+      const Octet output = Octet::unpack(Type, words[j]);
+#pragma unroll
+      for (int i = 0; i < Octet::size; ++i) sum[i] = fmaf(weights_[j], output[i], sum[i]);
+    }
+    return sum;
+  }
+
+ private:
+  const uint4* outputs_[most_choices];
+  float weights_[most_choices];
+};
+
+}  // namespace octavo::ops::cuda
