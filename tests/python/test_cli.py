@@ -131,6 +131,19 @@ def test_bench_throughput_needs_only_a_config(tmp_path, device):
     assert result["kernels"].startswith(device)
     assert result["options"]["enable_prefix_caching"] is False
     assert result["output_tokens_per_second"] * result["seconds"] == pytest.approx(60)
+    assert result["experts_reached"] is None
+
+
+def test_bench_throughput_counts_the_experts_that_steps_reach(tmp_path, device):
+    experts = {"num_local_experts": 8, "num_experts_per_tok": 2}
+    write_json(
+        tmp_path / "config.json", CONFIG | experts | {"architectures": ["MixtralForCausalLM"]}
+    )
+    flags = ["--input-len=1", "--output-len=10", "--num-prompts=1", "--load-format=dummy"]
+    flags += ["--num-gpu-blocks-override=64", f"--device={device}"]
+    status, out, err = command("bench", "throughput", tmp_path, *flags)
+    assert status == 0, err
+    assert "a step reached 2.0 of a layer's experts" in out
 
 
 def test_bench_throughput_refuses_lengths_that_would_be_cut(tiny_model):

@@ -56,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
         f"{result['total_tokens_per_second']:,.1f} total tokens/s, "
         f"{result['requests_per_second']:,.2f} requests/s"
     )
+    if (experts := result["experts_reached"]) is not None:
+        print(f"a step reached {experts:.1f} of a layer's experts, on average")
     if args.json:
         write_whole(args.json, json.dumps(result, indent=2) + "\n")
     return 0
@@ -79,9 +81,12 @@ def _measure(
     )
     _generate(model, maker, prompts[:num_warm_up], brief)
 
+    reached_before, routings_before = model.engine.experts_reached()
     before, start = model.engine.stats(), time.perf_counter()
     _generate(model, maker, prompts[num_warm_up:], params)
     seconds, after = time.perf_counter() - start, model.engine.stats()
+    reached, routings = model.engine.experts_reached()
+    routings -= routings_before
     return {
         "format_version": _FORMAT_VERSION,
         "octavo_version": octavo.__version__,
@@ -100,6 +105,7 @@ def _measure(
         "seconds": seconds,
         "steps": after.steps - before.steps,
         "preemptions": after.preemptions - before.preemptions,
+        "experts_reached": (reached - reached_before) / routings if routings else None,
         "requests_per_second": num_prompts / seconds,
         "output_tokens_per_second": num_prompts * output_len / seconds,
         "total_tokens_per_second": num_prompts * (input_len + output_len) / seconds,
