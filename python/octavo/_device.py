@@ -22,7 +22,8 @@ def choose_device(requested: str) -> Literal["cpu", "cuda"]:
     except RuntimeError as error:
         raise RuntimeError(f"{error}; {_USE_CPU}") from None
     if count > 0:
-        preload("libcublasLt.so.13")
+        for major in (12, 13):  # The extras `cuda12` and `cuda`.
+            preload(f"libcublasLt.so.{major}")
         return "cuda"
     if requested == "auto":
         return "cpu"
@@ -34,7 +35,7 @@ def choose_device(requested: str) -> Literal["cpu", "cuda"]:
 
 
 def preload(name: str) -> None:
-    """The engine opens libraries by name. That finds the `cuda` extra's only if it is loaded."""
+    """The engine opens libraries by name. That finds an extra's only if it is loaded."""
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():
         for library in Path(folder).glob(f"*/lib/{name}"):

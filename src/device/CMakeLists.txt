@@ -4,7 +4,8 @@ add_subdirectory(cpu)
 
 if(OCTAVO_WITH_CUDA)
   target_sources(octavo_device PRIVATE
-    cuda/driver.cpp cuda/nccl.cpp cuda/nccl_group.cpp cuda/one_gpu_group.cu cuda/pages.cpp)
+    cuda/driver.cpp cuda/nccl.cpp cuda/nccl_group.cpp cuda/one_gpu_group.cu cuda/pages.cpp
+    cuda/runtime.cpp)
   target_link_libraries(octavo_device PUBLIC CUDA::cudart_static PRIVATE ${CMAKE_DL_LIBS})
 else()
   target_sources(octavo_device PRIVATE cuda/stub.cpp)

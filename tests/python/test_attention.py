@@ -483,3 +483,21 @@ time.sleep(0.05)
 time.slow_to_go = SlowToGo()
 """
     assert run_python("-c", script) == (0, "", "")
+
+
+@pytest.mark.gpu
+def test_attention_on_another_gpu_leaves_gpu_0_alone():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs 2 GPUs")
+    script = """
+import ctypes
+from octavo.attention import Attention, CacheSpec
+
+spec = CacheSpec(device="cuda:1", dtype="float16", page_size=16, num_kv_heads=1, head_dim=64)
+Attention(spec, num_heads=1).plan([0, 1], [1], [0, 1], [0])
+for device in (0, 1):
+    flags, is_active = ctypes.c_uint(), ctypes.c_int()
+    state = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
+    print(state(device, ctypes.byref(flags), ctypes.byref(is_active)), is_active.value)
+"""
+    assert run_python("-c", script) == (0, "0 0\n0 1\n", "")

@@ -304,8 +304,9 @@ def test_without_a_gpu(monkeypatch, built, words):
         _device.choose_device("cuda")
 
 
-def test_the_cuda_extras_cublaslt_is_preloaded(tmp_path, monkeypatch):
-    library = tmp_path / "nvidia/cu13/lib/libcublasLt.so.13"
+@pytest.mark.parametrize("place", ["cu13/lib/libcublasLt.so.13", "cublas/lib/libcublasLt.so.12"])
+def test_the_cuda_extras_cublaslt_is_preloaded(tmp_path, monkeypatch, place):
+    library = tmp_path / "nvidia" / place
     library.parent.mkdir(parents=True)
     library.touch()
     (tmp_path / "nvidia/__init__.py").touch()

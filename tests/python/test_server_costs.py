@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from schemas import SCHEMAS, record
-from serving import CHAT, COMPLETIONS, HELLO, ROOMY, events, serve, wait_for
+from serving import CHAT, COMPLETIONS, ENDLESS, HELLO, ROOMY, events, serve, wait_for
 from templates import LIKE_QWEN
 
 FAULTY = Path(__file__).with_name("faulty_server.py")
@@ -88,17 +88,23 @@ def test_any_mix_of_limits_is_answered_or_refused_within_the_memory_allowed(tiny
     with serve_many_tokens(tiny_model, *flags) as server:
         server.ask(COMPLETIONS, SMALL)
         at_rest = memory(server, "VmRSS")
+        endless = server.start(COMPLETIONS, ENDLESS | {"max_tokens": 150_000})
+        small_statuses = []
         for _ in range(10):
             requests = [draw_request(generator) for _ in range(6)]
             started = [(server.start(path, body), body) for path, body in requests]
             for connection, _ in started[:2]:
                 connection.close()
-            # It needs no answer to be read first. It is refused only if every place is taken.
+            # It waits neither for the endless one, nor for any answer to be read.
             status, data = server.fetch(COMPLETIONS, SMALL)
             assert status == 200 or b"--max-queue-" in data
+            small_statuses.append(status)
             outcomes += itertools.starmap(outcome, started[2:])
-            server.wait_for_load(0, 0)
+            server.wait_for_load(1, 0)
+        endless.close()
+        server.wait_for_load(0, 0)
         assert memory(server, "VmHWM") - at_rest < QUEUE_MEMORY + WORKING_MEMORY
+    assert small_statuses.count(200) >= 5
     assert outcomes.count("answered") >= 15 and outcomes.count("--max-request-memory") >= 5
 
 

@@ -12,6 +12,18 @@ using cuda::check;
 using cuda::DeviceScope;
 using cuda::native;
 
+/// A deleter that calls `destroy` on the right GPU.
+template <class Destroy>
+auto deleter_on(int index, Destroy destroy) {
+  return [index, destroy](auto* handle) {
+    try {
+      const DeviceScope scope(index);
+      destroy(handle);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the GPU or the runtime has gone
+    }
+  };
+}
+
 class CudaEvent final : public Event {
  public:
   explicit CudaEvent(int index) : index_(index) {
@@ -20,22 +32,27 @@ class CudaEvent final : public Event {
   }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
-  ~CudaEvent() override { cudaEventDestroy(event_); }
+  ~CudaEvent() override { deleter_on(index_, cudaEventDestroy)(event_); }
 
   void record(Stream stream) override {
     const DeviceScope scope(index_);
     check(cudaEventRecord(event_, native(stream)), "device.record");
   }
 
-  void wait() override { check(cudaEventSynchronize(event_), "device.wait"); }
+  void wait() override {
+    const DeviceScope scope(index_);
+    check(cudaEventSynchronize(event_), "device.wait");
+  }
 
   bool has_passed() const override {
+    const DeviceScope scope(index_);
     const cudaError_t status = cudaEventQuery(event_);
     if (status != cudaErrorNotReady) check(status, "device.has_passed");
     return status == cudaSuccess;
   }
 
   double seconds_since(const Event& start) const override {
+    const DeviceScope scope(index_);
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, dynamic_cast<const CudaEvent&>(start).event_, event_),
           "device.seconds_since");
@@ -76,14 +93,14 @@ class CudaDriver final : public Driver {
                         " MiB free, too little for ", bytes >> 20, " MiB");
     }
     check(status, "device.allocate");
-    return {data, cudaFree};
+    return {data, deleter_on(index_, cudaFree)};
   }
 
   Allocation allocate_pinned(std::size_t bytes) const override {
     const DeviceScope scope(index_);
     void* data = nullptr;
     check(cudaMallocHost(&data, std::max<std::size_t>(bytes, 1)), "device.allocate_pinned");
-    return {data, cudaFreeHost};
+    return {data, deleter_on(index_, cudaFreeHost)};
   }
 
   void copy(void* target, const void* source, std::size_t bytes, Stream stream) const override {
@@ -102,8 +119,8 @@ class CudaDriver final : public Driver {
     const DeviceScope scope(index_);
     cudaStream_t handle = nullptr;
     check(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking), "device.make_stream");
-    return {new Stream{handle}, [](const Stream* stream) {
-              cudaStreamDestroy(native(*stream));
+    return {new Stream{handle}, [index = index_](const Stream* stream) {
+              deleter_on(index, cudaStreamDestroy)(native(*stream));
               delete stream;
             }};
   }
@@ -135,13 +152,15 @@ class CudaDriver final : public Driver {
     check(status, "device.capture");
 
     using Executable = std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>>;
-    return [index = index_, graph = Executable(executable, cudaGraphExecDestroy)](Stream target) {
+    const Executable graph(executable, deleter_on(index_, cudaGraphExecDestroy));
+    return [index = index_, graph](Stream target) {
       const DeviceScope replay_scope(index);
       check(cudaGraphLaunch(graph.get(), native(target)), "device.replay");
     };
   }
 
   bool is_capturing(Stream stream) const override {
+    const DeviceScope scope(index_);
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(native(stream), &status), "device.is_capturing");
     return status != cudaStreamCaptureStatusNone;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "core/check.h"
+#include "device/cuda/runtime.h"
 
 namespace octavo::device::cuda {
 namespace {
@@ -28,10 +29,13 @@ void find(void* library, const char* name, Function*& function) {
 Nccl::Nccl() {
   // The ranks are in one process, so NCCL's sockets need not face the network.
   setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  // By default NCCL connects each algorithm at its first use, which could be inside a graph's
+  // capture, and after the cache has taken the memory that it needs.
+  setenv("NCCL_RUNTIME_CONNECT", "0", 0);
   void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);  // never closed: it has threads
   if (library == nullptr) {
     fail<DeviceError>("device: tensor parallelism needs NCCL, which cannot be opened (", dlerror(),
-                      "); run pip install 'octavo[cuda]'");
+                      "); ", install_advice());
   }
   find(library, "ncclCommInitAll", init_all_);
   find(library, "ncclAllReduce", all_reduce_);

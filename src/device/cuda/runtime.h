@@ -26,22 +26,22 @@ inline int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
-/// Makes a GPU the thread's current one for a scope, and then puts the caller's back.
+/// Makes a GPU the thread's current one for a scope, and then puts the caller's back. It never
+/// initialises the caller's. Outside a scope, most CUDA calls would.
 class DeviceScope {
  public:
-  explicit DeviceScope(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "device.select");
-    if (index_ != previous_) check(cudaSetDevice(index_), "device.select");
-  }
+  explicit DeviceScope(int index);
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope() {
-    if (index_ != previous_) cudaSetDevice(previous_);
-  }
+  ~DeviceScope();
 
  private:
   int index_;
   int previous_ = 0;
+  bool previous_has_context_ = false;
 };
+
+/// How to get NVIDIA's libraries for this build's version of CUDA.
+const char* install_advice();
 
 }  // namespace octavo::device::cuda
