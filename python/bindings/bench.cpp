@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "device/driver.h"
+#include "gil.h"
 #include "measure/measure_attention.h"
 #include "module.h"
 
@@ -49,7 +50,7 @@ void bind_bench(nb::module_ module) {
 
   module.def("measure_attention", &measure_attention, "requests"_a, "heads"_a, "kv_heads"_a,
              "head_dim"_a, "page_size"_a, "cache_dtype"_a, "fast"_a, "cuda"_a,
-             nb::call_guard<nb::gil_scoped_release>());
+             nb::call_guard<WithoutGil>());
   module.def(
       "device_name", [](bool cuda) { return device::open(device_of(cuda))->name(); }, "cuda"_a);
 }

@@ -17,6 +17,7 @@
 
 #include "core/check.h"
 #include "fields.h"
+#include "gil.h"
 #include "module.h"
 
 namespace octavo::python {
@@ -31,7 +32,7 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
                      std::optional<int> max_tokens, int min_tokens, Tokens stop_token_ids,
                      float temperature, float top_p, int top_k, float min_p, float presence_penalty,
                      float frequency_penalty, float repetition_penalty,
-                     std::map<std::int32_t, float> logit_bias, std::optional<Tokens> allowed,
+                     const std::optional<Biases>& logit_bias, std::optional<Tokens> allowed,
                      std::optional<int> logprobs, std::optional<int> prompt_logprobs,
                      std::string cache_salt) {
   new (self) Submission{.id = id,
@@ -47,7 +48,7 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
                                    .presence_penalty = presence_penalty,
                                    .frequency_penalty = frequency_penalty,
                                    .repetition_penalty = repetition_penalty,
-                                   .logit_bias = std::move(logit_bias),
+                                   .logit_bias = logit_bias.value_or(Biases()),
                                    .allowed_token_ids = std::move(allowed),
                                    .logprobs = logprobs,
                                    .prompt_logprobs = prompt_logprobs},
@@ -56,9 +57,9 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
 
 void make_engine(Engine* self, const model::ModelSpec& model, const EngineConfig& config,
                  const std::optional<model::Checkpoint>& weights) {
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   new (self) Engine(model, config, weights ? &*weights : nullptr, [] {
-    const nb::gil_scoped_acquire held;
+    const WithGil held;
     check_signals();
   });
 }
@@ -70,7 +71,7 @@ std::vector<Event> poll(Engine& engine, double timeout) {
   for (;; timeout -= turn) {
     std::vector<Event> events;
     {
-      const nb::gil_scoped_release released;
+      const WithoutGil released;
       events = engine.poll(std::chrono::duration<double>(std::min(timeout, turn)));
     }
     if (!events.empty() || timeout <= turn) return events;
@@ -106,6 +107,9 @@ void bind_inputs(nb::module_& module) {
       field("tensor_parallel_size", &EngineConfig::tensor_parallel_size),
       field("ranks_share_gpu", &EngineConfig::ranks_share_gpu));
 
+  nb::class_<Biases>(module, "Biases", "A logit_bias, which any number of requests can share.")
+      .def(nb::init<const Biases::ByToken&>(), "by_token"_a);
+
   nb::class_<Submission>(
       module, "Request",
       "One completion of one prompt. src/engine/submission.h explains each option.")
@@ -113,7 +117,7 @@ void bind_inputs(nb::module_& module) {
            "max_tokens"_a = nb::none(), "min_tokens"_a = 0, "stop_token_ids"_a = nb::tuple(),
            "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "min_p"_a = 0.0,
            "presence_penalty"_a = 0.0, "frequency_penalty"_a = 0.0, "repetition_penalty"_a = 1.0,
-           "logit_bias"_a = nb::dict(), "allowed_token_ids"_a = nb::none(),
+           "logit_bias"_a = nb::none(), "allowed_token_ids"_a = nb::none(),
            "logprobs"_a = nb::none(), "prompt_logprobs"_a = nb::none(), "cache_salt"_a = "");
 }
 
@@ -171,7 +175,7 @@ void bind_engine(nb::module_ module) {
   bind_inputs(module);
   bind_outputs(module);
 
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  const nb::call_guard<WithoutGil> without_gil;
   nb::class_<Engine>(module, "Engine",
                      "Generates on a thread of its own, which never takes the GIL. Any thread may "
                      "call any method, and none waits for a running step.")

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "fields.h"
+#include "gil.h"
 #include "model/file.h"
 #include "model/probe.h"
 #include "module.h"
@@ -39,7 +40,7 @@ std::vector<float> floats_of(const StoredTensor& tensor) {
 }
 
 std::vector<HeadNumbers> bounds_of(const ModelSpec& model, const Checkpoint& checkpoint) {
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   std::vector<HeadNumbers> layers;
   for (const auto& [k, v] : kv_bounds(model, checkpoint)) layers.emplace_back(k, v);
   return layers;

@@ -7,6 +7,7 @@ from typing import Any
 from octavo import _core
 from octavo._cache.formats import Fp8Cache
 from octavo._cache.saturation import SaturationWatch
+from octavo._checks import BadInput
 from octavo._core import engine as native
 from octavo._core.model import CacheFormat, Math
 from octavo._options import EngineOptions
@@ -43,7 +44,7 @@ class Model:
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer; leave out skip_tokenizer_init")
+            raise BadInput(f"{purpose} needs a tokenizer; leave out skip_tokenizer_init")
         return self.tokenizer
 
     def describe_cache(self) -> str:

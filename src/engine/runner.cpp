@@ -73,7 +73,8 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
       budget.count_pages(needs, decoder_->weight_bytes() + activation_bytes() + workspace)));
   cache_ = std::make_unique<model::Cache>(needs, cache_options(config, num_pages), *driver_);
   if (config.device.is_cuda() && communicator_.size() > 1) {
-    communicator_.all_reduce(decoder_->states(), *stream_);  // NCCL connects on first use
+    // NCCL connected when the group was made. This shows that its links work, outside a capture.
+    communicator_.all_reduce(decoder_->states(), *stream_);
   }
   if (config.device.is_cuda() && !config.enforce_eager) {
     prepare({});  // attention does not run without a plan

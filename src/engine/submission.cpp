@@ -65,10 +65,11 @@ void validate(const Submission& submission, const RequestLimits& limits) {
   check_prompt(submission.prompt, limits);
   check_numbers(params, limits.vocab_size);
   check_tokens("stop_token_ids", params.stop_token_ids, limits.vocab_size);
-  for (const auto& [token, bias] : params.logit_bias) {
-    check_tokens("logit_bias", {&token, 1}, limits.vocab_size);
-    require(bias < std::numeric_limits<float>::infinity(), "engine.add: the logit_bias of token ",
-            token, " is ", bias, ", but it must be finite or -inf");
+  for (const ops::TokenEdit& edit : params.logit_bias.edits()) {
+    check_tokens("logit_bias", {&edit.token, 1}, limits.vocab_size);
+    require(edit.bias < std::numeric_limits<float>::infinity(),
+            "engine.add: the logit_bias of token ", edit.token, " is ", edit.bias,
+            ", but it must be finite or -inf");
   }
   if (params.allowed_token_ids) {
     require(!params.allowed_token_ids->empty(),

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "engine/biases.h"
 #include "engine/grammar.h"
 
 namespace octavo::engine {
@@ -26,7 +26,7 @@ struct SamplingParams {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   float repetition_penalty = 1;
-  std::map<std::int32_t, float> logit_bias = {};
+  Biases logit_bias = {};
   std::optional<std::vector<std::int32_t>> allowed_token_ids = {};
   std::optional<int> logprobs = {};  ///< alternatives to report with each token
   std::optional<int> prompt_logprobs = {};

@@ -6,12 +6,12 @@
 namespace octavo::engine {
 
 TokenEdits::TokenEdits(const SamplingParams& params, std::span<const std::int32_t> prompt)
-    : counts_outputs_(params.has_penalties()), min_tokens_(params.min_tokens) {
+    : counts_outputs_(params.has_penalties()),
+      min_tokens_(params.min_tokens),
+      biases_(params.logit_bias) {
   if (min_tokens_ > 0) {
-    for (const std::int32_t token : params.stop_token_ids) edit_of(token);
-    num_stops_ = edits_.size();
+    for (const std::int32_t token : params.stop_token_ids) stops_.push_back(place_of(token));
   }
-  for (const auto& [token, bias] : params.logit_bias) edit_of(token).bias = bias;
   if (params.repetition_penalty != 1) {
     for (const std::int32_t token : prompt) edit_of(token).in_prompt = true;
   }
@@ -22,17 +22,25 @@ void TokenEdits::count_output(std::int32_t token) {
 }
 
 void TokenEdits::write(int outputs, ops::TokenEdit* target) const {
-  std::ranges::copy(edits_, target);
+  std::ranges::copy(own_, std::ranges::copy(biases_.edits(), target).out);
+  for (const auto& [place, edit] : changed_biases_) target[place] = edit;
   if (outputs >= min_tokens_) return;
-  for (ops::TokenEdit& stop : std::span(target, num_stops_)) {
-    stop.bias = -std::numeric_limits<float>::infinity();
-  }
+  for (const std::size_t place : stops_)
+    target[place].bias = -std::numeric_limits<float>::infinity();
+}
+
+std::size_t TokenEdits::place_of(std::int32_t token) {
+  if (const auto place = biases_.find(token)) return *place;
+  const auto [index, is_new] = index_in_own_.try_emplace(token, own_.size());
+  if (is_new) own_.push_back({.token = token});
+  return biases_.edits().size() + index->second;
 }
 
 ops::TokenEdit& TokenEdits::edit_of(std::int32_t token) {
-  const auto [index, is_new] = index_of_.try_emplace(token, edits_.size());
-  if (is_new) edits_.push_back({.token = token});
-  return edits_[index->second];
+  const auto shared = biases_.edits();
+  const std::size_t place = place_of(token);
+  if (place >= shared.size()) return own_[place - shared.size()];
+  return changed_biases_.try_emplace(place, shared[place]).first->second;
 }
 
 }  // namespace octavo::engine

@@ -182,3 +182,25 @@ llm.generate({"prompt_token_ids": [7] * 199_000}, use_tqdm=False)  # Some 10 TFL
 """
     status, _, err = run_python("-c", script, tiny_model, OMP_NUM_THREADS="1")
     assert status == 1 and "more than 0.3 s (step_timeout)" in err
+
+
+def test_exit_while_a_daemon_thread_generates(tiny_model):
+    script = """
+import contextlib, sys, threading, time, octavo
+llm = octavo.LLM(sys.argv[1], device="cpu", num_gpu_blocks_override=16)
+
+def work():
+    while True:
+        with contextlib.suppress(RuntimeError):  # The engine is closed at exit.
+            llm.generate("the", use_tqdm=False)
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.05)
+time.slow_to_go = SlowToGo()
+"""
+    status, _, err = run_python("-c", script, tiny_model)
+    assert status == 0, err

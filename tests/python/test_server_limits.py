@@ -212,3 +212,12 @@ def test_clients_that_are_slow_but_go_on_are_kept(tiny_model):
             assert response.read().endswith(b"}")
         upload.join()
         server.logged("POST /tokenize 200")
+
+
+def test_text_without_a_tokenizer_is_the_requests_mistake(tiny_model):
+    with serve(tiny_model, "--skip-tokenizer-init") as server:
+        for path, body in ((COMPLETIONS, {"prompt": "the"}), (CHAT, {"messages": HELLO})):
+            status, message = server.refusal(path, body)
+            assert status == 400 and "needs a tokenizer" in message
+        scored = {"prompt": [5, 6], "logprobs": 1, "prompt_logprobs": 1}
+        assert len(server.ask(COMPLETIONS, scored)["choices"][0]["prompt_logprobs"]) == 2

@@ -12,6 +12,7 @@ from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.modules import Weights
 from octavo._checkpoint.weights import is_wide_float
 from octavo._core.model import StoredTensor, kv_bounds
+from octavo._files import write_whole
 from octavo._source import Source
 
 E4M3_MAX = 448
@@ -120,7 +121,7 @@ def write_file(path: Path, scales: list[LayerScales], **notes: Any) -> None:
     """`notes` are for people."""
     layers = [layer._asdict() for layer in scales]
     content = {"format": _FORMAT, "format_version": _FORMAT_VERSION, **notes, "layers": layers}
-    path.write_text(json.dumps(content, indent=1) + "\n")
+    write_whole(path, json.dumps(content, indent=1) + "\n")
 
 
 def _is_usable(scale: Any) -> bool:

@@ -44,6 +44,7 @@ class Checked(NamedTuple):
     """A private copy of parameters that suit the model, which any number of requests share."""
 
     params: SamplingParams
+    biases: native.Biases
     grammar: Grammar | None
 
 
@@ -71,7 +72,7 @@ class RequestMaker:
             raise BadInput(
                 "a grammar decides where its answer ends; leave out ignore_eos and min_tokens"
             )
-        return Checked(params, grammar)
+        return Checked(params, native.Biases(params.logit_bias or {}), grammar)
 
     def make(
         self,
@@ -82,12 +83,12 @@ class RequestMaker:
         thinking: Thinking = Thinking.OFF,
     ) -> Request:
         check_prompt(self._model, prompt)
-        params, grammar = checked
+        params, _, grammar = checked
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(str(next(self._request_ids)), prompt, [], {})
         for index in range(params.n):
             id_ = next(self._engine_ids)
-            engine_request = self._engine_request(id_, index, prompt, params, seed)
+            engine_request = self._engine_request(id_, index, prompt, checked, seed)
             if grammar is not None:
                 grammar.constrain(engine_request)
             request.engine_requests.append(engine_request)
@@ -97,9 +98,9 @@ class RequestMaker:
         return request
 
     def _engine_request(
-        self, id_: int, index: int, prompt: Prompt, params: SamplingParams, seed: int
+        self, id_: int, index: int, prompt: Prompt, checked: Checked, seed: int
     ) -> native.Request:
-        model = self._model
+        model, params = self._model, checked.params
         end_ids = () if params.ignore_eos else model.end_token_ids
         room = model.max_model_len - len(prompt.token_ids)
         return native.Request(
@@ -116,7 +117,7 @@ class RequestMaker:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias or {},
+            logit_bias=checked.biases,
             allowed_token_ids=params.allowed_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs if index == 0 else None,

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/check.h"
+#include "device/cuda/runtime.h"
 
 namespace octavo::ops::cuda {
 namespace {
@@ -21,8 +22,8 @@ void* open_library() {
   const std::string name = concat("libcublasLt.so.", CUBLAS_VER_MAJOR);
   void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    fail<DeviceError>("ops: cuBLASLt cannot be opened (", dlerror(),
-                      "); run pip install 'octavo[cuda]', or use the CPU");
+    fail<DeviceError>("ops: cuBLASLt cannot be opened (", dlerror(), "); ",
+                      device::cuda::install_advice(), ", or use the CPU");
   }
   return library;
 }

@@ -77,9 +77,11 @@ TEST_P(EngineOn, EditsMayOutgrowTheirBufferWhileAStepIsInFlight) {
   Engine engine(tiny.spec, config, nullptr);
   std::vector<Submission> submissions = {ask(0, 3, 8), ask(1, 250, 3)};
   submissions[0].params.logit_bias = {{5, 100}};
+  Biases::ByToken biases;
   for (int token = 0; token < tiny.spec.vocab_size; ++token) {
-    submissions[1].params.logit_bias[token] = token == 30000 ? 0 : -100;
+    biases[token] = token == 30000 ? 0 : -100;
   }
+  submissions[1].params.logit_bias = Biases(biases);
   submissions.insert(submissions.begin() + 1, ask(2, 100, 1));  // delays the large one by a step
   Answers answers = generate(engine, submissions);
   EXPECT_EQ(answers[0].tokens, Tokens(8, 5));

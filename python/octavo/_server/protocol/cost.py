@@ -14,7 +14,7 @@ from octavo._server.protocol.errors import ApiError
 _COMPLETION = 4096
 _ID = 48  # In a Python list.
 _ENGINE_ID = 16  # In each completion's copies of a list.
-_EDIT = 192  # A token whose logit a completion changes.
+_EDIT = 192  # A token whose logit a completion changes. Every step copies it, so it weighs more.
 _GRAMMAR_BYTE = 64
 _TOKEN = 128  # A generated one, with its text.
 _POSITION = 768  # That has log-probabilities.
