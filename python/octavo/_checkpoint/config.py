@@ -9,7 +9,7 @@ from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
 from octavo._checkpoint.modules import Weights
 from octavo._checkpoint.quantization import Quantization, read_quantization
-from octavo._checkpoint.unread import Watched, refuse_unread
+from octavo._checkpoint.unread import Watched, refuse_unread, unknown
 from octavo._core.spec import ModelSpec
 from octavo._families import WITH_VISION, Config, Family, families
 
@@ -31,6 +31,14 @@ _OF_THE_WHOLE = (
     "quantization_config",
     "compression_config",
 )
+# An override of one of these rules replaces the list that transformers made from it, and saved.
+_LISTS_BY_RULE = {
+    "use_sliding_window": "layer_types",
+    "max_window_layers": "layer_types",
+    "sliding_window_pattern": "layer_types",
+    "no_rope_layer_interval": "no_rope_layers",
+}
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
 _KINDS = ("full_attention", "sliding_attention")
 
 
@@ -69,7 +77,7 @@ def read_config(
     config = Config(values, merged.source, max_model_len, has_vision)
 
     outline = family.describe(config, Weights())
-    refuse_unread(config, values.looked_up)
+    refuse_unread(config, values.looked_up, outline)
     try:
         outline.validate()
     except ValueError as error:
@@ -86,6 +94,11 @@ def read_config(
     )
     for key in changes.keys() - values.looked_up - {"architectures", "model_type"}:
         _log.warning("hf_overrides: %s has no effect on this model", key)
+    if keys := unknown(given.keys() - values.looked_up - changes.keys()):
+        _log.warning(
+            "%s: Octavo does not know %s, and runs the model as if that were absent",
+            *(stored.source, ", ".join(map(repr, keys))),
+        )
     return model
 
 
@@ -130,22 +143,22 @@ def _override(config: Fields, overrides: Mapping[str, Any]) -> Fields:
         stored = config.nested("rope_parameters")
         by_kind = {kind: _unscaled(stored.nested(kind)) for kind in _KINDS if stored.has(kind)}
         values.update(_unscaled(stored), rope_parameters=by_kind)
-    if "rope_theta" in overrides:
-        for key in ("rope_parameters", "rope_scaling"):
-            if values.get(key):
-                values[key] = _without_theta(Fields(values, config.source).nested(key))
-    if overrides.keys() & {"use_sliding_window", "max_window_layers"}:
-        values.pop("layer_types", None)
+    for key in overrides.keys() & _UNSCALED:
+        for place in ("rope_parameters", "rope_scaling"):
+            if values.get(place):
+                values[place] = _without(key, Fields(values, config.source).nested(place))
+    for rule in overrides.keys() & _LISTS_BY_RULE:
+        values.pop(_LISTS_BY_RULE[rule], None)
     source = f"{config.source} with hf_overrides" if overrides else config.source
     return Fields({**values, **overrides}, source)
 
 
 def _unscaled(rope: Fields) -> dict[str, Any]:
-    return {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor") if rope.has(key)}
+    return {key: rope.get(key) for key in _UNSCALED if rope.has(key)}
 
 
-def _without_theta(rope: Fields) -> dict[str, Any]:
-    """Where each kind of layer has a rope, `rope_theta` is that of the layers that see all keys."""
+def _without(key: str, rope: Fields) -> dict[str, Any]:
+    """Where each kind of layer has a rope, `key` is that of the layers that see all keys."""
     if rope.has("full_attention"):
-        return {**rope.values, "full_attention": _without_theta(rope.nested("full_attention"))}
-    return {**rope.values, "rope_theta": None}
+        return {**rope.values, "full_attention": _without(key, rope.nested("full_attention"))}
+    return {**rope.values, key: None}

@@ -1,10 +1,12 @@
-"""Keys of config.json that would change a model's results, but that its family did not read."""
+"""Keys of config.json that a model's family did not read: refused, harmless or unknown."""
 
+import fnmatch
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.quantization import WAY_OUT
+from octavo._core.spec import ModelSpec
 
 _NOT_IN_FAMILY = (
     "Octavo's model of this family lacks it; set it to None in hf_overrides to ignore it"
@@ -28,7 +30,27 @@ _SWITCHES = """
 # And these while they are 1 or true.
 _FACTORS = """
     embedding_multiplier residual_multiplier logits_scaling logit_scale scale_emb
-    routed_scaling_factor n_group rotary_pct is_causal
+    routed_scaling_factor n_group rotary_pct is_causal full_attn_mod interpolate_factor
+""".split()  # noqa: SIM905
+_QK_NORMS = ("use_qk_norm", "qk_norm", "qk_layernorm")
+
+# Patterns of keys that change nothing. In turn, they are about: the file; training; transformers'
+# own loop, whose settings its older releases saved here; and parts that a model may not be using.
+_HARMLESS = """
+    _* *_version architectures model_type auto_map name_or_path *dtype compression_config
+    is_llama_config transformers.js_config unsloth_* *_token_id tokenizer_class
+
+    *dropout *_pdrop initializer_range pretraining_tp gradient_checkpointing router_aux_loss_coef
+    router_jitter_noise finetuning_task problem_type task_specific_params id2label label2id
+
+    use_cache cache_implementation attn_implementation output_* return_dict* torchscript
+    use_bfloat16 tf_legacy_loss pruned_heads chunk_size_feed_forward is_decoder is_encoder_decoder
+    add_cross_attention tie_encoder_decoder do_sample temperature top_k top_p typical_p *_penalty
+    max_length min_length early_stopping num_beam* num_return_sequences *no_repeat_ngram_size
+    remove_invalid_values
+
+    sliding_window sliding_window_size max_window_layers layer_types hidden_act intermediate_size
+    original_max_position_embeddings topk_group num_nextn_predict_layers num_mtp_layers
 """.split()  # noqa: SIM905
 
 
@@ -44,8 +66,19 @@ class Watched(dict[str, Any]):
         return super().get(key, default)
 
 
-def refuse_unread(config: Fields, read: Collection[str]) -> None:
-    changed = [key for key in _SWITCHES if key not in read and config.get(key)]
-    changed += [key for key in _FACTORS if key not in read and config.get(key, 1) != 1]
+def refuse_unread(config: Fields, read: Collection[str], model: ModelSpec) -> None:
+    """A key may ask for what its family always has, as Qwen3-Coder's `use_qk_norm` does."""
+    met = set(read)
+    if all(layer.mixer.k_norm.tensors for layer in model.layers):
+        met.update(_QK_NORMS)
+    if all(layer.mixer.qkv_bias.tensors for layer in model.layers):
+        met.update(("attention_bias", "qkv_bias"))
+    changed = [key for key in _SWITCHES if config.get(key) and key not in met]
+    changed += [key for key in _FACTORS if config.get(key, 1) != 1 and key not in met]
     for key in changed:
         config.refuse(key, _WAYS_OUT.get(key, _NOT_IN_FAMILY))
+
+
+def unknown(unread: Collection[str]) -> list[str]:
+    harmless = {key for pattern in _HARMLESS for key in fnmatch.filter(unread, pattern)}
+    return sorted(set(unread) - harmless)

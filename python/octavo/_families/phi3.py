@@ -7,7 +7,12 @@ from octavo._families._parts import attention, decoder, mlp, pre_norm_layer
 from octavo._families._rope import rope
 
 
-@family("Phi3ForCausalLM", max_position_embeddings=4096, rms_norm_eps=1e-5)
+@family(
+    "Phi3ForCausalLM",
+    max_position_embeddings=4096,
+    original_max_position_embeddings=4096,
+    rms_norm_eps=1e-5,
+)
 def phi3(config: Config, weights: Weights) -> ModelSpec:
     window = config.integer("sliding_window", 0, least=0)
 

@@ -9,7 +9,6 @@ from octavo._families._rope import rope
 
 @family("Qwen2ForCausalLM", max_position_embeddings=32768, sliding_window=4096)
 def qwen2(config: Config, weights: Weights) -> ModelSpec:
-    config.flag("attention_bias")  # Some configs have it. The biases are there whatever it says.
     windows = upper_windows(config)
 
     def layer(index: int, at: Module) -> LayerSpec:
