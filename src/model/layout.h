@@ -50,11 +50,13 @@ struct Layout {
   ops::MatrixShape shape() const {
     return {.rows = rows_in_shares(sections), .columns = column_share.count, .experts = experts};
   }
-  /// Whether each section's share is made of whole blocks of rows, whatever their order inside.
+  /// Whether each section's share is made of whole blocks of rows, whatever their order inside. The
+  /// last block of a single matrix may be short.
   bool keeps_blocks() const {
-    return std::ranges::all_of(sections, [](const Section& section) {
+    return std::ranges::all_of(sections, [&](const Section& section) {
       constexpr int block = ops::group_columns;
-      return section.share.begin % block == 0 && section.share.count % block == 0 &&
+      const bool is_last = experts == 1 && &section == &sections.back();
+      return section.share.begin % block == 0 && (is_last || section.share.count % block == 0) &&
              (section.order.empty() || block % section.order.size() == 0);
     });
   }

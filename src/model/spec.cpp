@@ -88,6 +88,11 @@ void validate_device(const ModelSpec& model, Device device) {
     require(!device.is_cuda() || rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,
             ", but on a GPU it must be a multiple of 16; use the CPU");
   }
+  for (const LayerSpec& layer : model.layers) {
+    const auto* feed = std::get_if<ExpertsSpec>(&layer.feed);
+    require(!device.is_cuda() || feed == nullptr || feed->experts > 1,
+            "model: a layer has one expert, but on a GPU it needs two or more; use the CPU");
+  }
 }
 
 }  // namespace octavo::model

@@ -22,7 +22,7 @@ ops::WeightFormat random_fp8_format(ops::Rounding rounding, const Layout& layout
   const int block_rows = has_groups && layout.keeps_blocks() ? ops::group_columns : 1;
   const std::int64_t groups = has_groups ? ceil_div(shape.columns, ops::group_columns) : 1;
   return {.dtype = DType::e4m3,
-          .scales = std::vector(shape.stacked_rows() / block_rows * groups,
+          .scales = std::vector(ceil_div(shape.stacked_rows(), block_rows) * groups,
                                 dummy_deviation / dummy_code_deviation),
           .block_rows = block_rows,
           .input = {.rounding = rounding, .fixed_scale = 1.0F / 32}};

@@ -31,7 +31,7 @@ struct RoutingRule {
 /// One layer's experts. Each is down(activation(gate(x)) × up(x)).
 struct Experts {
   RoutingRule rule;
-  const Matrix& router;    ///< [experts, hidden], 16-bit
+  const Matrix& router;    ///< [experts, hidden], 16-bit; a GPU needs two or more
   TensorView choice_bias;  ///< optional: float32 [experts]
   const Matrix& gate_up;   ///< a stack of [gate's rows and then up's, hidden]
   const Matrix& down;      ///< a stack of [hidden, channels]

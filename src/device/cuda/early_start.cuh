@@ -2,7 +2,9 @@
 
 // Programmatic dependent launch: from sm_90 on, a kernel may start while the one before it is still
 // running. A step of few tokens is hundreds of short kernels, and this hides most of the time
-// between them. Until it has waited, such a kernel may touch nothing that the step writes.
+// between them. Until it has waited, such a kernel may write nothing, and read only what is known
+// to be complete: weights, what the host copied, and the output of a kernel whose successor waits
+// before it releases the next. At least one of its blocks must wait, or the order would break.
 
 namespace octavo::device::cuda {
 

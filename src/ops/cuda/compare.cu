@@ -1,26 +1,13 @@
 // How far two rows of logits are apart.
 
-#include <climits>
-
 #include "device/cuda/runtime.h"
 #include "ops/comparison.h"
-#include "ops/cuda/block.cuh"
+#include "ops/cuda/logit_row.cuh"
 
 namespace octavo::ops::cuda {
 namespace {
 
-constexpr int threads = 1024;
-
-/// The first of the largest logits.
-__device__ __forceinline__ int find_top(const float* row, int vocabulary) {
-  unsigned long long best = 0;  // ordered by the logit, and then against the index
-  for (int i = static_cast<int>(threadIdx.x); i < vocabulary; i += threads) {
-    const unsigned bits = __float_as_uint(row[i]);
-    const unsigned long long rank = bits >> 31 != 0 ? ~bits : bits | 1U << 31;
-    best = max(best, rank << 32 | (INT_MAX - i));
-  }
-  return INT_MAX - static_cast<int>(reduce_block(best, Max{}) & UINT_MAX);
-}
+constexpr int threads = sampler_threads;
 
 /// A block for each row.
 __global__ void __launch_bounds__(threads)
@@ -28,8 +15,8 @@ __global__ void __launch_bounds__(threads)
                    int vocabulary, Comparison* out) {
   reference += std::int64_t{blockIdx.x} * vocabulary;
   logits += std::int64_t{blockIdx.x} * vocabulary;
-  RowPair pair{.reference_top = find_top(reference, vocabulary),
-               .top = find_top(logits, vocabulary)};
+  RowPair pair{.reference_top = LogitRow(reference, vocabulary).largest().token(),
+               .top = LogitRow(logits, vocabulary).largest().token()};
   for (int i = static_cast<int>(threadIdx.x); i < vocabulary; i += threads) {
     const float expected = reference[i] - reference[pair.reference_top];
     const float found = logits[i] - logits[pair.top];

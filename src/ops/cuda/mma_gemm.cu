@@ -59,8 +59,8 @@ using LargeGroups = Tiling<Widens, 4, 1, 1, 8, 4>;
 struct Params {
   Gemm gemm;
   TensorView out;
-  int row_tiles;
-  int token_tiles;  ///< in each group
+  int row_blocks;
+  int token_blocks;  ///< in each group
 };
 
 /// A block's tile of the output. It may have no tokens.
@@ -73,13 +73,13 @@ struct Corner {
   template <class T>
   __device__ __forceinline__ static Corner of(const Params& p) {
     const Groups& groups = p.gemm.groups;
-    const auto index = static_cast<int>(blockIdx.x / p.row_tiles);
+    const auto index = static_cast<int>(blockIdx.x / p.row_blocks);
     RowGroup group{0, 0, static_cast<int>(p.gemm.x.rows())};
     if (groups.list != nullptr)
       group =
-          index / p.token_tiles < *groups.count ? groups.list[index / p.token_tiles] : RowGroup{};
-    const int skipped = index % p.token_tiles * T::tokens;
-    return {group.expert, static_cast<int>(blockIdx.x % p.row_tiles) * T::rows,
+          index / p.token_blocks < *groups.count ? groups.list[index / p.token_blocks] : RowGroup{};
+    const int skipped = index % p.token_blocks * T::tokens;
+    return {group.expert, static_cast<int>(blockIdx.x % p.row_blocks) * T::rows,
             group.first_row + skipped, min(T::tokens, group.rows - skipped)};
   }
 };
@@ -264,10 +264,10 @@ void launch(const Gemm& gemm, const TensorView& out, cudaStream_t stream) {
   const bool has_experts = gemm.groups.list != nullptr;
   const Params params{.gemm = gemm,
                       .out = out,
-                      .row_tiles = ceil_div(gemm.weights.outputs, T::rows),
-                      .token_tiles = has_experts ? ceil_div(gemm.groups.max_rows, T::tokens) : 1};
+                      .row_blocks = ceil_div(gemm.weights.outputs, T::rows),
+                      .token_blocks = has_experts ? ceil_div(gemm.groups.max_rows, T::tokens) : 1};
   const int blocks =
-      (has_experts ? gemm.groups.max_count : 1) * params.token_tiles * params.row_tiles;
+      (has_experts ? gemm.groups.max_count : 1) * params.token_blocks * params.row_blocks;
   kernel<<<blocks, T::threads, bytes, stream>>>(params);
 }
 

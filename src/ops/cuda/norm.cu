@@ -179,17 +179,18 @@ __global__ void __launch_bounds__(row_threads)
 void norm(const Norm& args, const Operand& out, cudaStream_t stream) {
   const Result& update = args.update;
   const bool has_mixture = update.mixture.outputs != nullptr;
-  const bool has_loads_enough = has_mixture || update.splits > 0;  // in one octet
-  if (is_usual(args) && (has_loads_enough || !has_many_rows(out)) &&
+  // Then one octet a thread already keeps many loads in flight, however many rows there are.
+  const bool has_many_terms = has_mixture || update.splits > 0;
+  if (is_usual_norm(args) && (has_many_terms || !has_many_rows(out)) &&
       out.width() <= quick_norm_threads * Octet::size) {
     if (!has_mixture) return launch_quick_norm<PendingResult>(args, out, stream);
     if (update.is_blank && update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
       return launch_quick_norm<PendingMixture>(args, out, stream);
     }
   }
-  launch_whole_rows(out, out.rows() > most_wide_blocks && !has_loads_enough,
+  launch_whole_rows(out, out.rows() > most_wide_blocks && !has_many_terms,
                     [&](auto kind, auto held, const Launch& launch) {
-                      launch_early(is_usual(args) && !has_mixture
+                      launch_early(is_usual_norm(args) && !has_mixture
                                        ? norm_kernel<kind.value, held.value, true>
                                        : norm_kernel<kind.value, held.value, false>,
                                    launch, stream, args, out);

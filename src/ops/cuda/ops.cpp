@@ -30,8 +30,6 @@ Gemm grouped_gemm_of(const Operand& x, const Matrix& weights, const Routing& rou
 
 Grouping grouping_of(const Experts& experts, std::int64_t tokens) {
   const std::int64_t count = experts.router.shape().rows;
-  require(count >= 2 && count <= max_experts, "ops: a layer has ", count,
-          " experts, but on a GPU it must have 2 to ", max_experts, "; use the CPU");
   require(tokens <= max_routed_tokens, "ops: with experts, a step can have ", max_routed_tokens,
           " tokens, not ", tokens, "; lower max_num_batched_tokens");
   return Grouping::of(tokens, experts.rule.top_k, static_cast<int>(count));

@@ -30,7 +30,7 @@ __device__ __forceinline__ Octet sum_of(Octet a, const Octet& b) {
 }
 
 /// Where a thread's octet lies in a dense matrix. A thread without one reads zeros.
-struct Spot {
+struct OctetPlace {
   std::int64_t row;
   int column;
   bool exists;
@@ -46,18 +46,19 @@ struct Spot {
 template <DType Type>
 class PendingResult {
  public:
-  __device__ __forceinline__ PendingResult(const Result& result, Spot spot)
-      : elements_(
-            Spot{spot.row, spot.column, spot.exists && !result.is_blank && result.splits == 0}.in(
-                result.elements)),
-        row_scale_(pinned(spot.exists && result.row_scales != nullptr ? result.row_scales + spot.row
-                                                                      : nullptr)),
+  __device__ __forceinline__ PendingResult(const Result& result, OctetPlace place)
+      : elements_(OctetPlace{place.row, place.column,
+                             place.exists && !result.is_blank && result.splits == 0}
+                      .in(result.elements)),
+        row_scale_(pinned(place.exists && result.row_scales != nullptr
+                              ? result.row_scales + place.row
+                              : nullptr)),
         partials_(pinned(reinterpret_cast<const float4*>(
-            result.partials + spot.row * result.elements.shape[1] + spot.column))),
-        splits_(pinned(spot.exists ? result.splits : 0)),
+            result.partials + place.row * result.elements.shape[1] + place.column))),
+        splits_(pinned(place.exists ? result.splits : 0)),
         split_stride_(
             pinned(static_cast<int>(result.elements.shape[0] * result.elements.shape[1] / 4))),
-        column_scales_(load_or(spot.exists ? result.column_scales : nullptr, spot.column, 1)) {}
+        column_scales_(load_or(place.exists ? result.column_scales : nullptr, place.column, 1)) {}
 
   __device__ __forceinline__ Octet load() const {
     float4 parts[Result::max_splits][2] = {};
@@ -90,15 +91,15 @@ class PendingMixture {
  public:
   static constexpr int most_choices = 8;
 
-  __device__ __forceinline__ PendingMixture(const Result& result, Spot spot) {
+  __device__ __forceinline__ PendingMixture(const Result& result, OctetPlace place) {
     const Mixture& mixture = result.mixture;
 #pragma unroll
     for (int j = 0; j < most_choices; ++j) {
-      const bool exists = spot.exists && j < mixture.top_k;
-      const std::int64_t choice = spot.row * mixture.top_k + j;
+      const bool exists = place.exists && j < mixture.top_k;
+      const std::int64_t choice = place.row * mixture.top_k + j;
       const std::int64_t row = exists ? __ldcg(mixture.rows + choice) : -1;
       weights_[j] = exists ? __ldcg(mixture.weights + choice) : 0;
-      const std::int64_t index = (row * result.elements.shape[1] + spot.column) / Octet::size;
+      const std::int64_t index = (row * result.elements.shape[1] + place.column) / Octet::size;
       outputs_[j] = row < 0 ? nullptr : static_cast<const uint4*>(mixture.outputs) + index;
     }
 #pragma unroll

@@ -10,7 +10,7 @@ constexpr int quick_norm_threads = quick_norm_warps * warp_size;
 constexpr int quick_norm_registers = 80;  ///< all that a streamed GEMM's block leaves
 
 /// Whether it has a residual and gains, and no bias.
-inline bool is_usual(const Norm& norm) {
+inline bool is_usual_norm(const Norm& norm) {
   return norm.residual && norm.gains && norm.update.bias == nullptr;
 }
 
@@ -42,11 +42,11 @@ struct alignas(16) WarpValues {
 template <DType Type, class Update>
 class QuickNorm {
  public:
-  __device__ __forceinline__ QuickNorm(const Norm& norm, Spot spot)
-      : residual_(spot.in(norm.residual)),
-        update_(norm.update, spot),
-        gains_(load_or(spot.exists ? static_cast<const float*>(norm.gains.data) : nullptr,
-                       spot.column, 0)),
+  __device__ __forceinline__ QuickNorm(const Norm& norm, OctetPlace place)
+      : residual_(place.in(norm.residual)),
+        update_(norm.update, place),
+        gains_(load_or(place.exists ? static_cast<const float*>(norm.gains.data) : nullptr,
+                       place.column, 0)),
         factor_(norm.factor),
         epsilon_(norm.epsilon),
         inverse_width_(1 / static_cast<float>(norm.residual.shape[1])) {}

@@ -129,12 +129,36 @@ __device__ __forceinline__ void append(const RopeParams& p, const HeadWriter& wr
   if (count > 0) atomicAdd(p.saturated + static_cast<int>(target), count);
 }
 
-/// A thread's gains, for a query or key head.
-__device__ __forceinline__ Partners load_gains(const RopeParams& p, int head, int channel) {
-  const bool is_key = head >= p.query_heads;
-  const int own_head = p.mean_squares == nullptr ? 0 : is_key ? head - p.query_heads : head;
-  return Partners::load(is_key ? p.k_norm : p.q_norm, DType::f32,
-                        own_head * p.cache.head_dim + channel, p.cache.head_dim / 2);
+/// Where a thread's `Partners` lie in its token's row of Q, K and V.
+struct HeadPlace {
+  __device__ __forceinline__ explicit HeadPlace(const RopeParams& p) {
+    const auto thread = static_cast<int>(blockIdx.y * threads + threadIdx.x);
+    const int index = p.lanes_per_head.quotient(thread);
+    const int first_value = p.query_heads + p.cache.kv_heads;
+    channel = p.lanes_per_head.remainder(thread) * Octet::size;
+    column = index * p.cache.head_dim + channel;
+    exists = index < first_value + p.cache.kv_heads && channel < p.cache.head_dim / 2;
+    is_query = index < p.query_heads;
+    turns = exists && index < first_value;
+    head = index - (is_query ? 0 : turns ? p.query_heads : first_value);
+  }
+
+  __device__ __forceinline__ Half half() const { return turns ? Half::k : Half::v; }
+
+  int channel;
+  int column;
+  int head;  ///< among those of its kind
+  bool exists;
+  bool is_query;
+  bool turns;  ///< it is a query or a key
+};
+
+/// Zeros if the head has no norm.
+__device__ __forceinline__ Partners load_gains(const RopeParams& p, const HeadPlace& at) {
+  if (!at.turns || p.q_norm == nullptr) return {};
+  const int first = p.mean_squares == nullptr ? 0 : at.head * p.cache.head_dim;
+  return Partners::load(at.is_query ? p.q_norm : p.k_norm, DType::f32, first + at.channel,
+                        p.cache.head_dim / 2);
 }
 
 /// `squares` is the sum over the head.
@@ -156,72 +180,67 @@ __device__ __forceinline__ void prefetch_later_token(const TensorView& qkv, std:
   prefetch_to_l2(static_cast<std::uint16_t*>(qkv.data) + token * qkv.shape[1] + column);
 }
 
-/// A block for each token (x) and run of heads (y), a thread for each `Partners`. For
-/// `Few` tokens, it spends registers on all that can be done before the wait.
+/// Waits for the previous kernel, and reads the thread's values. For `Few` tokens, it spends
+/// registers on all that can be done before the wait.
+template <DType Type, bool Few>
+__device__ __forceinline__ Partners await_head(const RopeParams& p, const HeadPlace& at) {
+  const int half = p.cache.head_dim / 2;
+  if constexpr (Few) {
+    const PendingResult<Type> low(p.qkv, {blockIdx.x, at.column, at.exists});
+    const PendingResult<Type> high(p.qkv, {blockIdx.x, at.column + half, at.exists});
+    const Partners bias = at.exists && p.qkv.bias != nullptr
+                              ? Partners::load(p.qkv.bias, DType::f32, at.column, half)
+                              : Partners{};
+    await_inputs();
+    return {sum_of(low.load(), bias.low), sum_of(high.load(), bias.high)};
+  } else {
+    if (at.exists) prefetch_later_token(p.qkv.elements, at.column + at.channel);
+    prefetch_vector(p.qkv.column_scales, p.qkv.elements.shape[1]);
+    await_inputs();
+    return at.exists ? Partners::read(RowReader(p.qkv), at.column, half) : Partners{};
+  }
+}
+
+/// A block for each token (x) and run of heads (y), a thread for each `Partners`.
 template <DType Type, bool Few>
 __global__ void __launch_bounds__(threads, Few ? 2 : 8)
     rope_append_kernel(const __grid_constant__ RopeParams p) {
-  const TensorView& qkv = p.qkv.elements;
-  const int head_dim = p.cache.head_dim;
-  const int half = head_dim / 2;
-  const int first_value_head = p.query_heads + p.cache.kv_heads;
-  const int heads = first_value_head + p.cache.kv_heads;
-  const std::int64_t token = blockIdx.x;
-  const auto thread = static_cast<int>(blockIdx.y * threads + threadIdx.x);
-  const int head = p.lanes_per_head.quotient(thread);
-  const int channel = p.lanes_per_head.remainder(thread) * Octet::size;
-  const int column = head * head_dim + channel;
-  const std::int64_t index = token * heads * head_dim + column;
-  const bool exists = head < heads && channel < half;
+  const HeadPlace at(p);
+  const int half = p.cache.head_dim / 2;
+  const std::int64_t position = p.positions[blockIdx.x];
+  const Partners turn = Partners::load(p.rotations, DType::f32,
+                                       2 * half * position + (at.exists ? at.channel : 0), half);
+  const bool is_cached = at.exists && !at.is_query;
+  const std::int64_t slot = is_cached ? p.slots[blockIdx.x] : -1;
+  const auto make_writer = [&] {
+    return HeadWriter(p.cache, at.half(), slot, is_cached ? at.head : 0);
+  };
+  const HeadWriter early_writer = make_writer();
+  const Partners early_gains = Few ? load_gains(p, at) : Partners{};
 
-  if (!Few && exists) prefetch_later_token(qkv, column + channel);
-  const Half target = head < first_value_head ? Half::k : Half::v;
-  const bool is_cached = exists && head >= p.query_heads;
-  const std::int64_t slot = is_cached ? p.slots[token] : -1;
-  const int kv_head = is_cached ? head - (target == Half::k ? p.query_heads : first_value_head) : 0;
-  const HeadWriter early_writer(p.cache, target, slot, kv_head);
-  const std::int64_t angles = std::int64_t{p.positions[token]} * head_dim + (exists ? channel : 0);
-  const Partners turn = Partners::load(p.rotations, DType::f32, angles, half);
-  const bool is_normed = exists && head < first_value_head && p.q_norm != nullptr;
-  Partners gains = {};
-  Partners x = {};
-  if constexpr (Few) {
-    const PendingResult<Type> low(p.qkv, {token, column, exists});
-    const PendingResult<Type> high(p.qkv, {token, column + half, exists});
-    if (is_normed) gains = load_gains(p, head, channel);
-    if (exists && p.qkv.bias != nullptr) x = Partners::load(p.qkv.bias, DType::f32, column, half);
-    await_inputs();
-    x = {sum_of(low.load(), x.low), sum_of(high.load(), x.high)};
-  } else {
-    prefetch_vector(p.qkv.column_scales, qkv.shape[1]);
-    await_inputs();
-    if (exists) x = Partners::read(RowReader(p.qkv), column, half);
-    if (is_normed) gains = load_gains(p, head, channel);
-  }
+  Partners x = await_head<Type, Few>(p, at);
   const float squares =
       p.q_norm == nullptr ? 0 : reduce_lanes(x.squares(), Sum{}, p.lanes_per_head.value());
-  const unsigned turning = __ballot_sync(all_lanes, exists && head < first_value_head);
-  if (!exists) return;
-
-  if (head < first_value_head) {
-    if (is_normed) normalize(p, head >= p.query_heads, squares, gains, x);
+  const unsigned turning = __ballot_sync(all_lanes, at.turns);
+  if (at.turns) {
+    if (p.q_norm != nullptr)
+      normalize(p, !at.is_query, squares, Few ? early_gains : load_gains(p, at), x);
     x.rotate(turn.low, turn.high);
-    if (p.query_scales != nullptr && head < p.query_heads) {
-      const float scale = p.query_scales[p.positions[token]];
-      x.combine(x, [&](float value, float) { return value * scale; });
+    if (p.query_scales != nullptr && at.is_query) {
+      x.combine(x,
+                [scale = p.query_scales[position]](float value, float) { return value * scale; });
     }
     if (p.mixes_keys) x.mix(half & -half, turning);
   }
 
-  if (head < p.query_heads) {
-    x.low.store(qkv.data, Type, index);
-    x.high.store(qkv.data, Type, index + half);
-  } else {
-    append(p, Few ? early_writer : HeadWriter(p.cache, target, slot, kv_head), target, channel, x);
+  if (is_cached) {
+    append(p, Few ? early_writer : make_writer(), at.half(), at.channel, x);
+  } else if (at.exists) {
+    const std::int64_t index = blockIdx.x * p.qkv.elements.shape[1] + at.column;
+    x.low.store(p.qkv.elements.data, Type, index);
+    x.high.store(p.qkv.elements.data, Type, index + half);
   }
 }
-
-const float* optional_floats(const TensorView& view) { return view ? view.as<float>() : nullptr; }
 
 }  // namespace
 
@@ -232,12 +251,12 @@ void rope_append(const RopeAppend& args, cudaStream_t stream) {
   const RopeParams params{.qkv = args.qkv,
                           .query_heads = heads - 2 * cache.kv_heads,
                           .lanes_per_head = Divisor(lanes),
-                          .q_norm = optional_floats(args.q_norm),
-                          .k_norm = optional_floats(args.k_norm),
-                          .mean_squares = optional_floats(args.mean_squares),
+                          .q_norm = args.q_norm.as<float>(),
+                          .k_norm = args.k_norm.as<float>(),
+                          .mean_squares = args.mean_squares.as<float>(),
                           .norm_epsilon = args.norm_epsilon,
                           .rotations = args.rotations.as<float>(),
-                          .query_scales = optional_floats(args.query_scales),
+                          .query_scales = args.query_scales.as<float>(),
                           .mixes_keys = args.mixes_keys,
                           .positions = args.positions.as<std::int32_t>(),
                           .slots = args.slots.as<std::int64_t>(),

@@ -28,7 +28,14 @@ class Inbox {
   }
 
   /// Until all the bytes are here. A block must not end before they are.
-  __device__ __forceinline__ void wait() { barrier_.wait(0); }
+  __device__ __forceinline__ void wait() {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again:\n"
+        "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+        "  @!done bra again; }" ::"r"(barrier_.address())
+        : "memory");
+  }
 
  private:
   __device__ __forceinline__ static SharedAddress twin(int block, SharedAddress own) {

@@ -56,6 +56,9 @@ class Choice final : public HopperGemms {
   }
 
   bool gates(const Gemm& gemm, Rounding rounding) const override {
+    // A short last group would take its scale from the next expert's weights too.
+    if (rounding == Rounding::per_group && gemm.weights.outputs / 2 % group_columns != 0)
+      return false;
     if (suits_tiles(gemm, EpilogueKind::gate)) return true;
     // Rounding by row takes a pass of its own anyway, which may as well apply the gate.
     if (!suits_stream(gemm) || !has_whole_halves(gemm) || rounding == Rounding::per_row)

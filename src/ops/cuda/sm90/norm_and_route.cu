@@ -16,7 +16,7 @@ namespace {
 
 constexpr int max_blocks = 8;
 constexpr int warps = quick_norm_warps;
-/// Each expert's rows then take exactly one step of their alignment.
+/// No expert has more than `row_multiple` rows then, so group g starts at row g × `row_multiple`.
 constexpr int max_tokens = 2;
 static_assert(max_tokens <= row_multiple);
 
@@ -37,6 +37,22 @@ struct Shared {
   Votes<Experts, max_tokens> votes;
   unsigned reached[Experts / warp_size];  ///< a bit for each expert
   Inbox inbox;                            ///< of the logits
+
+  /// For the whole block, before the cluster meets.
+  __device__ __forceinline__ void set_up(const Params& p) {
+    votes.clear();
+    if (threadIdx.x < Experts / warp_size) reached[threadIdx.x] = 0;
+    if (threadIdx.x < max_tokens * warps) {
+      squares[threadIdx.x / warps].values[threadIdx.x % warps] = 0;
+      peaks[threadIdx.x / warps].values[threadIdx.x % warps] = 0;
+    }
+    if (threadIdx.x == 0) inbox.expect(p.tokens * p.route.experts * sizeof(float));
+  }
+
+  __device__ __forceinline__ void add_vote(int expert, int token) {
+    votes.add(expert, token);
+    atomicOr(&reached[expert / warp_size], 1U << expert % warp_size);
+  }
 
   /// The reached experts before this one.
   __device__ __forceinline__ int group_of(int expert) const {
@@ -111,10 +127,10 @@ __device__ __forceinline__ void send_logits(const Params& p, RouterPart weights,
 
 /// A thread's octet of a token, as the experts want it.
 template <DType Type>
-class SortedOctet {
+class ExpertInput {
  public:
   /// For the whole warp. `peaks` are those of the token's warps.
-  __device__ __forceinline__ SortedOctet(const Operand& sorted, uint4 words,
+  __device__ __forceinline__ ExpertInput(const Operand& sorted, uint4 words,
                                          const WarpValues& peaks)
       : sorted_(sorted), words_(words), scale_(sorted.format.fixed_scale) {
     const Rounding rounding = sorted.format.rounding;
@@ -174,45 +190,34 @@ __global__ void __maxnreg__(quick_norm_registers)
   const int token = min(own_warp() / p.token_warps, p.tokens - 1);
   const int token_warp = own_warp() - token * p.token_warps;
   const int column = (token_warp * warp_size + lane_index()) * Octet::size;
-  const Spot spot{token, column, column < p.width};
-  QuickNorm<Type, PendingResult<Type>> norm(route.tokens.norm, spot);
+  const OctetPlace place{token, column, column < p.width};
+  QuickNorm<Type, PendingResult<Type>> norm(route.tokens.norm, place);
   const auto weights =
       RouterPart::load(p.router, blockIdx.x * block_experts, own_warp() * warp_columns);
   // The last warps choose, since they are the likeliest to have no octets.
   const int chosen_for = warps - 1 - own_warp();
   const bool chooses = is_present(route.tokens, chosen_for);
-  const bool is_routed = spot.exists && is_present(route.tokens, token);
+  const bool is_routed = place.exists && is_present(route.tokens, token);
   Chooser<Experts / warp_size> chooser(route.rule, route.experts, route.choice_bias);
-  shared.votes.clear();
-  if (threadIdx.x < Experts / warp_size) shared.reached[threadIdx.x] = 0;
-  if (threadIdx.x < max_tokens * warps) {
-    shared.squares[threadIdx.x / warps].values[threadIdx.x % warps] = 0;
-    shared.peaks[threadIdx.x / warps].values[threadIdx.x % warps] = 0;
-  }
-  if (threadIdx.x == 0) shared.inbox.expect(p.tokens * route.experts * sizeof(float));
+  shared.set_up(p);
   cooperative_groups::this_cluster().sync();  // every block is set up
   await_inputs();
 
   const uint4 x = norm.compute(shared.squares[token], token_warp).pack(Type);
-  if (spot.exists) normed[threadIdx.x] = x;
+  if (place.exists) normed[threadIdx.x] = x;
   if (route.sorted.format.rounding == Rounding::per_row)
     shared.peaks[token].put(token_warp, Octet::unpack(Type, x).peak(), Max{});
   __syncthreads();  // the tokens are in shared memory
   send_logits<Type>(p, weights, shared);
-  const SortedOctet<Type> sorted(route.sorted, x, shared.peaks[token]);
+  const ExpertInput<Type> sorted(route.sorted, x, shared.peaks[token]);
   shared.inbox.wait();
 
-  int expert = -1;
-  if (chooses) {
-    expert = chooser.choose(shared.logits[chosen_for], shared.votes.chosen[chosen_for]);
-    if (expert >= 0) {
-      shared.votes.add(expert, chosen_for);
-      atomicOr(&shared.reached[expert / warp_size], 1U << expert % warp_size);
-    }
-  }
-  if (blockIdx.x == 0 && spot.exists) {  // every block has read the residual, since it sent logits
+  const int expert =
+      chooses ? chooser.choose(shared.logits[chosen_for], shared.votes.chosen[chosen_for]) : -1;
+  if (expert >= 0) shared.add_vote(expert, chosen_for);
+  if (blockIdx.x == 0 && place.exists) {  // every block has read the residual, since it sent logits
     norm.store_residual();
-    *spot.in(route.tokens.x) = x;
+    *place.in(route.tokens.x) = x;
   }
   __syncthreads();  // the votes are cast
 
@@ -243,7 +248,7 @@ auto kernel_for(int experts) {
 bool norms_and_routes(const RoutedTokens& tokens, int experts) {
   if (experts <= block_experts) return false;  // a lone block cannot send
   const std::int64_t count = tokens.x.shape[0];
-  return is_usual(tokens.norm) && tokens.norm.update.mixture.outputs == nullptr &&
+  return is_usual_norm(tokens.norm) && tokens.norm.update.mixture.outputs == nullptr &&
          count <= max_tokens && count * token_warps(tokens.x) <= warps;
 }
 

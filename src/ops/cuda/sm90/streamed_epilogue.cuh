@@ -13,7 +13,7 @@ namespace octavo::ops::cuda::sm90 {
 constexpr int streaming_warps = 2 * group_warps;
 
 /// Where a tile's sums go, in a dense matrix of tokens by outputs.
-struct Patch {
+struct OutputTile {
   std::int64_t token;
   int tokens;
   int output;
@@ -42,14 +42,14 @@ struct Patch {
 };
 
 template <int Columns>
-__device__ __forceinline__ void store_sums(const TensorView& out, const Patch& patch,
+__device__ __forceinline__ void store_sums(const TensorView& out, const OutputTile& tile,
                                            const float (&sums)[2][Columns]) {
   if (out.dtype == DType::f32) {
-    return patch.store<Columns>(static_cast<float*>(out.data),
-                                [&](int half, int column) { return sums[half][column]; });
+    return tile.store<Columns>(static_cast<float*>(out.data),
+                               [&](int half, int column) { return sums[half][column]; });
   }
   with_16_bit_type(out.dtype, [&](auto type) {
-    patch.store<Columns>(static_cast<std::uint16_t*>(out.data), [&](int half, int column) {
+    tile.store<Columns>(static_cast<std::uint16_t*>(out.data), [&](int half, int column) {
       return static_cast<std::uint16_t>(pack_pair(type.value, sums[half][column], 0));
     });
   });
@@ -64,7 +64,7 @@ struct alignas(16) Peaks {
 /// The sums as e4m3, for all warps together. A tile is one group of columns. Successive calls must
 /// alternate between two `peaks`.
 template <int Columns>
-__device__ __forceinline__ void store_codes(const Operand& out, const Patch& patch,
+__device__ __forceinline__ void store_codes(const Operand& out, const OutputTile& tile,
                                             const float (&sums)[2][Columns],
                                             Peaks<4 * Columns>& peaks) {
   const bool finds_scales = out.format.rounding == Rounding::per_group;
@@ -74,7 +74,8 @@ __device__ __forceinline__ void store_codes(const Operand& out, const Patch& pat
       float peak = 0;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (Patch::own_row() + 8 * half < patch.outputs) peak = fmaxf(peak, fabsf(sums[half][i]));
+        if (OutputTile::own_row() + 8 * half < tile.outputs)
+          peak = fmaxf(peak, fabsf(sums[half][i]));
       }
 #pragma unroll
       for (int bit = 4; bit < warp_size; bit *= 2)
@@ -90,14 +91,14 @@ __device__ __forceinline__ void store_codes(const Operand& out, const Patch& pat
   for (int i = 0; i * warp_size < 4 * Columns; ++i) {
     const int token = i * warp_size + lane_index();
     float scale = out.format.fixed_scale;
-    if (finds_scales && token < patch.tokens) {
+    if (finds_scales && token < tile.tokens) {
       scale = scale_for_peak(Octet::load(peaks.of[token], DType::f32, 0).peak());
       if (threadIdx.x < warp_size)
-        out.scales[patch.output / group_columns * out.scale_stride() + patch.token + token] = scale;
+        out.scales[tile.output / group_columns * out.scale_stride() + tile.token + token] = scale;
     }
     inverses[i] = __fdividef(1, scale);
   }
-  patch.store<Columns>(static_cast<std::uint8_t*>(out.elements.data), [&](int half, int column) {
+  tile.store<Columns>(static_cast<std::uint8_t*>(out.elements.data), [&](int half, int column) {
     const float inverse =
         __shfl_sync(all_lanes, inverses[column / 8], accumulator_column(lane_index(), column));
     return __nv_cvt_float_to_fp8(sums[half][column] * inverse, __NV_SATFINITE, __NV_E4M3);

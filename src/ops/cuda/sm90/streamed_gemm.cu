@@ -116,7 +116,7 @@ __device__ __forceinline__ void feed(const Params& p, Ring& ring, Copy copy) {
   });
 }
 
-/// Four steps in flight from each block fill the bus, and more would only queue. While the
+/// Four steps in flight from each block keep memory busy, and more would only queue. While the
 /// previous kernel runs, it keeps to two, or that one's few reads would wait behind them.
 template <class Ring>
 __device__ __forceinline__ void feed_weights(const Params& p, Ring& ring) {
@@ -193,8 +193,8 @@ class Consumer {
     } else {
       add_rows(task, sums);
     }
-    const Patch patch{task.split * p_.gemm.x.rows() + task.token, task.tokens, task.row,
-                      p_.outputs - task.row, p_.outputs};
+    const OutputTile tile{task.split * p_.gemm.x.rows() + task.token, task.tokens, task.row,
+                          p_.outputs - task.row, p_.outputs};
     if constexpr (Ring::is_gated) {
 #pragma unroll
       for (int i = 0; i < 2 * columns; ++i) {
@@ -204,10 +204,10 @@ class Consumer {
       }
       if (task.is_gate) return;
       if (p_.out.format.rounding == Rounding::none)
-        return store_sums(p_.out.elements, patch, gated_);
-      store_codes(p_.out, patch, gated_, ring_.peaks[parity_ ^= 1]);
+        return store_sums(p_.out.elements, tile, gated_);
+      store_codes(p_.out, tile, gated_, ring_.peaks[parity_ ^= 1]);
     } else {
-      store_sums(p_.out.elements, patch, sums);
+      store_sums(p_.out.elements, tile, sums);
     }
   }
 
@@ -237,7 +237,7 @@ class Consumer {
     float row_scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int within = min(Patch::own_row() + 8 * half, p_.outputs - 1 - task.row);
+      const int within = min(OutputTile::own_row() + 8 * half, p_.outputs - 1 - task.row);
       row_scales[half] =
           gemm.weights.scales == nullptr ? 1 : gemm.weights.scales[task.stacked_row + within];
     }

@@ -13,8 +13,8 @@ namespace octavo::ops::cuda::sm90 {
 
 /// How a GEMM is shared out. A block takes one group of tokens and `tile_rows` rows of weights at a
 /// time, and walks along them in steps of `step_bytes`. Where that would leave multiprocessors
-/// idle, several split each row. Without experts, each `height` tokens are a group. In a gated
-/// GEMM, a tile of the gate and its tile of up rows count as one.
+/// idle, several split each row (split-K). Without experts, each `height` tokens are a group. In a
+/// gated GEMM, a tile of the gate and its tile of up rows count as one.
 struct Shares {
   static constexpr int tile_rows = 128;
   static constexpr int step_bytes = 128;
@@ -66,8 +66,8 @@ struct Shares {
   int count;   ///< with experts, the most that there can be
   int blocks;  ///< each takes every `blocks`-th share
   Divisor inner;
-  /// With experts, so that the groups that do not exist come last. Otherwise the groups are, so
-  /// that they read a tile at the same time.
+  /// With experts, tiles vary fastest, so that the groups that do not exist come last. Without,
+  /// groups do, so that their blocks read a tile of weights at the same time.
   bool tiles_are_inner;
   int splits;
   int steps;

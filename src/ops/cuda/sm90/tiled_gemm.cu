@@ -319,8 +319,8 @@ __global__ void __launch_bounds__(threads<HasBlocks>, 1)
     shared.free[threadIdx.x].initialise(p.members * consumer_warps);
     publish_to_tensor_cores();
   }
-  sync_cluster();  // both blocks' barriers exist
-  if (p.gemm.groups.are_new) await_previous_kernel();
+  sync_cluster();                                      // both blocks' barriers exist
+  if (p.gemm.groups.are_new) await_previous_kernel();  // before releasing: see `Groups`
   await_inputs();
 
   const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
