@@ -96,6 +96,12 @@ def test_biases_norms_and_tied_embeddings(tmp_path, family, name, cache):
     assert worst_ratio(tmp_path / family, "cpu", FORMATS[name].rounding, cache) <= bound_on("cpu")
 
 
+def test_a_short_last_block_of_scales(machine, tmp_path):
+    save_random_model(Case("llama", SHAPE | {"hidden_size": 320}, {}), tmp_path / "wide")
+    save_fp8_model(tmp_path / "wide", tmp_path / "block", FORMATS["block"])
+    assert worst_ratio(tmp_path / "block", machine, "per_group", "auto") <= bound_on(machine)
+
+
 def test_an_fp8_output_head(wide, machine, tmp_path):
     def quantize_head(tensors):
         head = quantize(tensors["lm_head.weight"].float(), "row")
