@@ -183,6 +183,11 @@ def called(arguments, id_="a"):
         ),
         (MESSAGES, "{{ messages[-1].content }}", "message 0"),
         (called("{}"), None, "message 1"),
+        (
+            [MESSAGES[1], {"role": "usr", "content": "t"}, MESSAGES[1]],
+            "{% for m in messages[1:] if m.role == 'user' %}{{ m.content }}{% endfor %}",
+            "message 1, with the role 'usr'",
+        ),
     ],
 )
 def test_a_message_that_would_not_reach_the_prompt_is_refused(llm, messages, template, words):
@@ -255,6 +260,15 @@ def test_a_special_tokens_name_in_a_message_is_text(model_copy, kind):
     assert specials("</s>") == (turns, 0)
     assert specials("<think>") == (turns, 5)  # All but the tool's description and its result.
     assert specials("</s>", special_tokens_in_messages=True) == (turns + 7, 0)
+
+
+@pytest.mark.parametrize("cut", ["replace('/quiet', '')", "split('/quiet') | join"])
+def test_a_template_that_cuts_a_message_cannot_rejoin_a_name(llm, cut):
+    template = "{{ '<b>' in messages[0].content }} {{ messages[0].content." + cut + " }}</s>"
+    for text in ("</quiet/s>", "<//quiets>", "</s/quiet>"):
+        output = ask(llm, [{"role": "user", "content": f"[a] <b>{text}"}], chat_template=template)
+        assert output.prompt == "True [a] <b></s></s>"
+        assert output.prompt_token_ids.count(EOS) == 1
 
 
 def test_a_template_file_that_is_not_utf8_is_named(model_copy):

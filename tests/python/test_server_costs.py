@@ -108,6 +108,27 @@ def test_any_mix_of_limits_is_answered_or_refused_within_the_memory_allowed(tiny
     assert outcomes.count("answered") >= 15 and outcomes.count("--max-request-memory") >= 5
 
 
+def test_a_small_request_waits_only_for_a_seat(tiny_model):
+    with (
+        serve_many_tokens(tiny_model, "--max-num-seqs", 2) as server,
+        contextlib.ExitStack() as held,
+    ):
+
+        def start(body, running, waiting):
+            connection = held.enter_context(contextlib.closing(server.start(COMPLETIONS, body)))
+            server.wait_for_load(running, waiting)
+            return connection
+
+        start({"prompt": [7] * 300_000}, 1, 0)
+        earlier = start(ENDLESS | {"max_tokens": 150_000}, 2, 0)
+        small = start(SMALL, 2, 1)
+        start(ENDLESS | {"n": 8, "max_tokens": 150_000}, 2, 9)
+        earlier.close()
+        assert small.getresponse().status == 200
+        server.wait_for_load(2, 7)  # It went before all the later ones,
+        assert server.metrics()["prompt_tokens_total"] < 100  # and the long prompt is not done.
+
+
 def test_many_biases_are_allowed_but_not_times_many_completions(tiny_model):
     with serve_many_tokens(tiny_model) as server:
         body = SMALL | {"prompt": ["the"] * 4, "logit_bias": biases(VOCAB_SIZE)}

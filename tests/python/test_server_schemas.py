@@ -110,6 +110,8 @@ def test_what_can_be_said_in_other_words_is_enforced_even_if_strict(agent, schem
         ("pattern", "^(?!x).*$", {"type": "string", "maxLength": 3}),
         ("maximum", 2**64 - 1, {"enum": [1, 2]}),
         ("not", {"const": 3}, SMALL),
+        ("patternProperties", {"^a": FLAG, "^ab": FLAG}, {"type": "object"}),
+        ("patternProperties", {"^(?!x)": FLAG}, {"type": "object"}),
         ("minProperties", 1, {"type": "object", "properties": {"a": FLAG}}),
     ],
 )
@@ -128,6 +130,22 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_else_logged(agent, key
     assert keyword in agent.server.refusal(CHAT, formatted(True))[1]
     agent.server.ask(CHAT, formatted(False))
     agent.server.logged(f"not enforced: {keyword} of response_format")
+
+
+def test_patterns_of_names_are_enforced_unless_they_overlap(agent):
+    def closed(*regexes):
+        names = {"patternProperties": dict.fromkeys(regexes, FLAG), "additionalProperties": False}
+        return {"type": "object", "minProperties": 1, **names}
+
+    apart, overlapping = closed("^[a-c]$", "^[x-z]$"), closed("^[a-c]$", "^[c-e]$")
+    for answer in arguments(agent, calling(apart)):
+        jsonschema.validate(answer, apart)
+    agent.server.ask(CHAT, calling(overlapping) | {"max_tokens": 1})
+
+
+def test_divisors_that_are_round_or_never_meet_are_allowed(agent):
+    fields = {f"by{n}": {"type": "integer", "multipleOf": n} for n in (10007, 10009, 10**9)}
+    agent.server.ask(CHAT, calling(record(**fields), strict=True) | {"max_tokens": 1})
 
 
 def test_dates_are_in_the_calendar(agent):

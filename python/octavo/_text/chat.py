@@ -16,7 +16,7 @@ from octavo._checks import BadInput
 from octavo._files import read_utf8
 from octavo._text import probing
 from octavo._text.messages import Message, plain_messages
-from octavo._text.quoting import Quoter, unquote
+from octavo._text.quoting import Quoter, loose_openers, unquote
 from octavo._text.sandbox import compile_template
 
 _log = logging.getLogger("octavo")
@@ -86,7 +86,7 @@ class ChatTemplate:
         variables = {"tools": options.tools, **options.variables}
         fitted = template.habits.fit(plain)
         if not options.special_tokens_in_messages:
-            fitted, variables = self._quoted(fitted, variables)
+            fitted, variables = self._quoted(template, fitted, variables)
         variables = {"add_generation_prompt": options.add_generation_prompt} | variables
         text = template.render(fitted, variables)
         if options.continue_final_message:
@@ -97,7 +97,7 @@ class ChatTemplate:
                 f"{plain[lost[0]]['role'][:100]!r}, out of the prompt; change its role or its "
                 f"place, or {options.how_to_replace}"
             )
-        return text
+        return self._quoter.without_idle_marks(text)
 
     def _source(self, options: ChatOptions) -> str:
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
@@ -110,10 +110,10 @@ class ChatTemplate:
         return source
 
     def _quoted(
-        self, messages: Sequence[Message], variables: Mapping[str, Any]
+        self, template: "_Compiled", messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> tuple[list[Message], dict[str, Any]]:
         """A thought's tags stay tokens where the model or its operator speaks."""
-        quote = self._quoter.quote
+        quote = functools.partial(self._quoter.quote, openers=template.loose_openers)
         try:
             return [quote(m, m["role"] in ("assistant", "system")) for m in messages], {
                 name: value if name in self._named_tokens else quote(value, name != "tools")
@@ -135,9 +135,12 @@ class _Compiled:
         trial = {"tools": probing.TOOLS, "add_generation_prompt": False}
         render = functools.partial(self.render, variables=trial)
         self.habits = probing.learn_habits(source, render)
+        self.loose_openers = loose_openers(source)
         self._picks_messages = probing.shows_no_message(render)
         if self._picks_messages:
-            _log.warning("the chat template hides even a lone user message, so none is checked for")
+            _log.warning(
+                "the chat template hides even a lone user message, so only roles are checked"
+            )
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         try:
@@ -148,10 +151,9 @@ class _Compiled:
     def lost_messages(
         self, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> list[int] | None:
-        if self._picks_messages:
-            return None
         render = functools.partial(self.render, variables=variables)
-        return probing.lost_messages(messages, self.habits, render)
+        find = probing.lost_to_their_roles if self._picks_messages else probing.lost_messages
+        return find(messages, self.habits, render)
 
 
 def _failure(error: Exception) -> BadInput:

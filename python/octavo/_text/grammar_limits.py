@@ -1,7 +1,9 @@
 """What is refused before llguidance sees it. Past these sizes, its time and memory grow fast."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -12,7 +14,12 @@ _MAX_REGEX = 2048
 _MAX_ALL_REGEXES = 16384
 _MAX_PROPERTIES = 400
 _MAX_ALL_PROPERTIES = 5000
-_MAX_ALL_REMAINDERS = 2**23
+_MAX_ALL_REMAINDERS = 2**20
+
+_OF_THE_SAME_VALUE = frozenset({"allOf", "anyOf", "oneOf", "$ref", "patternProperties"})
+_OF_ITS_OWN = frozenset(
+    {"multipleOf", "properties", "additionalProperties", "items", "prefixItems", "additionalItems"}
+)
 
 
 def check_source(lark: str) -> None:
@@ -62,15 +69,36 @@ def _check_schema(schema: Mapping[str, Any]) -> None:
                 _check_size(len(names), _MAX_PROPERTIES, "properties in one object")
                 all_properties += len(names) if isinstance(names, Mapping) else 0
     _check_size(all_properties, _MAX_ALL_PROPERTIES, "properties in the schema")
-    _check_size(sum(map(_remainders, divisors)), _MAX_ALL_REMAINDERS, "remainders of multipleOf")
+    _check_divisors(divisors, len(divisors) > 1 and any(map(_intersects, _objects(schema))))
     check_regex(max(regexes, key=len, default=""))
     _check_size(sum(map(len, regexes)), _MAX_ALL_REGEXES, "characters in the schema's regexes")
 
 
-def _remainders(divisor: float) -> int:
-    """llguidance makes a state for each. 0.25 has as many as 25."""
+def _intersects(node: Mapping[str, Any]) -> bool:
+    """Whether it can put one value under two schemas."""
+    ways = len(_OF_THE_SAME_VALUE & node.keys()) + (not _OF_ITS_OWN.isdisjoint(node))
+    return ways > 1 or (isinstance(parts := node.get("allOf"), list | tuple) and len(parts) > 1)
+
+
+def _check_divisors(divisors: Collection[float], may_meet: bool) -> None:
+    """Divisors that meet become their least common multiple."""
+    wholes = [_without_point(divisor) or 1 for divisor in divisors]
+    _check_size(sum(map(_remainders, wholes)), _MAX_ALL_REMAINDERS, "remainders of multipleOf")
+    for common in itertools.accumulate(wholes if may_meet else (), math.lcm):
+        _check_size(_remainders(common), _MAX_ALL_REMAINDERS, "remainders of combined multipleOf")
+
+
+def _without_point(divisor: float) -> int:
+    """0.25 has as many remainders as 25."""
     exact = Decimal(repr(+divisor))
     return abs(int(exact.scaleb(-min(int(exact.normalize().as_tuple().exponent), 0))))
+
+
+def _remainders(divisor: int) -> int:
+    """About how many llguidance makes a state for. It needs few for a round number."""
+    digits = str(divisor)
+    leading = digits.rstrip("0")
+    return divisor if len(leading) > 2 else int(leading) * int(3 ** (len(digits) - len(leading)))
 
 
 def _objects(schema: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -22,7 +22,8 @@ TOOLS = [
 ]
 """What `learn_habits` calls."""
 
-_SYSTEM, _USER, _ASSISTANT = ({"role": r, "content": "a"} for r in ("system", "user", "assistant"))
+_USUAL_ROLES = ("system", "user", "assistant")
+_SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "a"} for role in _USUAL_ROLES)
 
 
 def lost_messages(messages: Sequence[Message], habits: Habits, render: Render) -> list[int] | None:
@@ -45,6 +46,18 @@ def lost_messages(messages: Sequence[Message], habits: Habits, render: Render) -
         return None
     shown = set(map(int, _LABELS.findall(text)))
     return sorted({index for number, index in enumerate(owners) if number not in shown})
+
+
+def lost_to_their_roles(messages: Sequence[Message], habits: Habits, render: Render) -> list[int]:
+    """Of the lost messages, those of an unusual role that would be shown under a usual one."""
+    lost = lost_messages(messages, habits, render) or []
+    suspects = {index for index in lost if messages[index]["role"] not in _USUAL_ROLES}
+    found: set[int] = set()
+    for role in _USUAL_ROLES if suspects else ():
+        recast = [{**m, "role": role} if i in suspects else m for i, m in enumerate(messages)]
+        if (still_lost := lost_messages(recast, habits, render)) is not None:
+            found |= suspects.difference(still_lost)
+    return sorted(found)
 
 
 def shows_no_message(render: Render) -> bool:

@@ -18,6 +18,7 @@ from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER
 
 # Digits pass unchanged through every filter that templates use, such as `upper` and `tojson`.
 _MARK = f"{secrets.randbelow(10**16):016}"
+_THEN_MARK = rf"\g<0>{_MARK}"
 
 
 def is_quoted(text: str) -> bool:
@@ -26,6 +27,17 @@ def is_quoted(text: str) -> bool:
 
 def unquote(text: str) -> str:
     return text.replace(_MARK, "")
+
+
+def loose_openers(template: str) -> re.Pattern[str] | None:
+    """The brackets to mark as well, if the template can cut text out of the middle of a message.
+
+    What is left could spell a name. The tags that the template may look for stay whole.
+    """
+    if "replace" not in template and not ("split" in template and "join" in template):
+        return None
+    tags = {THINK_OPENER, THINK_CLOSER, *re.findall(r"<[^\s<>]+>|\[[^\s\[\]]+]", template)}
+    return re.compile(rf"(?!{_any_of(tags)})[<\[]")
 
 
 class Quoter:
@@ -42,15 +54,26 @@ class Quoter:
             for may_think, names in ((False, self._aliases.keys()), (True, all_but_thoughts))
         }
 
-    def quote(self, value: Any, may_think: bool) -> Any:
+    def quote(self, value: Any, may_think: bool, openers: re.Pattern[str] | None) -> Any:
         """A copy of JSON-like data. If `may_think`, a thought's tags are left to be tokens."""
         if isinstance(value, str):
-            return self._first_letters[may_think].sub(rf"\g<0>{_MARK}", value)
+            marked = self._first_letters[may_think].sub(_THEN_MARK, value)
+            return openers.sub(_THEN_MARK, marked) if openers else marked
         if isinstance(value, Mapping):
-            return {self.quote(k, may_think): self.quote(v, may_think) for k, v in value.items()}
+            return {
+                self.quote(key, may_think, openers): self.quote(each, may_think, openers)
+                for key, each in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self.quote(each, may_think) for each in value]
+            return [self.quote(each, may_think, openers) for each in value]
         return value
+
+    def without_idle_marks(self, text: str) -> str:
+        """If none of its marks is inside a name, the text can be tokenised as any other is."""
+        if not is_quoted(text):
+            return text
+        plain = unquote(text)
+        return plain if self._names.findall(plain) == self._names.findall(text) else text
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         backend, real_ids = self._by_alias

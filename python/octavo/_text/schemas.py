@@ -1,12 +1,11 @@
 """Rewriting a JSON schema into one that llguidance enforces exactly."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from octavo._checks import BadInput
-from octavo._text import grammar_limits
+from octavo._text import grammar_limits, schema_patterns
 from octavo._text.schema_facts import Schema, are_exclusive, facts_of, resolve
 from octavo._text.schema_formats import KNOWN_FORMATS, spell_out_format
 from octavo._text.schema_numbers import check_constants, fit_bounds
@@ -18,7 +17,6 @@ _UNSUPPORTED = frozenset(
         *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
     }
 )
-_REGEX_PARTS = re.compile(r"\[(?:\\.|[^]\\])*]|(\(\?<?[=!]|\\[1-9bBk])|\\.", re.DOTALL)
 
 
 class Fitted(NamedTuple):
@@ -33,6 +31,7 @@ def fit_schema(schema: Mapping[str, Any], *, strict: bool) -> Fitted:
     # Renaming `oneOf` would break a reference that passes through it.
     may_rename = "/oneOf/" not in json.dumps(root)
     unenforced: set[str] = set()
+    name_patterns = schema_patterns.NamePatterns()
     unseen, seen = [root], set()
     while unseen:
         node = unseen.pop()
@@ -46,6 +45,10 @@ def fit_schema(schema: Mapping[str, Any], *, strict: bool) -> Fitted:
         for keyword in list(_beyond_reach(node)):
             unenforced.add(keyword)
             del node[keyword]
+        if name_patterns.are_refused(node.get("patternProperties")):
+            unenforced.add("patternProperties")
+            del node["patternProperties"]
+            node.pop("additionalProperties", None)  # It would now cover the names that they match.
         fit_bounds(node)
         if may_rename and isinstance(branches := node.get("oneOf"), list):
             # llguidance proves some others exclusive itself, and refuses the rest.
@@ -114,7 +117,7 @@ def _beyond_reach(node: Schema) -> Iterator[str]:
     yield from _UNSUPPORTED & node.keys()
     if isinstance(name := node.get("format"), str) and name not in KNOWN_FORMATS:
         yield "format"
-    if isinstance(regex := node.get("pattern"), str) and any(_REGEX_PARTS.findall(regex)):
+    if isinstance(regex := node.get("pattern"), str) and schema_patterns.looks_around(regex):
         yield "pattern"
     for keyword in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"):
         if isinstance(bound := node.get(keyword), int | float) and abs(bound) > 2**63:
