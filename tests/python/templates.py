@@ -61,4 +61,10 @@ LIKE_MISTRAL = """\
 {% endfor %}
 {{ prefill }}"""
 
-FAMILIES = {"qwen": LIKE_QWEN, "llama": LIKE_LLAMA, "mistral": LIKE_MISTRAL}
+# It asks for calls in tags, but shows only a message's text.
+LIKE_SMOLLM = """\
+<s>Call in <tool_call> tags: {{ tools | tojson }}</s>
+{% for m in messages %}<s>{{ m.role }} {{ m.content }}</s>{% endfor %}
+{% if add_generation_prompt %}<s>assistant {% endif %}{{ prefill }}"""
+
+FAMILIES = {"qwen": LIKE_QWEN, "llama": LIKE_LLAMA, "mistral": LIKE_MISTRAL, "smollm": LIKE_SMOLLM}

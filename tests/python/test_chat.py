@@ -208,6 +208,11 @@ def test_a_template_may_want_arguments_as_text(llm):
     assert '={"a": 1}' in ask(llm, called('{"a":1}'), chat_template=template).prompt
 
 
+def test_calls_are_written_as_text_for_a_template_that_shows_only_text(llm):
+    prompt = ask(llm, called('{"a":1}'), chat_template=FAMILIES["smollm"]).prompt
+    assert 'assistant <tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call></s>' in prompt
+
+
 def test_calls_that_are_taken_apart_keep_their_own_results(llm):
     user, first, one = called('{"n": 1}', "a")
     _, second, two = called('{"n": 2}', "b")

@@ -21,6 +21,8 @@ class Habits:
     """How it takes a call's arguments."""
     short_ids: bool = False
     """Calls' ids must be nine letters and digits."""
+    call_as_text: str | None = None
+    """If it offers tools but shows only messages' text: a call's form there, with `{}` for JSON."""
     one_call: bool = False
     """A message may hold only one."""
     text_of_calls: Literal["beside", "apart", "gathered"] = "beside"
@@ -33,6 +35,8 @@ class Habits:
 
     def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
         messages = [self._fit_message(message) for message in messages]
+        if self.call_as_text is not None:
+            messages = [_calls_in_text(message, self.call_as_text) for message in messages]
         if self.one_call:
             messages = list(_one_call_each(messages))
         if self.text_of_calls != "beside":
@@ -69,6 +73,15 @@ def _short_id(id_: object) -> str:
     if isinstance(id_, str) and re.fullmatch("[A-Za-z0-9]{9}", id_):
         return id_
     return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+
+def _calls_in_text(message: Message, form: str) -> Message:
+    fitted = dict(message)
+    for function in map(function_of, fitted.pop("tool_calls", ())):
+        call = {"name": function["name"], "arguments": function.get("arguments", {})}
+        text = form.format(json.dumps(call, ensure_ascii=False, default=str))
+        fitted["content"] = f"{fitted['content']}\n{text}" if fitted["content"] else text
+    return fitted
 
 
 def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:

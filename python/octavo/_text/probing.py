@@ -78,6 +78,9 @@ def learn_habits(source: str, render: Render) -> Habits:
     if lost_messages([_SYSTEM, _USER], habits, render) == []:
         adopt([_SYSTEM, _USER, _ASSISTANT], {"system_needs_user": True})
     adopt([_USER, *_round()], {"short_ids": True}, {"arguments": "text"})
+    if "tools" in source and lost_messages([_USER, *_round()], habits, render):
+        form = "<tool_call>\n{}\n</tool_call>" if "<tool_call>" in source else "{}"
+        adopt([_USER, *_round()], {"call_as_text": form})
     adopt([_USER, *_round(calls=2)], {"one_call": True})
     two_rounds = [_USER, *_round(text="a"), *_round(text="a"), _ASSISTANT, _USER]
     adopt(two_rounds, {"text_of_calls": "apart"}, {"text_of_calls": "gathered"})
