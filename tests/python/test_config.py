@@ -188,7 +188,7 @@ def test_overrides_beat_every_spelling_in_the_file(read):
         (MISTRAL | {"attention_bias": True}, ["attention_bias"]),
         ({"residual_multiplier": 0.22}, ["residual_multiplier"]),
         ({"final_logit_softcapping": 30}, ["final_logit_softcapping"]),
-        ({"num_local_experts": 8}, ["num_local_experts"]),
+        ({"n_shared_experts": 2}, ["n_shared_experts"]),
         ({"is_causal": False}, ["is_causal", "causal decoders"]),
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, ["llama_4_scaling_beta"]),
         ({"rope_scaling": YARN | {"a_new_key": 2}}, ["a_new_key"]),

@@ -89,6 +89,9 @@ def test_unknown_keys_are_named_in_one_warning(read, caplog):
     read("llama", {"use_rope": False, "value_residual": 0.5})
     (warning,) = caplog.messages
     assert "config.json: Octavo does not know 'use_rope', 'value_residual'," in warning
+    assert plain(read("llama", {"num_local_experts": 8}).outline) == plain(
+        read("llama", {}).outline
+    )
 
 
 @pytest.mark.parametrize(

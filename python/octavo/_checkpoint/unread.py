@@ -17,14 +17,15 @@ _WAYS_OUT = {
     "use_bidirectional_attention": "Octavo runs causal decoders",
 }
 
-# These change nothing while they are false, 0 or empty.
+# These change nothing while they are false, 0 or empty. A number of experts is not among them:
+# merged dense models keep stray ones, and a model that has experts lacks the dense tensors.
 _SWITCHES = """
     quantization attention_bias attention_out_bias mlp_bias lm_head_bias qkv_bias use_bias
     use_qk_norm qk_norm qk_layernorm clip_qkv attn_logit_softcapping final_logit_softcapping
     rope_interleaved use_mrope no_rope_layers alibi llama_4_scaling attention_chunk_size
     dual_chunk_attention_config use_bidirectional_attention kv_lora_rank num_kv_shared_layers
     attention_multiplier query_pre_attn_scalar scale_depth parallel_attn use_parallel_residual
-    num_experts num_local_experts n_routed_experts n_shared_experts shared_intermediate_size
+    n_shared_experts shared_intermediate_size
     shared_expert_intermediate_size scoring_func swiglu_limit
 """.split()  # noqa: SIM905
 # And these while they are 1 or true.

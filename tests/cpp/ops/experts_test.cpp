@@ -172,6 +172,40 @@ TEST_P(Mixtures, AGraphFollowsNewTokensThroughAUsedScratch) {
 }
 
 // The smallest shapes that reach each kernel, for compute-sanitizer.
+/// Races show only while memory is busy, and each block has many tiles to go through.
+TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
+  if (on_cpu()) return;
+  constexpr int count = 128;
+  constexpr int hidden = 2048;
+  constexpr int channels = 768;
+  const auto stack = [&](int rows, int columns) {
+    const WeightFormat format = {
+        .dtype = DType::e4m3,
+        .scales = std::vector(count * (rows / group_columns) * (columns / group_columns), 2e-4F),
+        .block_rows = group_columns,
+        .input = {Rounding::per_group}};
+    return maker->random({rows, columns, count}, format, 100, rows);
+  };
+  const auto router = maker->random({count, hidden}, {weight_dtype()}, 0.02F, 1);
+  const auto gate_up = stack(2 * channels, hidden);
+  const auto down = stack(hidden, channels);
+  const Experts experts = {{.top_k = 8, .renormalizes = true}, *router, {}, *gate_up, *down};
+  for (const int tokens : {16, 104, 200, 400, 1024}) {
+    const Case scope(*this, concat(tokens, " tokens"));
+    const TensorView x =
+        activations(random_values(tokens * hidden, weight_dtype(), 2), tokens, hidden);
+    Scratch& scratch = scratch_for(ops->experts_need(experts, tokens));
+    const auto mix = [&] {
+      scratch.clear();
+      const Routing routing = ops->route(experts, {x}, scratch);
+      const Operand gated = ops->grouped_gated_linear(experts, routing, Activation::silu, scratch);
+      return read(ops->settle(ops->grouped_linear(gated, experts, routing, {}, scratch)));
+    };
+    const std::vector<float> first = mix();
+    for (int run = 1; run < 30; ++run) ASSERT_TRUE(mix() == first) << "run " << run;
+  }
+}
+
 TEST_P(Mixtures, Sanitize) {
   if (on_cpu()) return;
   for_each_generation([&] {

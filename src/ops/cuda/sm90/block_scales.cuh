@@ -38,4 +38,11 @@ struct alignas(16) TokenScales {
   float values[Tokens];
 };
 
+/// Between a thread's reads of scales and the release of their stage. A read can queue behind the
+/// previous tile's stores for longer than TMA takes to refill the stage, and the release does not
+/// wait for it.
+__device__ __forceinline__ void finish_reading_scales() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 }  // namespace octavo::ops::cuda::sm90

@@ -274,15 +274,18 @@ class Consumer {
   template <int Pending>
   __device__ __forceinline__ void add_scaled(int stage, int step, Sums& part, Sums& sums) {
     const float weight_scale = ring_.weight_scales[stage].of(step);
-    await_products<Pending>(part);
+    float scales[columns];
 #pragma unroll
     for (int i = 0; i < columns; ++i) {
-      const float scale =
+      scales[i] =
           weight_scale * ring_.token_scales[stage].values[accumulator_column(lane_index(), i)];
-      sums[0][i] = fmaf(part[0][i], scale, sums[0][i]);
-      sums[1][i] = fmaf(part[1][i], scale, sums[1][i]);
     }
+    finish_reading_scales();
+    await_products<Pending>(part);
     ring_.free[stage].arrive();
+#pragma unroll
+    for (int i = 0; i < 2 * columns; ++i)
+      sums[i % 2][i / 2] = fmaf(part[i % 2][i / 2], scales[i / 2], sums[i % 2][i / 2]);
   }
 
   const Params& p_;

@@ -235,6 +235,7 @@ class Consumer {
         const float* token_scales = shared_.token_scales[at_.stage].values + token;
         const float weight_scale = shared_.weight_scales[at_.stage][half].of(step);
         const float scales[2] = {token_scales[0] * weight_scale, token_scales[8] * weight_scale};
+        if (half == 1) finish_reading_scales();
         await_products<0>(part);
         if (half == 1) {
           __syncwarp();  // every lane has read its scales
