@@ -3,8 +3,10 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <functional>
 
 #include "attention/conformance.h"
+#include "device/tensor.h"
 
 namespace octavo::attention::test {
 namespace {
@@ -15,7 +17,7 @@ OCTAVO_CONFORMANCE_SUITE(Errors);
 template <class Arguments>
 struct Fault {
   const char* message;
-  void (*spoil)(Arguments&);
+  std::function<void(Arguments&)> spoil;
 };
 
 template <class Arguments>
@@ -152,10 +154,18 @@ TEST_P(Errors, Run) {
 
   const RunArguments valid{problem.q(), problem.cache(), problem.out(), problem.run_options()};
   const auto run = [&](const RunArguments& a) { attention.run(a.q, a.cache, a.out, a.options); };
+  // A tensor that grows or shifts needs room, or it would also be refused for overlapping another.
+  const device::Tensor room(driver(), DType::f32, {3, 2 * valid.q.elements()});
+  const auto spread_out = [&](RunArguments& a) -> RunArguments& {
+    a.q.data = room.select(0, 0).data;
+    a.out.data = room.select(0, 1).data;
+    a.options.lse.data = room.select(0, 2).data;
+    return a;
+  };
   expect_refusals<RunArguments>(
       valid, run,
       {{"q has 20 tokens, but the plan's query_offsets end at 21", [](auto& a) { a.set_rows(20); }},
-       {"set allow_padding", [](auto& a) { a.set_rows(22); }},
+       {"set allow_padding", [&](auto& a) { spread_out(a).set_rows(22); }},
        {"but the plan is for", [](auto& a) { a.cache.k.dtype = a.cache.v.dtype = DType::e5m2; }},
        {"q must be [tokens, 4, 64]", [](auto& a) { a.q.shape[1] = 2; }},
        {"on cuda:7", [](auto& a) { a.q.device = Device::cuda(7); }},
@@ -173,8 +183,8 @@ TEST_P(Errors, Run) {
   if (on_gpu()) {
     expect_refusals<RunArguments>(
         valid, run,
-        {{"16", [](auto& a) { a.q.data = a.q.slice(2, 1, 1).data; }},
-         {"16", [](auto& a) { a.out.strides[0] -= 1; }},
+        {{"16", [&](auto& a) { a.q.data = spread_out(a).q.slice(2, 1, 1).data; }},
+         {"16", [&](auto& a) { spread_out(a).out.strides[0] += 1; }},
          {"16", [](auto& a) { a.cache.v.data = a.cache.v.slice(3, 8, 1).data; }},
          {"16", [](auto& a) { a.cache.k.strides[1] = a.cache.v.strides[1] -= 8; }},
          {"cannot be negative", [](auto& a) { a.cache.k.strides[0] = a.cache.v.strides[0] *= -1; }},

@@ -1,6 +1,7 @@
 // The two grouped GEMMs of a mixture of experts.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -172,7 +173,7 @@ TEST_P(Mixtures, AGraphFollowsNewTokensThroughAUsedScratch) {
 }
 
 // The smallest shapes that reach each kernel, for compute-sanitizer.
-/// Races show only while memory is busy, and each block has many tiles to go through.
+/// Some races show only in a chain of layers, where each kernel starts beside the ones before it.
 TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
   if (on_cpu()) return;
   constexpr int count = 128;
@@ -190,19 +191,33 @@ TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
   const auto gate_up = stack(2 * channels, hidden);
   const auto down = stack(hidden, channels);
   const Experts experts = {{.top_k = 8, .renormalizes = true}, *router, {}, *gate_up, *down};
-  for (const int tokens : {16, 104, 200, 400, 1024}) {
+  const TensorView gains = floats(std::vector<float>(hidden, 1));
+  for (const int tokens : {4, 16, 104, 400, 1024}) {
     const Case scope(*this, concat(tokens, " tokens"));
-    const TensorView x =
-        activations(random_values(tokens * hidden, weight_dtype(), 2), tokens, hidden);
-    Scratch& scratch = scratch_for(ops->experts_need(experts, tokens));
-    const auto mix = [&] {
-      scratch.clear();
-      const Routing routing = ops->route(experts, {x}, scratch);
-      const Operand gated = ops->grouped_gated_linear(experts, routing, Activation::silu, scratch);
-      return read(ops->settle(ops->grouped_linear(gated, experts, routing, {}, scratch)));
-    };
-    const std::vector<float> first = mix();
-    for (int run = 1; run < 30; ++run) ASSERT_TRUE(mix() == first) << "run " << run;
+    const auto values = random_values(tokens * hidden, weight_dtype(), 2, 8);
+    const TensorView start = activations(values, tokens, hidden);
+    const TensorView residual = activations(values, tokens, hidden);
+    const TensorView x = activations(values, tokens, hidden);
+    const ScratchNeed need = ops->experts_need(experts, tokens);
+    const std::array scratches = {&scratch_for(need), &scratch_for(need)};
+    const auto layers = driver().capture(stream(), [&] {
+      driver().copy(residual.data, start.data, start.elements() * size_of(start.dtype), stream());
+      Norm norm = {.residual = residual, .gains = gains};
+      for (int layer = 0; layer < 48; ++layer) {
+        Scratch& scratch = *scratches[layer % 2];
+        scratch.clear();
+        const Routing routing = ops->route(experts, {.x = x, .norm = norm}, scratch);
+        const Operand gated =
+            ops->grouped_gated_linear(experts, routing, Activation::silu, scratch);
+        norm.update = ops->grouped_linear(gated, experts, routing, {}, scratch);
+      }
+    });
+    layers(stream());
+    const std::vector<float> first = read(residual);
+    for (int run = 1; run < 5; ++run) {
+      layers(stream());
+      ASSERT_TRUE(read(residual) == first) << "run " << run;
+    }
   }
 }
 

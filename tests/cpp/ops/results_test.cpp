@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/codec.h"
 #include "core/random.h"
 #include "ops/fixture.h"
 
@@ -140,7 +141,12 @@ TEST_P(Results, NormWithoutResidualOrGainsOnlyScalesAndRoundsThem) {
     for_each_result(true, [&](const Pending& pending) {
       const TensorView& elements = pending.result.elements;
       std::vector<float> expected(pending.values.begin(), pending.values.end());
-      for (float& value : expected) value *= factor;
+      for (float& value : expected) {
+        value *= factor;
+        // Among FP16's subnormal numbers, rounding's error is not relative.
+        if (elements.dtype == DType::f16 && std::abs(value) < 0x1p-14F)
+          value = static_cast<float>(Float16::from(value));
+      }
       const Operand out = blank_operand(format, elements.shape[0], elements.shape[1]);
       ops->norm({.update = pending.result, .factor = factor}, out);
       // The sum may first be rounded as a residual would be.

@@ -38,9 +38,8 @@ struct alignas(16) TokenScales {
   float values[Tokens];
 };
 
-/// Between a thread's reads of scales and the release of their stage. A read can queue behind the
-/// previous tile's stores for longer than TMA takes to refill the stage, and the release does not
-/// wait for it.
+/// Between a thread's reads of scales and the release of their stage. The release does not wait
+/// for a read, which on a busy multiprocessor can take longer than TMA does to refill the stage.
 __device__ __forceinline__ void finish_reading_scales() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
