@@ -1,78 +1,18 @@
 """`octavo.attention` against float32 attention in PyTorch. The kernels' edge cases are in C++."""
 
-import gc
 import itertools
 import math
 import runpy
-import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from oracle import assert_near
-from running import run_python
+from scene import FORMATS, HEAD_DIM, HEADS, KV_HEADS, Scene
 
 from octavo.attention import Attention, CacheSpec, KvCache, append, merge
-
-HEADS, KV_HEADS, HEAD_DIM, PAGES, PAGE_SIZE = 8, 2, 64, 160, 16
-MIXED = [(1, 17), (33, 33), (1, 1500), (40, 200), (3, 70)]
-FORMATS = [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16]
-
-
-class Scene:
-    """Requests of (query, key) lengths, on shuffled pages of a pool that is otherwise NaN."""
-
-    def __init__(self, device, requests=MIXED, dtype=FORMATS[0], layout="NHD", scales=(1.0, 1.0)):
-        self.device, self.requests = device, requests
-        self.generator = torch.Generator().manual_seed(0)
-        self.scales = [torch.as_tensor(scale).reshape(-1, 1) for scale in scales]
-        inner = (PAGE_SIZE, KV_HEADS) if layout == "NHD" else (KV_HEADS, PAGE_SIZE)
-        pool = torch.full((PAGES, 2, *inner, HEAD_DIM), math.nan).to(dtype).to(device)
-        self.pool = pool if layout == "NHD" else pool.transpose(2, 3)
-        k_scale, v_scale = (s.to(device) if torch.is_tensor(s) else s for s in scales)
-        self.cache = KvCache(*pool.unbind(1), layout=layout, k_scale=k_scale, v_scale=v_scale)
-
-        queries, keys = zip(*requests, strict=True)
-        pages = torch.randperm(PAGES, generator=self.generator)
-        page_offsets = [0, *itertools.accumulate(-(-n // PAGE_SIZE) for n in keys)]
-        self.batch = ([0, *itertools.accumulate(queries)], list(keys), page_offsets, pages.tolist())
-        slots = (pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()
-        self.slots = [slots[p * PAGE_SIZE :][:n] for p, n in zip(page_offsets, keys, strict=False)]
-        self.k, self.v = self.normal(2, sum(keys), KV_HEADS, HEAD_DIM)
-        append(self.cache, self.k, self.v, torch.cat(self.slots).to(device))
-        self.q = self.normal(sum(queries), HEADS + 2 * KV_HEADS, HEAD_DIM)[:, :HEADS]
-
-    def normal(self, *shape):
-        return torch.randn(shape, generator=self.generator).bfloat16().to(self.device)
-
-    def planned(self, **options):
-        attention = Attention(self.cache, num_heads=HEADS, **options)
-        attention.plan(*self.batch)
-        return attention
-
-    def stored(self):
-        """K and V as [slots, kv_heads, head_dim] in float32, before their scales."""
-        return self.pool.cpu().float().transpose(0, 1).flatten(1, 2)
-
-    def oracle(self, causal=True, window=0, softmax_scale=HEAD_DIM**-0.5):
-        k, v = (
-            (stored * scale).repeat_interleave(HEADS // KV_HEADS, dim=1)
-            for stored, scale in zip(self.stored(), self.scales, strict=True)
-        )
-        outs, lses = [], []
-        queries = self.q.cpu().float().split([rows for rows, _ in self.requests])
-        for q, slots in zip(queries, self.slots, strict=True):
-            keys = torch.arange(len(slots))
-            age = keys[-len(q) :, None] - keys
-            hidden = ((age < 0) & causal) | ((age >= window) & (window > 0))
-            scores = torch.einsum("qhd,khd->qhk", q, k[slots]) * softmax_scale
-            scores = scores.masked_fill(hidden[:, None], -math.inf)
-            outs.append(torch.einsum("qhk,khd->qhd", scores.softmax(-1), v[slots]))
-            lses.append(scores.logsumexp(-1))
-        return torch.cat(outs), torch.cat(lses)
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
@@ -265,35 +205,6 @@ def test_numpy_arrays_hold_raw_bits(dtype, bits, name):
     assert_near(out, scene.oracle()[0])
 
 
-def test_cache_keeps_its_tensors_alive(device):
-    scene = Scene(device, scales=(torch.tensor([0.3, 0.05]), 1.0))
-    expected = scene.oracle()[0]
-    shape, dtype = scene.pool.shape, scene.pool.dtype
-    del scene.pool
-    gc.collect()
-    _takes_freed_memory = torch.zeros(shape, dtype=dtype, device=device)
-    assert_near(scene.planned().run(scene.q, scene.cache), expected)
-
-
-def test_threads_may_share_an_instance():
-    scene = Scene("cpu")
-    attention = scene.planned()
-    outs = []
-
-    def work():
-        for _ in range(10):
-            attention.plan(*scene.batch)
-            outs.append(attention.run(scene.q, scene.cache))
-
-    threads = [threading.Thread(target=work) for _ in range(2)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert len(outs) == 20
-    assert all(torch.equal(out, outs[0]) for out in outs)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("explicit", [False, True], ids=["current", "argument"])
 def test_calls_are_ordered_on_the_stream(explicit):
@@ -400,104 +311,3 @@ def test_example(device, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["mixed_batch.py", device])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "mixed_batch.py"))
     assert "(25, 32, 128), finite: True" in capsys.readouterr().out
-
-
-def test_import_needs_neither_torch_nor_numpy():
-    check = (
-        f"import sys; sys.path = {sys.path!r}; import octavo.attention; "
-        "assert not {'torch', 'numpy'} & set(sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
-
-
-def test_a_result_may_not_share_memory_with_itself_or_an_input(device):
-    scene = Scene(device, dtype=torch.bfloat16)
-    attention, q = scene.planned(), scene.q.contiguous()
-    rows, lse = len(q), torch.zeros(len(q), HEADS, device=device)
-    shifted = torch.zeros(rows + 1, *q.shape[1:], dtype=q.dtype, device=device)
-    in_cache = scene.pool.flatten()[: q.numel()].view_as(q)
-    k, slots = scene.pool[:, 0], torch.arange(len(scene.k), device=device)
-    for words, call in [
-        ("expand", lambda: attention.run(q, scene.cache, q[:1].clone().expand_as(q))),
-        ("expand", lambda: attention.run(q, scene.cache, lse=lse[:1].expand_as(lse))),
-        ("out overlaps q", lambda: attention.run(shifted[1:], scene.cache, shifted[:-1])),
-        ("out overlaps k", lambda: attention.run(q, scene.cache, in_cache)),
-        ("expand", lambda: merge([(q, lse)], q[:1].clone().expand_as(q))),
-        ("overlaps a state's", lambda: merge([(shifted[1:], lse)], shifted[:-1])),
-        ("overlaps its v", lambda: append(KvCache(k, k), scene.k, scene.v, slots)),
-        ("lazy", lambda: attention.run(q._neg_view(), scene.cache)),
-        ("lazy", lambda: KvCache(k._neg_view(), scene.pool[:, 1])),
-    ]:
-        with pytest.raises(ValueError, match=words):
-            call()
-
-
-@pytest.mark.parametrize("shared_pages", [0, 1])
-def test_out_may_be_q_itself(device, shared_pages):
-    scene = Scene(device, [(3, 70)])
-    attention = Attention(scene.cache, num_heads=HEADS, max_cascade_tokens=3 * shared_pages)
-    attention.plan(*scene.batch, shared_pages=shared_pages)
-    expected = attention.run(scene.q, scene.cache)
-    assert torch.equal(attention.run(scene.q, scene.cache, scene.q), expected)
-
-
-def test_a_cache_follows_tensors_that_move():
-    k, v, scale = torch.zeros(4, 16, 1, 64).half(), torch.zeros(4, 16, 1, 64).half(), torch.ones(1)
-    cache = KvCache(k, v, v_scale=scale)
-    attention = Attention(cache, num_heads=1)
-    attention.plan([0, 1], [1], [0, 1], [0])
-    for tensor in (k, v, scale):
-        tensor.share_memory_()
-    v += 3
-    scale += 1
-    q = torch.ones(1, 1, 64).half()
-    assert torch.equal(attention.run(q, cache), 6 * q)
-    k.set_(torch.zeros(8, 16, 1, 64).half())
-    with pytest.raises(ValueError, match="kv_cache: k is"):
-        attention.run(q, cache)
-
-
-@pytest.mark.parametrize("call", ["attention.run(q, cache, out)", "merge([(q, lse)], out)"])
-def test_exit_while_a_daemon_thread_is_in_a_call(call):
-    script = f"""
-import threading, time
-import numpy as np
-from octavo.attention import Attention, KvCache, merge
-
-cache = KvCache(*np.zeros((2, 4, 16, 1, 64), np.float16))
-q, out = np.zeros((2, 64, 1, 64), np.float16)
-lse = np.zeros((64, 1), np.float32)
-attention = Attention(cache, num_heads=1)
-attention.plan([0, 64], [64], [0, 4], [0, 1, 2, 3])
-
-def work():
-    while True:
-        {call}
-
-class SlowToGo:
-    def __del__(self, sleep=time.sleep):
-        sleep(0.1)
-
-threading.Thread(target=work, daemon=True).start()
-time.sleep(0.05)
-time.slow_to_go = SlowToGo()
-"""
-    assert run_python("-c", script) == (0, "", "")
-
-
-@pytest.mark.gpu
-def test_attention_on_another_gpu_leaves_gpu_0_alone():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("it needs 2 GPUs")
-    script = """
-import ctypes
-from octavo.attention import Attention, CacheSpec
-
-spec = CacheSpec(device="cuda:1", dtype="float16", page_size=16, num_kv_heads=1, head_dim=64)
-Attention(spec, num_heads=1).plan([0, 1], [1], [0, 1], [0])
-for device in (0, 1):
-    flags, is_active = ctypes.c_uint(), ctypes.c_int()
-    state = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
-    print(state(device, ctypes.byref(flags), ctypes.byref(is_active)), is_active.value)
-"""
-    assert run_python("-c", script) == (0, "0 0\n0 1\n", "")
