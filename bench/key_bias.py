@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,12 +39,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
-    config = json.loads((source / "config.json").read_text())
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     channels = [head_dim // 2 - 2, head_dim // 2 - 1, head_dim - 2, head_dim - 1]
 
-    tensors = load_file(source / "model.safetensors")
+    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
     for layer in range(config["num_hidden_layers"]):
         root = f"model.layers.{layer}.self_attn"
         for name in ("q_proj", "k_proj", "v_proj"):
@@ -55,8 +54,8 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(with_still_channels(config, head_dim)))
-    for path in source.glob("tokenizer*.json"):
-        shutil.copy(path, folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(MODEL, name), folder)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,8 @@ def wide(tmp_path_factory):
 
 
 def _download_real_model(name=REAL_MODEL):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
-    return Path(snapshot_download(name, allow_patterns=files))
+    for file in ("config", "generation_config", "tokenizer", "tokenizer_config"):
+        hf_hub_download(name, f"{file}.json")
+    return Path(hf_hub_download(name, "model.safetensors")).parent

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 import transformers
 import vllm
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from oracle import Requests, assert_near, attend
 from vllm.config import AttentionConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -125,8 +126,10 @@ def test_vllm_is_told_what_is_not_supported():
 
 @pytest.mark.parametrize("kv_cache_dtype", FORMATS)
 def test_real_model(make_llm, monkeypatch, kv_cache_dtype):
-    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
-    model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for file in ("config", "generation_config", "tokenizer", "tokenizer_config"):
+        hf_hub_download(name, f"{file}.json")
+    model = str(Path(hf_hub_download(name, "model.safetensors")).parent)
     llm = make_llm(model, kv_cache_dtype=kv_cache_dtype)
     witness = Witness(monkeypatch, kv_cache_dtype)
     story = "Once upon a time, in a small village by the sea, there lived an old fisherman. " * 3
