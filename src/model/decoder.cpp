@@ -115,13 +115,12 @@ TensorView Decoder::mixed_rows(const Layer& layer, std::int64_t rows) const {
 }
 
 ops::Result Decoder::finish_layer(const Layer& layer, const Flow& flow, const TensorView& mixed) {
-  const ops::Matrix& out = layer.mixer->out();
   const ops::Result from_mixer =
-      rank_.ops.linear(rank_.ops.round(mixed, out.input(), *mixer_scratch_), out,
-                       {.bias = layer.mixer->out_bias(),
-                        .residual = direct_residual(flow, layer.after_mixer),
-                        .next = matrix_after_mixer(layer)},
-                       *mixer_scratch_);
+      rank_.ops.round_and_linear(mixed, layer.mixer->out(),
+                                 {.bias = layer.mixer->out_bias(),
+                                  .residual = direct_residual(flow, layer.after_mixer),
+                                  .next = matrix_after_mixer(layer)},
+                                 *mixer_scratch_);
   const ops::Norm input =
       norm_of(flow, end_block(from_mixer, layer.after_mixer), layer.before_feed);
   feed_scratch_->clear();

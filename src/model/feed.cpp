@@ -95,9 +95,7 @@ class MixtureOfExperts final : public Feed {
       shared = shared_->apply(ops.round(x, shared_->input(), pass.scratch),
                               {.ops = ops, .scratch = pass.scratch});
     }
-    const ops::Operand gated =
-        ops.grouped_gated_linear(experts(), routing, activation_, pass.scratch);
-    return ops.grouped_linear(gated, experts(), routing, shared, pass.scratch);
+    return ops.run_experts(experts(), routing, activation_, shared, pass.scratch);
   }
 
  private:

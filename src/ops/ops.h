@@ -139,6 +139,11 @@ class Ops {
   /// x × weightsᵀ. The result may point to the scales of `x`.
   virtual Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                         Scratch& scratch) = 0;
+  /// `round` and then `linear`, which a GPU may do in one kernel.
+  virtual Result round_and_linear(const TensorView& x, const Matrix& weights,
+                                  const Epilogue& epilogue, Scratch& scratch) {
+    return linear(round(x, weights.input(), scratch), weights, epilogue, scratch);
+  }
   /// activation(gate) × up, where the first half of x × weightsᵀ is the gate.
   virtual Operand gated_linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                                InputFormat out_format, Scratch& scratch) = 0;
@@ -158,6 +163,12 @@ class Ops {
   /// `settle` can read it.
   virtual Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
                                 const Result& shared, Scratch& scratch) = 0;
+  /// Both of those, which a GPU may do in one kernel.
+  virtual Result run_experts(const Experts& experts, const Routing& routing, Activation activation,
+                             const Result& shared, Scratch& scratch) {
+    return grouped_linear(grouped_gated_linear(experts, routing, activation, scratch), experts,
+                          routing, shared, scratch);
+  }
 
   /// Samples each row of float32 `logits` [rows, vocabulary] as described in ops/sampling.h.
   /// `scratch` is like `logits`. `rules` and `samples` are device arrays with one entry a row.

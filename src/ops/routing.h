@@ -44,6 +44,18 @@ struct alignas(16) RowGroup {
   std::int32_t rows;
 };
 
+/// What routing prepares for a GPU that runs all of a lone token's experts in one kernel.
+struct Handover {
+  static constexpr std::int32_t none = -1;            ///< what a forecast is reset to after its use
+  static constexpr std::uint32_t blank = 0xffffffff;  ///< a NaN that no arithmetic gives
+
+  /// [top_k]: the expert that each group will probably have. It only decides what is fetched before
+  /// the routing is known, and may be wrong in any way.
+  std::int32_t* forecast = nullptr;
+  std::uint32_t* sums = nullptr;  ///< [top_k, 2 × channels], for gate and up in float32; all blank
+  int size = 0;                   ///< of `sums`
+};
+
 /// A step's tokens, each repeated for its choices and sorted by expert. Rows between groups are
 /// unspecified. All of it is on the device.
 struct Routing {
@@ -56,6 +68,7 @@ struct Routing {
   const std::int32_t* group_count = nullptr;
   int max_groups = 0;
   int max_group_rows = 0;
+  Handover handover = {};  ///< optional
 };
 
 }  // namespace octavo::ops

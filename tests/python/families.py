@@ -141,18 +141,17 @@ def _keep_routing_clear_of_ties(model):
     adds to. Each router takes its logits from those, in an order of its own, and only a little from
     the other channels. Every token then has a clear choice in every layer, and none is left out.
     """
+    count = getattr(model.config, "num_experts", EXPERTS)
     table = model.get_input_embeddings().weight
-    levels = torch.linspace(-1, 1, EXPERTS) / getattr(model.config, "embedding_multiplier", 1)
-    table[:, :EXPERTS] = levels[torch.rand(len(table), EXPERTS).argsort()]
+    levels = torch.linspace(-1, 1, count) / getattr(model.config, "embedding_multiplier", 1)
+    table[:, :count] = levels[torch.rand(len(table), count).argsort()]
     for name, tensor in model.state_dict().items():
         if name.endswith(("o_proj.weight", "down_proj.weight", "down_proj")):
-            tensor[..., :EXPERTS, :] = 0
+            tensor[..., :count, :] = 0
         elif name.endswith("post_attention_layernorm.weight"):
-            tensor[:EXPERTS] = 1
+            tensor[:count] = 1
         elif name.endswith(("gate.weight", "router.weight", "router.layer.weight")):
             tensor *= 0.002
-            tensor[:, :EXPERTS] = torch.eye(EXPERTS)[torch.randperm(EXPERTS)]
+            tensor[:, :count] = torch.eye(count)[torch.randperm(count)]
         elif name.endswith("e_score_correction_bias"):  # Its steps are larger than any score.
-            tensor.copy_(
-                2 * torch.tensor([1, -1, -1] + [0] * (EXPERTS - 3))[torch.randperm(EXPERTS)]
-            )
+            tensor.copy_(2 * torch.tensor([1, -1, -1] + [0] * (count - 3))[torch.randperm(count)])

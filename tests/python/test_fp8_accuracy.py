@@ -45,7 +45,9 @@ def rounding_on(machine, rounding):
     return "none" if is_widened else rounding
 
 
-def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantize=False, ranks=1):
+def worst_ratio(
+    folder, machine, rounding, cache, *, oracle_folder=None, quantize=False, ranks=1, streams=2
+):
     """Our error over the BF16 oracle's: the larger of the ratios in RMS and at the worst entry."""
     options = {"kv_cache_dtype": cache, "quantization": "fp8", "max_num_batched_tokens": 61}
     llm = load(
@@ -53,6 +55,7 @@ def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantiz
         skip_tokenizer_init=True,
         device=device_of(machine),
         tensor_parallel_size=ranks,
+        max_num_seqs=streams,
         **options,
     )
     rounding = rounding_on(machine, rounding)

@@ -66,6 +66,18 @@ def test_two_ranks(make, form, machine, monkeypatch):
     assert ratio <= bound_on(machine)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_one_stream_among_many_experts(tmp_path, ranks, machine, monkeypatch):
+    """Hopper forecasts a lone token's experts, and runs them in one kernel."""
+    if _core.cuda_device_count() < 2:
+        monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
+    config = CASES["qwen3-moe"].config | SIZES | {"mlp_only_layers": [], "num_experts": 18}
+    save_family(CASES["qwen3-moe"]._replace(config=config), tmp_path / "wide", as_published=False)
+    save_fp8_model(tmp_path / "wide", tmp_path / "block", FORMATS["block"])
+    ratio = worst_ratio(tmp_path / "block", machine, "per_group", "auto", ranks=ranks, streams=1)
+    assert ratio <= bound_on(machine)
+
+
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_tensor_for_each_expert_gives_the_same_bits(make, unstacked, form, device):
     assert answer(unstacked(form), device=device) == answer(make("qwen3-moe", form), device=device)

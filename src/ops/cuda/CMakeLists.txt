@@ -5,7 +5,8 @@ target_link_libraries(octavo_ops PRIVATE ${CMAKE_DL_LIBS})
 
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")
   add_library(octavo_ops_sm90 OBJECT
-    sm90/norm_and_route.cu sm90/streamed_gemm.cu sm90/tiled_gemm.cu)
+    sm90/forecast_and_route.cu sm90/lone_experts.cu sm90/norm_and_route.cu sm90/streamed_gemm.cu
+    sm90/tiled_gemm.cu)
   set_target_properties(octavo_ops_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(octavo_ops_sm90 PRIVATE octavo::device)
   target_sources(octavo_ops PRIVATE sm90/gemms.cpp $<TARGET_OBJECTS:octavo_ops_sm90>)

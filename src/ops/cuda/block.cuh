@@ -21,6 +21,20 @@ __device__ __forceinline__ int pinned(int value) {
   return value;
 }
 
+/// For words that another block reads while this kernel runs, with no order among them.
+__device__ __forceinline__ void store_relaxed(std::uint32_t* target, std::uint32_t word) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(target), "r"(word) : "memory");
+}
+
+__device__ __forceinline__ uint4 load_relaxed(const uint4* source) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(source)
+               : "memory");
+  return words;
+}
+
 /// Writes one element of a dense float32, BF16 or FP16 tensor.
 __device__ __forceinline__ void store_element(const TensorView& out, std::int64_t index,
                                               float value) {
@@ -84,6 +98,22 @@ __device__ __forceinline__ T reduce_block(T value, Combine combine) {
   if (lane == 0) warps[threadIdx.x / warp_size] = value;
   __syncthreads();  // every warp's part is written
   return reduce_lanes(lane < blockDim.x / warp_size ? warps[lane] : T{0}, combine);
+}
+
+/// The largest of the magnitudes that the lanes in `mask` give.
+__device__ __forceinline__ float peak_of_lanes(float peak, unsigned mask) {
+  // Floats of one sign are ordered as their bits are.
+  return __uint_as_float(__reduce_max_sync(mask, __float_as_uint(peak)));
+}
+
+/// octet / scale, as e4m3.
+__device__ __forceinline__ uint2 codes_of(Octet octet, float scale) {
+  const float inverse = 1 / scale;
+#pragma unroll
+  for (float& value : octet.values) value *= inverse;
+  uint2 codes;
+  octet.store_e4m3(&codes, 0);
+  return codes;
 }
 
 }  // namespace octavo::ops::cuda

@@ -47,6 +47,8 @@ struct Gemm {
   Operand x = {};
   Weights weights = {};
   Groups groups = {};
+  /// Optional, if `HopperGemms::rounds`: the plain values of `x`, which is then left unwritten.
+  TensorView unrounded = {};
   TensorView next_weights = {};  ///< optional: worth bringing into L2 while `x` is awaited
 };
 

@@ -19,6 +19,8 @@ class Gemms {
   /// `out` becomes the result's elements. If x is plain, it may be float32, and the result is
   /// settled.
   Result multiply(const Gemm& gemm, const TensorView& out, Scratch& scratch);
+  /// Whether `linear` takes `Gemm::unrounded` for this shape.
+  bool rounds(const Gemm& gemm) const { return may_use_hopper(gemm) && hopper_->rounds(gemm); }
   Result linear(const Gemm& gemm, const Epilogue& epilogue, Scratch& scratch);
   void gated_linear(const Gemm& gemm, const Epilogue& epilogue, const Operand& out,
                     Scratch& scratch);

@@ -26,6 +26,8 @@ class HopperGemms {
   /// `out` becomes the result's elements. If it is float32, the result is settled.
   virtual std::optional<Result> multiply(const Gemm& gemm, const TensorView& out,
                                          Scratch& scratch) const = 0;
+  /// Whether `multiply` takes `Gemm::unrounded` for this shape, with a 16-bit output.
+  virtual bool rounds(const Gemm& gemm) const = 0;
   /// residual += the GEMM. Returns whether it took the shape.
   virtual bool add(const Gemm& gemm, const TensorView& residual) const = 0;
   /// Whether `gate` takes the shape, where its output will be rounded so.

@@ -2,8 +2,10 @@
 
 #include <utility>
 
+#include "device/tensor.h"
 #include "ops/cuda/gemms.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/lone_experts.h"
 #include "ops/cuda/matrix.h"
 #include "ops/cuda/route.h"
 
@@ -35,6 +37,15 @@ Grouping grouping_of(const Experts& experts, std::int64_t tokens) {
   return Grouping::of(tokens, experts.rule.top_k, static_cast<int>(count));
 }
 
+Result mixture_of(const TensorView& outputs, const Routing& routing, const Result& shared,
+                  Scratch& scratch) {
+  Result sum = shared;
+  if (!shared)
+    sum = {.elements = scratch.plain(routing.tokens, outputs.shape[1]), .is_blank = true};
+  sum.mixture = {outputs.data, routing.rows, routing.weights, routing.top_k};
+  return sum;
+}
+
 class CudaOps final : public Ops {
  public:
   CudaOps(std::shared_ptr<const device::Driver> driver, DType dtype, Stream stream)
@@ -61,6 +72,7 @@ class CudaOps final : public Ops {
     };
     return words(tokens, count) + words(1, count) + words(tokens, experts.rule.top_k) +
            words(tokens, experts.rule.top_k) + words(groups, group_words) + words(1, 1) +
+           words(experts.rule.top_k, experts.gate_up.shape().rows) +
            gemm_need(experts.gate_up, rows, true) + gemm_need(experts.down, rows, true) +
            ScratchNeed::of_tensor(dtype_, tokens, experts.down.shape().rows);
   }
@@ -112,6 +124,19 @@ class CudaOps final : public Ops {
     return gemms_.linear(gemm_of(x, weights, epilogue), epilogue, scratch);
   }
 
+  Result round_and_linear(const TensorView& x, const Matrix& weights, const Epilogue& epilogue,
+                          Scratch& scratch) override {
+    if (weights.input().rounding == Rounding::none) return linear({x}, weights, epilogue, scratch);
+    Gemm gemm =
+        gemm_of(scratch.operand(weights.input(), x.shape[0], x.shape[1]), weights, epilogue);
+    if (gemms_.rounds(gemm)) {
+      gemm.unrounded = x;
+    } else {
+      queue_.launch(x, convert_rows, Result{x}, gemm.x);
+    }
+    return gemms_.linear(gemm, epilogue, scratch);
+  }
+
   Operand gated_linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                        InputFormat out_format, Scratch& scratch) override {
     const Operand out = scratch.operand(out_format, x.rows(), weights.shape().rows / 2);
@@ -134,6 +159,7 @@ class CudaOps final : public Ops {
     const auto words = [&](std::int64_t height, std::int64_t width) {
       return scratch.tensor(DType::i32, height, width);
     };
+    const bool is_fused = is_hopper_ && norms_and_routes(tokens, static_cast<int>(count));
     const Route args{.rule = experts.rule,
                      .experts = static_cast<int>(count),
                      .grouping = grouping,
@@ -145,9 +171,11 @@ class CudaOps final : public Ops {
                      .rows = words(x.shape[0], top_k).as<std::int32_t>(),
                      .weights = words(x.shape[0], top_k).as<float>(),
                      .groups = words(grouping.max_groups, group_words).as<RowGroup>(),
-                     .group_count = words(1, 1).as<std::int32_t>()};
-    if (is_hopper_ && norms_and_routes(tokens, args.experts)) {
-      queue_.launch(x, norm_and_route, args, weights_of(experts.router).elements);
+                     .group_count = words(1, 1).as<std::int32_t>(),
+                     .handover = is_fused ? handover_for(experts, tokens, scratch) : Handover{}};
+    if (is_fused) {
+      queue_.launch(x, args.handover.size > 0 ? forecast_and_route : norm_and_route, args,
+                    weights_of(experts.router).elements);
     } else {
       if (tokens.norm.residual) norm(tokens.norm, {x});
       find_logits(x, experts.router, logits, args.totals, scratch);
@@ -161,7 +189,8 @@ class CudaOps final : public Ops {
             .groups = args.groups,
             .group_count = args.group_count,
             .max_groups = grouping.max_groups,
-            .max_group_rows = grouping.height};
+            .max_group_rows = grouping.height,
+            .handover = args.handover};
   }
 
   Operand grouped_gated_linear(const Experts& experts, const Routing& routing,
@@ -177,12 +206,23 @@ class CudaOps final : public Ops {
   Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
                         const Result& shared, Scratch& scratch) override {
     const Result outputs = gemms_.linear(grouped_gemm_of(x, experts.down, routing), {}, scratch);
-    Result sum = shared;
-    if (!shared)
-      sum = {.elements = scratch.plain(routing.tokens, experts.down.shape().rows),
-             .is_blank = true};
-    sum.mixture = {outputs.elements.data, routing.rows, routing.weights, routing.top_k};
-    return sum;
+    return mixture_of(outputs.elements, routing, shared, scratch);
+  }
+
+  Result run_experts(const Experts& experts, const Routing& routing, Activation activation,
+                     const Result& shared, Scratch& scratch) override {
+    if (routing.handover.sums == nullptr)
+      return Ops::run_experts(experts, routing, activation, shared, scratch);
+    const Weights& down = weights_of(experts.down);
+    const TensorView out = scratch.plain(routing.sorted.rows(), down.outputs);
+    queue_.launch(out, run_lone_experts,
+                  LoneExperts{.teams = Teams::of(down, routing.top_k, multiprocessors_),
+                              .routing = routing,
+                              .gate_up = weights_of(experts.gate_up),
+                              .down = down,
+                              .activation = activation,
+                              .out = out});
+    return mixture_of(out, routing, shared, scratch);
   }
 
   void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
@@ -191,6 +231,19 @@ class CudaOps final : public Ops {
   }
 
  private:
+  /// Absent unless `run_lone_experts` takes the tokens.
+  Handover handover_for(const Experts& experts, const RoutedTokens& tokens,
+                        Scratch& scratch) const {
+    const int top_k = experts.rule.top_k;
+    const Weights& gate_up = weights_of(experts.gate_up);
+    if (tokens.x.shape[0] != 1 || tokens.norm.update.column_scales != nullptr ||
+        !Teams::suit(gate_up, weights_of(experts.down), top_k, multiprocessors_))
+      return {};
+    return {.forecast = forecast_.as<std::int32_t>(),
+            .sums = scratch.tensor(DType::i32, top_k, gate_up.outputs).as<std::uint32_t>(),
+            .size = top_k * gate_up.outputs};
+  }
+
   /// It also clears `Route::totals`.
   void find_logits(const TensorView& x, const Matrix& router, const TensorView& logits, int* totals,
                    Scratch& scratch) {
@@ -213,6 +266,9 @@ class CudaOps final : public Ops {
   DType dtype_;
   Queue queue_;
   Gemms gemms_;
+  device::Tensor forecast_{*driver_, DType::i32, {max_top_k}};
+  int multiprocessors_ =
+      device::cuda::attribute(cudaDevAttrMultiProcessorCount, driver_->device().index);
   bool is_hopper_ = choose_generation(driver_->device()) == Generation::hopper;
 };
 

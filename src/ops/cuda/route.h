@@ -55,6 +55,9 @@ struct Route {
   float* weights;
   RowGroup* groups;
   std::int32_t* group_count;
+  /// For `forecast_and_route`. Its forecast is written before the previous
+  /// kernel has ended, so that cannot lie in a scratch.
+  Handover handover;
 };
 
 /// logits = x × routerᵀ, for few tokens and a 16-bit router. It also clears `Route::totals`.
@@ -68,5 +71,7 @@ void route(const Route& args, CUstream_st* stream);
 bool norms_and_routes(const RoutedTokens& tokens, int experts);
 /// The norm, `find_router_logits` and `route` in one. It needs no `Route::logits` or `totals`.
 void norm_and_route(const Route& args, const TensorView& router, CUstream_st* stream);
+/// The same for a lone token with a `Route::handover`, which it also prepares.
+void forecast_and_route(const Route& args, const TensorView& router, CUstream_st* stream);
 
 }  // namespace octavo::ops::cuda

@@ -15,6 +15,17 @@ constexpr int warp_columns = 4 * octets * Octet::size;
 struct RowPart {
   Fragment words[octets];
 
+  /// From a whole row's `warp_columns` columns.
+  __device__ __forceinline__ static RowPart at(const uint4* columns) {
+    RowPart part;
+#pragma unroll
+    for (int i = 0; i < octets; ++i) {
+      const uint4 words = columns[4 * i + lane_index() % 4];
+      part.words[i] = {{words.x, words.y, words.z, words.w}};
+    }
+    return part;
+  }
+
   /// Rows and columns outside the matrix are zeros. Its rows are `pitch` elements apart.
   __device__ __forceinline__ static RowPart load(const void* matrix, int rows, int width, int pitch,
                                                  int row, int first_column) {

@@ -176,13 +176,8 @@ __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Ope
           words;
     });
   };
-  const auto store_codes = [&](Slot slot, Octet octet, float scale) {
-    const float inverse = 1 / scale;
-#pragma unroll
-    for (float& value : octet.values) value *= inverse;
-    uint2 codes;
-    octet.store_e4m3(&codes, 0);
-    store(slot, codes);
+  const auto store_codes = [&](Slot slot, const Octet& octet, float scale) {
+    store(slot, codes_of(octet, scale));
   };
 
   if constexpr (Kind == Rounding::none) {
@@ -196,9 +191,7 @@ __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Ope
       const int present = min((static_cast<int>(out.width()) - start) / Octet::size, lanes);
       const unsigned mask = ((1U << present) - 1) << (threadIdx.x & lanes);
       const Octet octet = compute(slot);
-      // Floats of one sign are ordered as their bits are.
-      const float scale =
-          scale_for_peak(__uint_as_float(__reduce_max_sync(mask, __float_as_uint(octet.peak()))));
+      const float scale = scale_for_peak(peak_of_lanes(octet.peak(), mask));
       store_codes(slot, octet, scale);
       if (slot.column != start) return;
       float* scales = out.scales + start / group_columns * out.scale_stride();

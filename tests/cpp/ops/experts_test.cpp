@@ -30,8 +30,7 @@ class Mixtures : public ExpertsTest {
   TensorView run(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) {
     scratch.clear();
     const Routing routing = ops->route(experts, tokens, scratch);
-    const Operand gated = ops->grouped_gated_linear(experts, routing, Activation::silu, scratch);
-    return ops->settle(ops->grouped_linear(gated, experts, routing, {}, scratch));
+    return ops->settle(ops->run_experts(experts, routing, Activation::silu, {}, scratch));
   }
 
   const std::vector<int> all_means = {0, 4, 16, 32, 64, 300};
@@ -172,7 +171,6 @@ TEST_P(Mixtures, AGraphFollowsNewTokensThroughAUsedScratch) {
   }
 }
 
-// The smallest shapes that reach each kernel, for compute-sanitizer.
 /// Some races show only in a chain of layers, where each kernel starts beside the ones before it.
 TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
   if (on_cpu()) return;
@@ -192,7 +190,7 @@ TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
   const auto down = stack(hidden, channels);
   const Experts experts = {{.top_k = 8, .renormalizes = true}, *router, {}, *gate_up, *down};
   const TensorView gains = floats(std::vector<float>(hidden, 1));
-  for (const int tokens : {4, 16, 104, 400, 1024}) {
+  for (const int tokens : {1, 4, 16, 104, 400, 1024}) {
     const Case scope(*this, concat(tokens, " tokens"));
     const auto values = random_values(tokens * hidden, weight_dtype(), 2, 8);
     const TensorView start = activations(values, tokens, hidden);
@@ -207,9 +205,7 @@ TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
         Scratch& scratch = *scratches[layer % 2];
         scratch.clear();
         const Routing routing = ops->route(experts, {.x = x, .norm = norm}, scratch);
-        const Operand gated =
-            ops->grouped_gated_linear(experts, routing, Activation::silu, scratch);
-        norm.update = ops->grouped_linear(gated, experts, routing, {}, scratch);
+        norm.update = ops->run_experts(experts, routing, Activation::silu, {}, scratch);
       }
     });
     layers(stream());
@@ -221,6 +217,7 @@ TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
   }
 }
 
+// The smallest shapes that reach each kernel, for compute-sanitizer.
 TEST_P(Mixtures, Sanitize) {
   if (on_cpu()) return;
   for_each_generation([&] {

@@ -22,7 +22,7 @@ Gemm gemm(int tokens, int outputs, int depth) {
 void expect_each_step_once(const Gemm& gemm, int groups, int multiprocessors) {
   const auto shares = Shares::of(gemm, gemm.weights.outputs, multiprocessors, 4);
   ASSERT_LE(shares.blocks, multiprocessors);
-  ASSERT_TRUE(shares.splits == 1 || shares.count <= multiprocessors) << "room for partials";
+  ASSERT_TRUE(shares.splits.value() == 1 || shares.count <= multiprocessors) << "room for partials";
   std::map<std::pair<int, int>, int> steps_done;
   for (int index = 0; index < shares.count; ++index) {
     const Shares::Share share = shares[index];

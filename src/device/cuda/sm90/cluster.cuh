@@ -11,8 +11,10 @@ namespace octavo::device::cuda {
 class Inbox {
  public:
   /// For one thread. The cluster must meet before anything is sent.
+  __device__ __forceinline__ void initialise() { barrier_.initialise(1); }
+
+  /// For one thread, at any time after that meeting.
   __device__ __forceinline__ void expect(int bytes) {
-    barrier_.initialise(1);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier_.address()),
                  "r"(bytes)
                  : "memory");

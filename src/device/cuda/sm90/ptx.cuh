@@ -13,6 +13,12 @@ class PhaseBarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
   }
 
+  /// Back to its first phase. Nothing may be waiting for it, or on its way to it.
+  __device__ __forceinline__ void initialise_again(int warps) {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    initialise(warps);
+  }
+
   /// For the whole warp.
   __device__ __forceinline__ void arrive() {
     __syncwarp();

@@ -73,6 +73,12 @@ class TensorMap {
         : "memory");
   }
 
+  /// Brings such a box into L2.
+  __device__ __forceinline__ void prefetch(int row, int column) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map_),
+                 "r"(column * box_width_), "r"(row));
+  }
+
   /// Starts to write a box, leaving out what lies outside.
   __device__ __forceinline__ void store(int row, int column, const void* source) const {
     asm volatile(

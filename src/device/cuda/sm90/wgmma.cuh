@@ -71,7 +71,8 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
 #define OCTAVO_SUMS_32(d, c) OCTAVO_SUMS_16(d, c), OCTAVO_SUMS_16(d, c + 8)
 #define OCTAVO_SUMS_64(d, c) OCTAVO_SUMS_32(d, c), OCTAVO_SUMS_32(d, c + 16)
 #define OCTAVO_SUMS_128(d, c) OCTAVO_SUMS_64(d, c), OCTAVO_SUMS_64(d, c + 32)
-#define OCTAVO_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define OCTAVO_NAMES_4 "%0, %1, %2, %3"
+#define OCTAVO_NAMES_8 OCTAVO_NAMES_4 ", %4, %5, %6, %7"
 #define OCTAVO_NAMES_16 OCTAVO_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define OCTAVO_NAMES_32 OCTAVO_NAMES_16 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -91,6 +92,7 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
   }
 
 #define OCTAVO_FROM_SHARED(kind, tail)                                                             \
+  OCTAVO_SHARED_SHAPE("m64n8" kind, 4, "%4, %5, %6, 1, 1" tail)                                    \
   OCTAVO_SHARED_SHAPE("m64n16" kind, 8, "%8, %9, %10, 1, 1" tail)                                  \
   OCTAVO_SHARED_SHAPE("m64n32" kind, 16, "%16, %17, %18, 1, 1" tail)                               \
   OCTAVO_SHARED_SHAPE("m64n64" kind, 32, "%32, %33, %34, 1, 1" tail)                               \
@@ -115,7 +117,7 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
 template <DType Format, bool Add, int Columns>
 __device__ __forceinline__ void multiply_shared(std::uint64_t a, std::uint64_t b,
                                                 float (&result)[2][Columns]) {
-  static_assert(Columns >= 4 && Columns <= 64 && 64 % Columns == 0);
+  static_assert(Columns >= 2 && Columns <= 64 && 64 % Columns == 0);
   if constexpr (Format == DType::e4m3) {
     OCTAVO_FROM_SHARED("k32.f32.e4m3.e4m3", "")
   } else if constexpr (Format == DType::bf16) {
@@ -164,6 +166,7 @@ __device__ __forceinline__ void multiply_fp8_registers(const Fragment& a, std::u
 #undef OCTAVO_NAMES_32
 #undef OCTAVO_NAMES_16
 #undef OCTAVO_NAMES_8
+#undef OCTAVO_NAMES_4
 #undef OCTAVO_SUMS_128
 #undef OCTAVO_SUMS_64
 #undef OCTAVO_SUMS_32

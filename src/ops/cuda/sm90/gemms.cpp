@@ -34,19 +34,25 @@ class Choice final : public HopperGemms {
       tiled(gemm, {.kind = EpilogueKind::store, .out = {out}});
       return Result{out};
     }
-    const bool is_grouped = gemm.groups.list != nullptr;
     if (!suits_stream(gemm)) return {};
 
-    const bool may_split = !is_grouped && out.dtype != DType::f32 && out.shape[1] % 8 == 0;
-    const auto shares = Shares::of(gemm, gemm.weights.outputs, multiprocessors_,
-                                   may_split ? Result::max_splits : 1);
-    if (shares.splits == 1) {
+    const Shares shares = plain_shares(gemm, out.dtype != DType::f32);
+    if (shares.splits.value() == 1) {
       queue_.launch(out, multiply_streamed, gemm, shares, out);
       return Result{out};
     }
     const TensorView partials = scratch.tensor(DType::f32, partial_rows(), Shares::tile_rows);
     queue_.launch(out, multiply_streamed, gemm, shares, partials);
-    return Result{.elements = out, .partials = partials.as<float>(), .splits = shares.splits};
+    return Result{
+        .elements = out, .partials = partials.as<float>(), .splits = shares.splits.value()};
+  }
+
+  bool rounds(const Gemm& gemm) const override {
+    if (gemm.weights.method != Method::block_scaled || gemm.x.rows() > Shares::max_rounding_tokens)
+      return false;
+    const Shares shares = plain_shares(gemm, true);
+    return shares.count == shares.blocks &&
+           ceil_div(shares.steps, shares.splits.value()) <= Shares::max_rounding_steps;
   }
 
   bool add(const Gemm& gemm, const TensorView& residual) const override {
@@ -87,7 +93,14 @@ class Choice final : public HopperGemms {
     if (gemm.weights.method != Method::block_scaled) return false;
     // With block scales, cuBLASLt does not split the depth where tiles are few.
     return !library_scales_blocks_ ||
-           Shares::of(gemm, gemm.weights.outputs, multiprocessors_, Result::max_splits).splits > 1;
+           Shares::of(gemm, gemm.weights.outputs, multiprocessors_, Result::max_splits)
+                   .splits.value() > 1;
+  }
+
+  Shares plain_shares(const Gemm& gemm, bool may_leave_partials) const {
+    const int outputs = gemm.weights.outputs;
+    const bool may_split = may_leave_partials && gemm.groups.list == nullptr && outputs % 8 == 0;
+    return Shares::of(gemm, outputs, multiprocessors_, may_split ? Result::max_splits : 1);
   }
 
   Shares gated_shares(const Gemm& gemm) const {

@@ -39,14 +39,14 @@ struct Shared {
   Inbox inbox;                            ///< of the logits
 
   /// For the whole block, before the cluster meets.
-  __device__ __forceinline__ void set_up(const Params& p) {
+  __device__ __forceinline__ void set_up() {
     votes.clear();
     if (threadIdx.x < Experts / warp_size) reached[threadIdx.x] = 0;
     if (threadIdx.x < max_tokens * warps) {
       squares[threadIdx.x / warps].values[threadIdx.x % warps] = 0;
       peaks[threadIdx.x / warps].values[threadIdx.x % warps] = 0;
     }
-    if (threadIdx.x == 0) inbox.expect(p.tokens * p.route.experts * sizeof(float));
+    if (threadIdx.x == 0) inbox.initialise();
   }
 
   __device__ __forceinline__ void add_vote(int expert, int token) {
@@ -135,15 +135,11 @@ class ExpertInput {
       : sorted_(sorted), words_(words), scale_(sorted.format.fixed_scale) {
     const Rounding rounding = sorted.format.rounding;
     if (rounding == Rounding::none) return;
-    Octet octet = Octet::unpack(Type, words);
+    const Octet octet = Octet::unpack(Type, words);
     if (rounding == Rounding::per_row) scale_ = scale_for_peak(peaks.total(Max{}));
     if (rounding == Rounding::per_group)
       scale_ = scale_for_peak(reduce_lanes(octet.peak(), Max{}, group_columns / Octet::size));
-    const float inverse = 1 / scale_;
-#pragma unroll
-    for (float& value : octet.values) value *= inverse;
-    uint2 codes;
-    octet.store_e4m3(&codes, 0);
+    const uint2 codes = codes_of(octet, scale_);
     words_ = {codes.x, codes.y, 0, 0};
   }
 
@@ -199,8 +195,9 @@ __global__ void __maxnreg__(quick_norm_registers)
   const bool chooses = is_present(route.tokens, chosen_for);
   const bool is_routed = place.exists && is_present(route.tokens, token);
   Chooser<Experts / warp_size> chooser(route.rule, route.experts, route.choice_bias);
-  shared.set_up(p);
+  shared.set_up();
   cooperative_groups::this_cluster().sync();  // every block is set up
+  if (threadIdx.x == 0) shared.inbox.expect(p.tokens * route.experts * sizeof(float));
   await_inputs();
 
   const uint4 x = norm.compute(shared.squares[token], token_warp).pack(Type);

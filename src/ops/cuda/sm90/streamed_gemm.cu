@@ -1,7 +1,7 @@
 // One thread streams weights through a ring in shared memory, another adds the matching columns of
 // x, and two warpgroups multiply them, with the weights as `wgmma`'s 64-row side. The weights do
 // not wait for the previous kernel, so memory stays busy while that one runs. If the wait is long,
-// a third thread starts on the next GEMM's weights; afterwards it fetches the block scales of x.
+// a third thread reads ahead into L2; afterwards it fetches the block scales of x.
 
 #include "ops/cuda/sm90/streamed_gemm.h"
 
@@ -11,8 +11,10 @@
 #include "device/cuda/launch.h"
 #include "ops/cuda/activation.cuh"
 #include "ops/cuda/sm90/block_scales.cuh"
+#include "ops/cuda/sm90/read_ahead.cuh"
 #include "ops/cuda/sm90/step.cuh"
 #include "ops/cuda/sm90/streamed_epilogue.cuh"
+#include "ops/cuda/sm90/streamed_prologue.cuh"
 
 namespace octavo::ops::cuda::sm90 {
 namespace {
@@ -47,6 +49,8 @@ struct Ring {
     alignas(1024) std::byte x[X::bytes];
   };
   static constexpr int size = (222 << 10) / sizeof(Stage);
+  static constexpr bool can_round = HasBlocks && !Gated && Tokens == Shares::max_rounding_tokens;
+  static_assert(!can_round || size >= Shares::max_rounding_steps);
 
   Stage stages[size];
   WeightScale weight_scales[size];
@@ -151,27 +155,6 @@ __device__ __forceinline__ void feed_input(const Params& p, Ring& ring, Copy cop
     has_waited = true;
     copy(task, step, stage);
   });
-}
-
-/// Brings rows of the next GEMM's weights into L2, until this GEMM's input is ready. They are
-/// scattered, so that each of its boxes will draw on both L2 and memory.
-__device__ __forceinline__ void read_ahead(const TensorView& next, const PhaseBarrier& has_input) {
-  constexpr unsigned room = 20 << 20;
-
-  constexpr unsigned scatter = 2531;  // a prime
-  constexpr int bytes_per_cycle = 8;  // any faster, and attention loses as much as is gained
-  const auto rows = static_cast<unsigned>(next.shape[0]);
-  const auto row_bytes = static_cast<unsigned>(next.shape[1] * size_of(next.dtype));
-  std::int64_t due = clock64();
-  for (unsigned i = blockIdx.x; i < min(rows, room / row_bytes); i += gridDim.x) {
-    do {
-      if (has_input.has_ended(0)) return;
-    } while (clock64() < due);
-    prefetch_bulk(
-        static_cast<const std::byte*>(next.data) + i * scatter % rows * std::size_t{row_bytes},
-        row_bytes);
-    due += row_bytes / bytes_per_cycle;
-  }
 }
 
 /// One warpgroup's walk through the ring.
@@ -302,9 +285,12 @@ __global__ void __launch_bounds__(threads, 1)
     streamed_gemm_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& ring = *reinterpret_cast<Ring*>(memory);
+  const Gemm& gemm = p.gemm;
+  if (!gemm.groups.are_new) release_next_kernel();
+  const bool rounds = Ring::can_round && gemm.unrounded.data != nullptr;
   if (threadIdx.x < Ring::size) {
     ring.has_weights[threadIdx.x].initialise(Ring::has_blocks ? 2 : 1);
-    ring.has_x[threadIdx.x].initialise(Ring::has_blocks ? 2 : 1);
+    ring.has_x[threadIdx.x].initialise(Ring::has_blocks && !rounds ? 2 : 1);
     ring.free[threadIdx.x].initialise(consumer_warps);
     publish_to_tensor_cores();
   }
@@ -314,12 +300,16 @@ __global__ void __launch_bounds__(threads, 1)
     p.x.prepare();
   }
   __syncthreads();  // the barriers exist
-  const Gemm& gemm = p.gemm;
-  if (!gemm.groups.are_new) release_next_kernel();
 
   const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
   if (warp < consumer_warps) {
-    await_previous_kernel();
+    if (rounds) {
+      const InputRounder rounder(gemm.unrounded, p.shares[static_cast<int>(blockIdx.x)]);
+      await_previous_kernel();
+      rounder.fill(ring);
+    } else {
+      await_previous_kernel();
+    }
     ring.has_input.arrive();
     Consumer<Format, Ring> consumer(p, ring);
     for_each_task<Ring::is_gated>(p, [&](const Task& task) { consumer.compute(task); });
@@ -328,12 +318,20 @@ __global__ void __launch_bounds__(threads, 1)
   } else if (warp == consumer_warps) {
     feed_weights(p, ring);
   } else if (warp == consumer_warps + 1) {
+    if (rounds) {  // the consumers see to x themselves
+      return feed(p, ring,
+                  [&](const Task&, int, int stage) { ring.has_x[stage].arrive_in_block(0); });
+    }
     feed_input(p, ring, [&](const Task& task, int step, int stage) {
       p.x.copy<Reuse::likely>(task.token, step, ring.stages[stage].x, ring.has_x[stage]);
     });
   } else {
-    if (gemm.next_weights.data != nullptr) read_ahead(gemm.next_weights, ring.has_input);
-    if constexpr (Ring::has_blocks) {
+    if (gemm.groups.are_new) {
+      read_first_experts(p.weights, gemm, p.shares, Ring::is_gated ? 2 : 1, ring.has_input);
+    } else if (gemm.next_weights.data != nullptr) {
+      read_next_weights(gemm.next_weights, ring.has_input);
+    }
+    if (Ring::has_blocks && !rounds) {
       feed_input(p, ring, [&](const Task& task, int step, int stage) {
         ring.token_scales[stage].fetch(gemm.x, task.token, task.tokens, step, ring.has_x[stage]);
       });

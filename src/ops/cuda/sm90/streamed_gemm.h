@@ -19,6 +19,9 @@ struct Shares {
   static constexpr int tile_rows = 128;
   static constexpr int step_bytes = 128;
   static constexpr int max_tokens = 64;  ///< in a group
+  /// The most for a block that rounds its own input. All of that must fit its ring.
+  static constexpr int max_rounding_tokens = 16;
+  static constexpr int max_rounding_steps = 12;
 
   /// The steps [begin, end) of the tile at `row`.
   struct Share {
@@ -45,22 +48,21 @@ struct Shares {
                                   : ceil_div(count, ceil_div(count, multiprocessors)),
             .inner = Divisor(has_experts ? tiles : groups),
             .tiles_are_inner = has_experts,
-            .splits = splits,
+            .splits = Divisor(splits),
             .steps = steps,
             .height = height};
   }
 
   OCTAVO_HOST_DEVICE Share operator[](int index) const {
-    const int tile = splits == 1 ? index : index / splits;
+    const int tile = splits.quotient(index);
     const int near = inner.remainder(tile);
     const int far = inner.quotient(tile);
-    Share share{tiles_are_inner ? far : near, (tiles_are_inner ? near : far) * tile_rows, 0, 0,
-                steps};
-    if (splits == 1) return share;
-    share.split = index % splits;
-    share.begin = share.split * steps / splits;
-    share.end = (share.split + 1) * steps / splits;
-    return share;
+    const int split = splits.remainder(index);
+    return {.group = tiles_are_inner ? far : near,
+            .row = (tiles_are_inner ? near : far) * tile_rows,
+            .split = split,
+            .begin = splits.quotient(split * steps),
+            .end = splits.quotient((split + 1) * steps)};
   }
 
   int count;   ///< with experts, the most that there can be
@@ -69,7 +71,7 @@ struct Shares {
   /// With experts, tiles vary fastest, so that the groups that do not exist come last. Without,
   /// groups do, so that their blocks read a tile of weights at the same time.
   bool tiles_are_inner;
-  int splits;
+  Divisor splits;
   int steps;
   int height;  ///< the most tokens in a group
 };

@@ -1,7 +1,13 @@
 #include "ops/cuda/hopper_gemms.h"
+#include "ops/cuda/lone_experts.h"
 #include "ops/cuda/route.h"
 
 namespace octavo::ops::cuda {
+namespace {
+
+[[noreturn]] void refuse() { fail<DeviceError>("ops: this Octavo was built without sm_90a"); }
+
+}  // namespace
 
 bool HopperGemms::are_built() { return false; }
 
@@ -13,7 +19,14 @@ std::unique_ptr<HopperGemms> HopperGemms::make(Device /*device*/, const Queue& /
 bool norms_and_routes(const RoutedTokens& /*tokens*/, int /*experts*/) { return false; }
 
 void norm_and_route(const Route& /*args*/, const TensorView& /*router*/, CUstream_st* /*stream*/) {
-  fail<DeviceError>("ops: this Octavo was built without sm_90a");
+  refuse();
 }
+
+void forecast_and_route(const Route& /*args*/, const TensorView& /*router*/,
+                        CUstream_st* /*stream*/) {
+  refuse();
+}
+
+void run_lone_experts(const LoneExperts& /*args*/, CUstream_st* /*stream*/) { refuse(); }
 
 }  // namespace octavo::ops::cuda
