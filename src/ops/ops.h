@@ -90,8 +90,8 @@ struct RoutedTokens {
 ///
 /// Tensors are dense, on that device, and of `activation_dtype()` unless stated. Callers are inside
 /// Octavo, so shapes are trusted; zero rows are allowed. No call leaves anything behind for
-/// another, except in its result. On the CPU, a row's bits depend on neither the other rows nor the
-/// thread count.
+/// another, except in its result and in hints that change no bits. On the CPU, a row's bits depend
+/// on neither the other rows nor the thread count.
 class Ops {
  public:
   virtual ~Ops() = default;

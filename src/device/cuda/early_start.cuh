@@ -5,6 +5,7 @@
 // between them. Until it has waited, such a kernel may write nothing, and read only what is known
 // to be complete: weights, what the host copied, and the output of a kernel whose successor waits
 // before it releases the next. At least one of its blocks must wait, or the order would break.
+// Only a hint, which can change no result, may be worked out from other memory and written early.
 
 namespace octavo::device::cuda {
 

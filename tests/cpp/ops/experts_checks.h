@@ -57,6 +57,8 @@ class ExpertsTest : public GemmTest {
   /// Without its two stacks.
   Layer describe_layer(MixtureShape shape, const RoutingRule& rule, Encoding encoding);
   Layer make_layer(MixtureShape shape, const RoutingRule& rule, Encoding encoding);
+  /// Block FP8 that the device draws, for shapes too large to check on the host.
+  std::unique_ptr<Matrix> random_blocks(const MatrixShape& shape);
   Experts experts_of(const Layer& layer);
   Batch random_batch(const Layer& layer, int tokens) const;
   static std::string describe(const Layer& layer, const Batch& batch);

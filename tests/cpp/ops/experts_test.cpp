@@ -177,20 +177,12 @@ TEST_P(Mixtures, GiveTheSameBitsEveryTimeOnABusyGpu) {
   constexpr int count = 128;
   constexpr int hidden = 2048;
   constexpr int channels = 768;
-  const auto stack = [&](int rows, int columns) {
-    const WeightFormat format = {
-        .dtype = DType::e4m3,
-        .scales = std::vector(count * (rows / group_columns) * (columns / group_columns), 2e-4F),
-        .block_rows = group_columns,
-        .input = {Rounding::per_group}};
-    return maker->random({rows, columns, count}, format, 100, rows);
-  };
   const auto router = maker->random({count, hidden}, {weight_dtype()}, 0.02F, 1);
-  const auto gate_up = stack(2 * channels, hidden);
-  const auto down = stack(hidden, channels);
+  const auto gate_up = random_blocks({2 * channels, hidden, count});
+  const auto down = random_blocks({hidden, channels, count});
   const Experts experts = {{.top_k = 8, .renormalizes = true}, *router, {}, *gate_up, *down};
   const TensorView gains = floats(std::vector<float>(hidden, 1));
-  for (const int tokens : {1, 4, 16, 104, 400, 1024}) {
+  for (const int tokens : {4, 16, 104, 400, 1024}) {
     const Case scope(*this, concat(tokens, " tokens"));
     const auto values = random_values(tokens * hidden, weight_dtype(), 2, 8);
     const TensorView start = activations(values, tokens, hidden);

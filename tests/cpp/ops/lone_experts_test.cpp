@@ -44,7 +44,7 @@ class LoneToken : public ExpertsTest {
     Routing routing;
     Choices choices;
     ASSERT_NO_FATAL_FAILURE(route(layer, batch, scratch, routing, choices));
-    if (driver().name().find("H100") != std::string::npos) {
+    if (layer.gate_up_matrix->input().rounding == Rounding::per_group) {  // only on Hopper
       ASSERT_NE(routing.handover.forecast, nullptr) << "or this test misses the kernel";
     }
     if (routing.handover.forecast != nullptr) {
@@ -78,6 +78,49 @@ class LoneToken : public ExpertsTest {
     });
   }
 
+  /// Layers as a decoder runs them, so that each kernel starts beside the ones before it. A GEMM
+  /// stands for the mixer, and is large enough to make many forecasts wrong.
+  void check_chain(MixtureShape shape, int top_k, int layers) {
+    const auto [count, hidden, channels] = shape;
+    const auto router = maker->random({count, hidden}, {weight_dtype()}, 0.02F, 1);
+    const auto mixer = random_blocks({hidden, hidden});
+    const auto gate_up = random_blocks({2 * channels, hidden, count});
+    const auto down = random_blocks({hidden, channels, count});
+    const Experts experts = {{.top_k = top_k, .renormalizes = true}, *router, {}, *gate_up, *down};
+    const TensorView gains = floats(std::vector<float>(hidden, 1));
+    const auto values = random_values(hidden, weight_dtype(), 2);
+    const TensorView start = activations(values, 1, hidden);
+    const TensorView residual = activations(values, 1, hidden);
+    const TensorView x = activations(values, 1, hidden);
+    const ScratchNeed linear_need = ops->linear_need(*mixer, 1);
+    Scratch& mixer_scratch = scratch_for(linear_need);
+    Scratch& scratch = scratch_for(ops->experts_need(experts, 1) + linear_need);
+    const auto run = [&](bool in_one) {
+      driver().copy(residual.data, start.data, hidden * size_of(start.dtype), stream());
+      Norm norm = {.residual = residual, .factor = 0.5F, .gains = gains};
+      for (int layer = 0; layer < layers; ++layer) {
+        ops->norm(norm, {x});
+        mixer_scratch.clear();
+        norm.update = ops->round_and_linear(x, *mixer, {}, mixer_scratch);
+        scratch.clear();
+        const Routing routing = ops->route(experts, {.x = x, .norm = norm}, scratch);
+        const Result shared =
+            layer % 3 == 2 ? ops->round_and_linear(x, *mixer, {}, scratch) : Result{};
+        norm.update =
+            in_one ? ops->run_experts(experts, routing, Activation::silu, shared, scratch)
+                   : ops->Ops::run_experts(experts, routing, Activation::silu, shared, scratch);
+      }
+      ops->norm(norm, {x});
+    };
+    run(false);
+    const std::vector<float> expected = read(residual);
+    const auto graph = driver().capture(stream(), [&] { run(true); });
+    for (int replay = 0; replay < layers; ++replay) {
+      graph(stream());
+      ASSERT_TRUE(read(residual) == expected) << "replay " << replay;
+    }
+  }
+
   Layer layer_of(MixtureShape shape, int top_k) {
     return make_layer(shape, {.top_k = top_k, .renormalizes = true}, block_fp8);
   }
@@ -102,11 +145,18 @@ TEST_P(LoneToken, NoForecastChangesABit) {
   }
 }
 
+TEST_P(LoneToken, AChainOfLayersGivesTheBitsOfTheGroupedGemms) {
+  if (on_cpu()) return;
+  check_chain({128, 2048, 768}, 8, 48);
+  check_chain({512, 2048, 2048}, 4, 12);  // half of these experts lie past 2 GiB
+}
+
 // For compute-sanitizer too.
 TEST_P(LoneToken, SanitizePaddingAndNan) {
   const Layer layer = layer_of({20, 1920, 256}, 3);
   Batch batch = random_batch(layer, 1);
   check_forecasts(layer, batch);
+  if (!on_cpu()) check_chain(layer.shape, 3, 1);
   batch.presence = {-1};
   check_forecasts(layer, batch);
   batch.presence = {0};

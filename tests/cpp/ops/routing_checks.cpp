@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "ops/experts_checks.h"
 
@@ -31,6 +32,16 @@ ExpertsTest::Layer ExpertsTest::make_layer(MixtureShape shape, const RoutingRule
   layer.gate_up_matrix = layer.gate_up.make(*maker);
   layer.down_matrix = layer.down.make(*maker);
   return layer;
+}
+
+std::unique_ptr<Matrix> ExpertsTest::random_blocks(const MatrixShape& shape) {
+  const std::int64_t blocks =
+      shape.stacked_rows() / group_columns * (shape.columns / group_columns);
+  const WeightFormat format = {.dtype = DType::e4m3,
+                               .scales = std::vector(blocks, 2e-4F),
+                               .block_rows = group_columns,
+                               .input = {Rounding::per_group}};
+  return maker->random(shape, format, 100, shape.rows);
 }
 
 Experts ExpertsTest::experts_of(const Layer& layer) {
@@ -108,9 +119,10 @@ Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int w
   constexpr float gain = 0x1p30F;  // its square hides any mean square
   std::vector<float> residual = x;
   std::vector<float> update(x.size());
-  for (std::size_t i = 0; i < x.size(); i += 3) std::swap(residual[i], update[i]);
+  for (std::size_t i = 0; i < x.size(); i += 3) update[i] = 2 * std::exchange(residual[i], 0);
   return {.residual = activations(residual, tokens, width),
           .update = {activations(update, tokens, width)},
+          .factor = 0.5F,
           .gains = tensor(std::vector<float>(width, gain), DType::f32, {width}),
           .epsilon = gain * gain};
 }

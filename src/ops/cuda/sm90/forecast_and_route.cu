@@ -101,8 +101,8 @@ class QuadNorm {
   uint2 sum_;
 };
 
-/// A warp's weights: its columns of the 16 experts from `first` on. Where the router has none, it
-/// takes others, whose products nobody needs or are zeros.
+/// A warp's weights: its columns of the 16 experts from `first` on. Past the router's edges it
+/// repeats the last ones, and `send_logits` drops their sums.
 struct RouterPart {
   __device__ __forceinline__ RouterPart(const Params& p, int first) {
     const int column = min(own_warp() * warp_columns, p.width - warp_columns);
@@ -185,7 +185,7 @@ __device__ __forceinline__ void publish_groups(const Route& p, bool is_routed, i
   count_reached(p.tokens, groups);
 }
 
-/// For all blocks but the first, which the step waits for.
+/// For all blocks but the first, which is busy choosing.
 __device__ __forceinline__ void clear_sums(const Handover& handover) {
   constexpr std::uint32_t blank = Handover::blank;
 #pragma unroll 1
@@ -209,11 +209,14 @@ __global__ void __launch_bounds__(quick_norm_threads, 1)
   Chooser<Experts / warp_size> chooser(route.rule, route.experts, route.choice_bias);
   const bool is_routed = is_present(route.tokens, 0);
   const int role = blockIdx.x == 0 ? warps - 1 - own_warp() : warps;  // 0: groups, 1: weights
+  // Partial sums come straight from the mixer's GEMM. Any other update, such as a sum over ranks,
+  // may come from a kernel that lets nothing start early.
+  const bool has_time = route.tokens.norm.update.splits > 0;
   int forecast = Handover::none;
   uint2 x;
 
 #pragma unroll 1
-  for (int round = 0; round < rounds; ++round) {
+  for (int round = has_time ? 0 : 1; round < rounds; ++round) {
     const bool is_real = round > 0;
     const RouterPart weights(p, blockIdx.x * block_experts);
     if (is_real) await_previous_kernel();

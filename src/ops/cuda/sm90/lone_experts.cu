@@ -22,7 +22,8 @@ constexpr int consumer_warps = consumers * group_warps;
 constexpr int threads = (consumer_warps + 1) * warp_size;
 constexpr int stages = 13;
 constexpr int box_bytes = group_columns * group_columns;
-/// For each box. About half of the blocks start early, and together they keep memory busy.
+/// Between a block's reads of a forecast expert's boxes. At this pace, the half of the blocks that
+/// find a free multiprocessor early keep memory nearly busy.
 constexpr int cycles_per_guess = 650;
 
 using HalfOfBox = TileLayout<group_columns / consumers, TensorMap::box_bytes>;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What one thread of a GEMM's block does for an idle memory while the block waits for its input.
+// Prefetches into L2, which one thread of a GEMM's block makes while the block waits for its input.
 
 #include "device/cuda/sm90/tensor_map.cuh"
 #include "ops/cuda/sm90/streamed_gemm.h"

@@ -17,10 +17,11 @@ class InputRounder {
         tokens_(static_cast<int>(x.shape[0])),
         pitch_(static_cast<int>(x.shape[1]) / Octet::size) {
     const int steps = share.end - share.begin;
-    const auto team = static_cast<int>(threadIdx.x / lanes);
-    stride_ = pinned(teams / steps);
-    stage_ = pinned(team % steps);
-    first_ = pinned(team / steps < stride_ ? team / steps : tokens_);  // spare ones get none
+    const auto half_warp = static_cast<int>(threadIdx.x / lanes);
+    stride_ = pinned(half_warps / steps);
+    stage_ = pinned(half_warp % steps);
+    first_ =
+        pinned(half_warp / steps < stride_ ? half_warp / steps : tokens_);  // spare ones get none
     const int octet = (share.begin + stage_) * lanes + static_cast<int>(threadIdx.x % lanes);
     words_ = pinned(octet < pitch_ ? static_cast<const uint4*>(x.data) + octet : nullptr);
   }
@@ -36,8 +37,8 @@ class InputRounder {
 
  private:
   static constexpr int lanes = group_columns / Octet::size;
-  static constexpr int teams = streaming_warps * warp_size / lanes;
-  static_assert(Shares::max_rounding_steps <= teams);
+  static constexpr int half_warps = streaming_warps * warp_size / lanes;
+  static_assert(Shares::max_rounding_steps <= half_warps);
 
   /// `Batch` of them at a time, so that their latencies overlap.
   template <int Batch, class Ring>
