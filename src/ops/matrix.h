@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "ops/activations.h"
+#include "ops/narrow.h"
 
 namespace octavo::ops {
 
@@ -30,6 +32,8 @@ struct WeightFormat {
   std::vector<float> scales = {};
   int block_rows = 1;      ///< that share their scales: 1, or `group_columns`
   InputFormat input = {};  ///< that the checkpoint asks for; the device may take it plain instead
+  /// If set, it alone describes the weights, and their input is plain.
+  std::optional<NarrowFormat> narrow = {};
 
   std::int64_t groups(const MatrixShape& shape) const {
     return std::ssize(scales) / (shape.experts * ceil_div(shape.rows, block_rows));
@@ -59,7 +63,8 @@ class Matrix {
 };
 
 /// Writes `count` of the stacked rows, from `first` on, densely to host memory. Their type is the
-/// format's, or, if that is e4m3 without scales, `RowSource::dtype`.
+/// format's, or, if that is e4m3 without scales, `RowSource::dtype`. The rows of a narrow format
+/// are each a `NarrowRow`.
 struct RowSource {
   DType dtype = DType::bf16;
   /// Several threads call it at once, for runs of a few MiB at most. What it throws is passed on.
@@ -74,7 +79,7 @@ class MatrixMaker {
   virtual std::unique_ptr<Matrix> load(const MatrixShape& shape, const WeightFormat& format,
                                        const RowSource& source) = 0;
   /// Element c of stacked row r is `deviation × random_bell(seed, r × columns + c)`. An e4m3 format
-  /// must have scales.
+  /// must have scales. The rows of a narrow format are those of `NarrowFormat::draw`.
   virtual std::unique_ptr<Matrix> random(const MatrixShape& shape, const WeightFormat& format,
                                          float deviation, std::uint64_t seed) = 0;
 };

@@ -3,6 +3,7 @@
 // A mixture of experts: which experts a token goes to, and where its rows then lie.
 
 #include <cstdint>
+#include <optional>
 
 #include "ops/matrix.h"
 
@@ -28,6 +29,13 @@ struct RoutingRule {
   float factor = 1;  ///< then multiplies the weights
 };
 
+/// g × sigmoid(slope × g) × (u + 1), where g is the gate, at most `limit`, and u is up, within
+/// ±`limit`.
+struct ClampedSwiglu {
+  float limit = 0;
+  float slope = 1;
+};
+
 /// One layer's experts. Each is down(activation(gate(x)) × up(x)).
 struct Experts {
   RoutingRule rule;
@@ -35,6 +43,12 @@ struct Experts {
   TensorView choice_bias;  ///< optional: float32 [experts]
   const Matrix& gate_up;   ///< a stack of [gate's rows and then up's, hidden]
   const Matrix& down;      ///< a stack of [hidden, channels]
+
+  // These are optional, and only the CPU has them. The biases are float32.
+  TensorView router_bias = {};              ///< [experts], added to the logits
+  TensorView gate_up_bias = {};             ///< [experts, 2 × channels]
+  TensorView down_bias = {};                ///< [experts, hidden]
+  std::optional<ClampedSwiglu> clamp = {};  ///< takes the place of activation(gate) × up
 };
 
 /// A run of sorted rows that all go to one expert. An expert may have several.

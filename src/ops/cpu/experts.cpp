@@ -64,6 +64,9 @@ Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scr
       std::fill_n(weights + token * top_k, top_k, 0);
       return;
     }
+    if (experts.router_bias) {
+      rows_.add(row_of(logits, token), experts.router_bias.as<float>(), 1, expert_count);
+    }
     choose_experts(experts.rule, {row_of(logits, token), row_of(logits, token + 1)},
                    experts.choice_bias.as<float>(), rows + token * top_k, weights + token * top_k);
   });
@@ -93,8 +96,13 @@ Operand ExpertOps::gated_linear(const Experts& experts, const Routing& routing,
   const TensorView out = scratch.plain(routing.sorted.rows(), channels);
   const TensorView sums = scratch.temporary(DType::f32, routing.sorted.rows(), 2 * channels);
   gemms_.run(routing.sorted.elements, experts.gate_up, groups_of(routing), sums);
+  add_bias(sums, experts.gate_up_bias, routing);
   device::for_each_row(threads_, rows_in(groups_of(routing)), 2 * channels, [&](std::int64_t row) {
-    rows_.gate(activation, row_of(sums, row), row_of(out, row), channels);
+    if (experts.clamp) {
+      rows_.clamped_gate(*experts.clamp, row_of(sums, row), row_of(out, row), channels);
+    } else {
+      rows_.gate(activation, row_of(sums, row), row_of(out, row), channels);
+    }
   });
   return {out};
 }
@@ -105,6 +113,7 @@ Result ExpertOps::linear(const Operand& x, const Experts& experts, const Routing
   const TensorView out = scratch.plain(routing.tokens, hidden);
   const TensorView sums = scratch.temporary(DType::f32, x.rows(), hidden);
   gemms_.run(x.elements, experts.down, groups_of(routing), sums);
+  add_bias(sums, experts.down_bias, routing);
   const int top_k = routing.top_k;
   device::for_each_row(threads_, routing.tokens, top_k * hidden, [&](std::int64_t token) {
     float* total = row_of(out, token);
@@ -119,6 +128,16 @@ Result ExpertOps::linear(const Operand& x, const Experts& experts, const Routing
     }
   });
   return {out};
+}
+
+void ExpertOps::add_bias(const TensorView& sums, const TensorView& bias,
+                         const Routing& routing) const {
+  if (!bias) return;
+  const std::span groups = groups_of(routing);
+  device::for_each_row(threads_, rows_in(groups), sums.shape[1], [&](std::int64_t row) {
+    const auto after = std::ranges::upper_bound(groups, row, {}, &RowGroup::first_row);
+    rows_.add(row_of(sums, row), row_of(bias, std::prev(after)->expert), 1, sums.shape[1]);
+  });
 }
 
 }  // namespace octavo::ops::cpu

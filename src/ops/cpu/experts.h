@@ -19,6 +19,9 @@ class ExpertOps {
                 const Result& shared, Scratch& scratch);
 
  private:
+  /// Adds to each sorted row of `sums` its expert's row of `bias`, if that is present.
+  void add_bias(const TensorView& sums, const TensorView& bias, const Routing& routing) const;
+
   GemmRunner& gemms_;
   RowKernels rows_;
   int threads_;

@@ -14,9 +14,9 @@ void GemmRunner::run(const TensorView& x, const Matrix& weights, const TensorVie
 
 void GemmRunner::run(const TensorView& x, const Matrix& stack, std::span<const RowGroup> groups,
                      const TensorView& out) {
-  const PackedMatrix& weights = PackedMatrix::of(stack);
+  const PanelMatrix& weights = PanelMatrix::of(stack);
   const LinearKernel& kernel = kernel_for(weights);
-  const std::int64_t row_bytes = weights.depth() * kernel.packed_bytes;
+  const std::int64_t row_bytes = packed_row_bytes(weights, kernel.packed_bytes);
   auto* packed = packed_.reserve<std::byte>(x.shape[0] * row_bytes);
   gemms_.clear();
   for (const RowGroup& group : groups) {
@@ -44,9 +44,16 @@ void GemmRunner::run(const TensorView& x, const Matrix& stack, std::span<const R
   });
 }
 
-const LinearKernel& GemmRunner::kernel_for(const PackedMatrix& weights) const {
-  if (weights.dtype() == DType::e4m3) return kernels_.e4m3;
-  return weights.dtype() == DType::bf16 ? kernels_.bf16 : kernels_.f16;
+const LinearKernel& GemmRunner::kernel_for(const PanelMatrix& weights) const {
+  switch (weights.elements()) {
+    case Elements::bf16: return kernels_.bf16;
+    case Elements::f16: return kernels_.f16;
+    case Elements::e4m3: return kernels_.e4m3;
+    case Elements::int4: return narrow_.int4;
+    case Elements::int8: return narrow_.int8;
+    case Elements::e2m1: break;
+  }
+  return narrow_.e2m1;
 }
 
 void GemmRunner::add_tasks(const Gemm& gemm) {
@@ -54,7 +61,7 @@ void GemmRunner::add_tasks(const Gemm& gemm) {
   constexpr std::int64_t min_band_rows = 96;  // or the weights would be read too often
   constexpr std::int64_t min_task_weights = 32 << 10;
   constexpr std::int64_t tasks_per_thread = 8;
-  const PackedMatrix& weights = gemm.weights;
+  const PanelMatrix& weights = gemm.weights;
   const std::int64_t packed_bytes = gemm.rows * weights.depth() * kernel_for(weights).packed_bytes;
   const std::int64_t bands =
       std::min(ceil_div(packed_bytes, band_bytes), ceil_div(gemm.rows, min_band_rows));

@@ -13,7 +13,9 @@ namespace octavo::ops::cpu {
 class GemmRunner {
  public:
   GemmRunner(device::Isa isa, int threads)
-      : kernels_(device::kernels_for<LinearKernels>(isa)), threads_(threads) {}
+      : kernels_(device::kernels_for<LinearKernels>(isa)),
+        narrow_(device::kernels_for<NarrowKernels>(isa)),
+        threads_(threads) {}
 
   /// out = x × weightsᵀ.
   void run(const TensorView& x, const Matrix& weights, const TensorView& out);
@@ -34,10 +36,11 @@ class GemmRunner {
     std::int64_t index;
   };
 
-  const LinearKernel& kernel_for(const PackedMatrix& weights) const;
+  const LinearKernel& kernel_for(const PanelMatrix& weights) const;
   void add_tasks(const Gemm& gemm);
 
   LinearKernels kernels_;
+  NarrowKernels narrow_;
   int threads_;
   // These hold nothing between calls, and only stay to spare allocations.
   device::AlignedBuffer packed_;

@@ -7,7 +7,7 @@
 
 #include "device/cpu/isa.h"
 #include "ops/comparison.h"
-#include "ops/cpu/packed_matrix.h"
+#include "ops/cpu/panel_matrix.h"
 #include "ops/ops.h"
 
 namespace octavo::ops::cpu {
@@ -33,11 +33,16 @@ struct Gemm {
   const float* x;  ///< [rows, the weights' columns]
   std::int64_t rows;
   std::int64_t tiles;
-  void* packed;  ///< x in the kernel's type, each tile as [chunks, its rows, chunk_columns]
-  const PackedMatrix& weights;
+  void* packed;  ///< x in the kernel's type and order, tile after tile
+  const PanelMatrix& weights;
   std::int64_t expert;
   float* out;  ///< [rows, the weights' rows]
 };
+
+/// What each row of x takes of `Gemm::packed`.
+inline std::int64_t packed_row_bytes(const PanelMatrix& weights, int element_bytes) {
+  return weights.depth() * element_bytes + weights.panel_shape().input_sums * sizeof(float);
+}
 
 struct LinearKernel {
   int max_tile_rows;
@@ -54,6 +59,14 @@ struct LinearKernels {
   LinearKernel e4m3;
 };
 
+struct NarrowKernels {
+  static constexpr device::Isa widest_isa = device::Isa::avx512_bf16;
+
+  LinearKernel int4;
+  LinearKernel int8;
+  LinearKernel e2m1;
+};
+
 /// Each works on one row.
 struct RowKernels {
   static constexpr device::Isa widest_isa = device::Isa::avx512;
@@ -68,6 +81,7 @@ struct RowKernels {
   void (*rotate)(const RopeAppend& args, std::int64_t token);
   /// out = activation(gate) × up, where `gate_up` is the gate and then up, each of `width`.
   void (*gate)(Activation activation, const float* gate_up, float* out, std::int64_t width);
+  void (*clamped_gate)(ClampedSwiglu rule, const float* gate_up, float* out, std::int64_t width);
   /// row = cap × tanh(row / cap).
   void (*soft_cap)(float* row, float cap, std::int64_t width);
   /// How many magnitudes exceed `limit`.

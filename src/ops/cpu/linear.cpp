@@ -6,9 +6,8 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "device/cpu/aligned_buffer.h"
-#include "device/cpu/simd_codec.h"
-#include "ops/cpu/kernels.h"
+#include "ops/cpu/packed_matrix.h"
+#include "ops/cpu/strip.h"
 
 namespace octavo::ops::cpu {
 OCTAVO_SIMD_BEGIN
@@ -22,8 +21,6 @@ constexpr int chunk_columns = PackedMatrix::chunk_columns;
 /// A step takes two columns of a panel.
 template <class Math>
 constexpr int step_bytes = 2 * panel_rows * sizeof(typename Math::Weight);
-/// With two vectors a row, the sums fill three quarters of the registers.
-constexpr int max_tile_rows = simd::registers * 3 / 8;
 
 // The kinds of arithmetic. Each says how it stores x, and how `add` multiplies one step's
 // inputs by the weights of the `lanes` panel rows from `row` on, in `parts` instructions.
@@ -81,6 +78,7 @@ struct BFloat16Math : WidenedFloat16 {
 };
 #endif
 
+/// [chunks, the tile's rows, chunk_columns]
 template <class Math>
 typename Math::Input* packed_tile(const Gemm& gemm, Range rows) {
   return static_cast<typename Math::Input*>(gemm.packed) + rows.begin * gemm.weights.depth();
@@ -101,18 +99,6 @@ void pack(const Gemm& gemm, std::int64_t tile) {
   }
 }
 
-/// Fetches the weights that come next at an even pace, so that memory and arithmetic overlap.
-struct Prefetcher {
-  const std::byte* next;
-  std::int64_t pace;  ///< bytes a step
-
-  [[gnu::always_inline]] void step() {
-    __builtin_prefetch(next, 0, 2);
-    __builtin_prefetch(next + device::cache_line_bytes, 0, 2);
-    next += pace;
-  }
-};
-
 /// One tile's share of one panel.
 template <class Math>
 struct Patch {
@@ -121,9 +107,7 @@ struct Patch {
   std::int64_t chunks;
   const float* scales;  ///< of e4m3 weights: [groups, panel_rows]
   std::int64_t group_chunks;
-  float* out;
-  std::int64_t out_stride;
-  std::int64_t out_columns;  ///< from `out` to the row's end
+  PatchOutput out;
 };
 
 /// Adds some chunks of columns to `sums`, for the panel's rows from `first` on.
@@ -136,7 +120,7 @@ template <class Math, int Rows, int Vectors>
   for (std::int64_t left = chunks.size(); left > 0; --left, x += Rows * chunk_columns) {
     OCTAVO_PRAGMA(GCC unroll 1)
     for (int column = 0; column < chunk_columns; column += 2, step += step_bytes<Math>) {
-      prefetcher.step();
+      prefetcher.step<2>();
       OCTAVO_UNROLL
       for (int part = 0; part < Math::parts; ++part) {
         Floats weights[Vectors];
@@ -183,21 +167,7 @@ void multiply_strip(const Patch<Math>& patch, int first, Prefetcher prefetcher) 
   } else {
     add_chunks(patch, first, {0, patch.chunks}, prefetcher, sums);
   }
-  // A panel that hangs over the edge goes through a buffer, to keep the sums in registers.
-  constexpr int width = Vectors * lanes;
-  float edge[Rows][width];
-  const std::int64_t wanted = patch.out_columns - first;
-  float* target = wanted >= width ? patch.out + first : edge[0];
-  const std::int64_t stride = wanted >= width ? patch.out_stride : width;
-  OCTAVO_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    OCTAVO_UNROLL
-    for (int v = 0; v < Vectors; ++v) simd::store(sums[r][v], target + r * stride + v * lanes);
-  }
-  if (wanted <= 0 || wanted >= width) return;
-  for (int r = 0; r < Rows; ++r) {
-    std::copy_n(edge[r], wanted, patch.out + r * patch.out_stride + first);
-  }
+  store_strip(sums, patch.out, first);
 }
 
 template <class Math, int Rows = max_tile_rows>
@@ -205,8 +175,7 @@ void multiply_patch(const Patch<Math>& patch, std::int64_t rows, Prefetcher pref
   if constexpr (Rows > 1) {
     if (rows < Rows) return multiply_patch<Math, Rows - 1>(patch, rows, prefetcher);
   }
-  // Few rows take wider strips, to have enough sums in flight.
-  constexpr int vectors = std::min(Rows <= 2 ? 4 : 2, panel_rows / lanes);
+  constexpr int vectors = strip_vectors(Rows, panel_rows);
   prefetcher.pace /= panel_rows / (vectors * lanes);
   for (int first = 0; first < panel_rows; first += vectors * lanes) {
     multiply_strip<Math, Rows, vectors>(patch, first, prefetcher);
@@ -216,8 +185,7 @@ void multiply_patch(const Patch<Math>& patch, std::int64_t rows, Prefetcher pref
 
 template <class Math>
 void multiply(const Gemm& gemm, Range tiles, Range panels) {
-  const PackedMatrix& weights = gemm.weights;
-  const std::int64_t width = weights.shape().rows;
+  const PackedMatrix& weights = PackedMatrix::of(gemm.weights);
   // A lone tile streams, and looks a page or two ahead. Several share out the whole next panel.
   const std::int64_t stream_ahead = gemm.rows <= 4 ? 4096 : 8192;
   const std::int64_t ahead = tiles.size() == 1 ? stream_ahead : weights.panel_bytes();
@@ -232,9 +200,7 @@ void multiply(const Gemm& gemm, Range tiles, Range panels) {
                             .chunks = weights.depth() / chunk_columns,
                             .scales = weights.panel_scales(gemm.expert, panel),
                             .group_chunks = weights.group_width() / chunk_columns,
-                            .out = gemm.out + rows.begin * width + panel * panel_rows,
-                            .out_stride = width,
-                            .out_columns = width - panel * panel_rows},
+                            .out = output_of(gemm, rows, panel)},
                            rows.size(), {.next = upcoming, .pace = pace});
     }
   }

@@ -14,6 +14,7 @@
 #include "ops/cpu/experts.h"
 #include "ops/cpu/gemm.h"
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/packed_matrix.h"
 
 namespace octavo::ops {
 namespace cpu {

@@ -1,13 +1,8 @@
 #include "ops/cpu/packed_matrix.h"
 
-#include <sys/mman.h>
-
-#include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "core/codec.h"
-#include "device/cpu/aligned_buffer.h"
 
 namespace octavo::ops::cpu {
 namespace {
@@ -42,42 +37,30 @@ T* place_of(void* matrix, std::int64_t depth, std::int64_t row) {
   return static_cast<T*>(matrix) + (row - within) * depth + within * run_length<T>;
 }
 
-}  // namespace
-
-device::Allocation WeightArena::allocate(std::size_t bytes) {
-  constexpr std::size_t huge_page = 2 << 20;
-  constexpr std::size_t min_slab = 64 << 20;  // only what is touched becomes resident
-  bytes = round_up(bytes, device::cache_line_bytes);
-  if (bytes > free_) {
-    const std::size_t usable = round_up(std::max(bytes, min_slab), huge_page);
-    std::size_t mapped = usable + huge_page;
-    slab_ = device::open_cpu()->allocate(mapped);
-    void* start = slab_.get();
-    next_ = static_cast<std::byte*>(std::align(huge_page, usable, start, mapped));
-    free_ = usable;
-#ifdef MADV_HUGEPAGE
-    madvise(next_, usable, MADV_HUGEPAGE);  // only a hint: small pages work too
-#endif
-  }
-  device::Allocation part(slab_, next_);
-  next_ += bytes;
-  free_ -= bytes;
-  return part;
+Elements elements_of(DType dtype) {
+  if (dtype == DType::e4m3) return Elements::e4m3;
+  return dtype == DType::bf16 ? Elements::bf16 : Elements::f16;
 }
+
+PanelShape panel_of(std::int64_t columns, DType dtype) {
+  const std::int64_t depth = round_up(columns, PackedMatrix::chunk_columns);
+  return {.rows = panel_rows, .depth = depth, .bytes = depth * panel_rows * size_of(dtype)};
+}
+
+}  // namespace
 
 PackedMatrix::PackedMatrix(WeightArena& arena, const MatrixShape& shape, DType dtype,
                            std::int64_t groups)
-    : Matrix(shape),
+    : PanelMatrix(arena, shape, elements_of(dtype), panel_of(shape.columns, dtype)),
       dtype_(dtype),
       groups_(groups),
-      memory_(arena.allocate(shape.experts * panels() * panel_bytes())),
       scales_(shape.experts * panels() * groups * panel_rows) {}
 
 void PackedMatrix::write_row(std::int64_t row, const void* elements, const float* scales) {
   const std::int64_t padded = padded_row(row);
   visit_float(dtype_, [&]<class T>(T) {
     scatter_row(static_cast<const T*>(elements), shape().columns,
-                place_of<T>(memory_.get(), depth(), padded));
+                place_of<T>(memory(), depth(), padded));
   });
   for (std::int64_t group = 0; group < groups_; ++group) {
     scales_[(padded / panel_rows * groups_ + group) * panel_rows + padded % panel_rows] =
@@ -88,9 +71,9 @@ void PackedMatrix::write_row(std::int64_t row, const void* elements, const float
 void PackedMatrix::read_row(std::int64_t row, float* target) const {
   const std::int64_t padded = padded_row(row);
   if (dtype_ == DType::bf16) {
-    gather_row(place_of<BFloat16>(memory_.get(), depth(), padded), shape().columns, target);
+    gather_row(place_of<BFloat16>(memory(), depth(), padded), shape().columns, target);
   } else {
-    gather_row(place_of<Float16>(memory_.get(), depth(), padded), shape().columns, target);
+    gather_row(place_of<Float16>(memory(), depth(), padded), shape().columns, target);
   }
 }
 

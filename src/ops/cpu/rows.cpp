@@ -134,6 +134,15 @@ void gate(Activation activation, const float* gate_up, float* out, std::int64_t 
   }
 }
 
+void clamped_gate(ClampedSwiglu rule, const float* gate_up, float* out, std::int64_t width) {
+  const Floats limit = simd::splat(rule.limit);
+  for (std::int64_t i = 0; i < width; i += lanes) {
+    const Floats x = simd::min(limit, load(gate_up + i, width - i));
+    const Floats up = simd::max(-limit, simd::min(limit, load(gate_up + width + i, width - i)));
+    store(x / (1 + simd::exp2(x * (rule.slope * -simd::log2_e))) * (up + 1), out + i, width - i);
+  }
+}
+
 void soft_cap(float* row, float cap, std::int64_t width) {
   for (std::int64_t i = 0; i < width; i += lanes) {
     store(cap * simd::tanh(load(row + i, width - i) / cap), row + i, width - i);
@@ -190,6 +199,7 @@ constexpr RowKernels row_kernels = {.add = add,
                                     .norm = norm,
                                     .rotate = rotate,
                                     .gate = gate,
+                                    .clamped_gate = clamped_gate,
                                     .soft_cap = soft_cap,
                                     .count_above = count_above,
                                     .compare = compare};

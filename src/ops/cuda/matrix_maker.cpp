@@ -81,7 +81,7 @@ class CudaMatrixMaker final : public MatrixMaker {
 
   std::unique_ptr<Matrix> load(const MatrixShape& shape, const WeightFormat& format,
                                const RowSource& source) override {
-    const device::Tensor elements = allocate(shape, format.dtype);
+    const device::Tensor elements = allocate(shape, format);
     if (format.dtype == DType::e4m3 && format.scales.empty()) {
       return adopt(
           shape, elements,
@@ -96,13 +96,17 @@ class CudaMatrixMaker final : public MatrixMaker {
 
   std::unique_ptr<Matrix> random(const MatrixShape& shape, const WeightFormat& format,
                                  float deviation, std::uint64_t seed) override {
-    const device::Tensor elements = allocate(shape, format.dtype);
+    const device::Tensor elements = allocate(shape, format);
     Queue(driver_->device(), *stream_).launch(elements, fill_random, elements, deviation, seed);
     return adopt(shape, elements, format);
   }
 
  private:
-  device::Tensor allocate(const MatrixShape& shape, DType dtype) const {
+  device::Tensor allocate(const MatrixShape& shape, const WeightFormat& format) const {
+    if (format.narrow) {
+      fail("ops: ", format.narrow->name(), " weights do not run on a GPU; use the CPU");
+    }
+    const DType dtype = format.dtype;
     const int multiple = 16 / size_of(dtype);
     require(shape.columns % multiple == 0, "ops: a ", dtype, " weight matrix has ", shape.columns,
             " columns, but on a GPU that must be a multiple of ", multiple, "; use the CPU");

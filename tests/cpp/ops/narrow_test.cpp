@@ -1,0 +1,204 @@
+// GEMMs with weights of 4 and 8 bits, against sums in double precision.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "core/codec.h"
+#include "core/random.h"
+#include "ops/fixture.h"
+
+namespace octavo::ops::testing {
+namespace {
+
+constexpr int outputs = 75;  // a panel and a bit
+constexpr int columns = 203;
+
+/// The columns in a random order, in groups of these ends.
+ColumnGroups shuffled(std::vector<std::int32_t> ends) {
+  ColumnGroups groups{.ends = std::move(ends), .order = std::vector<std::int32_t>(columns)};
+  std::iota(groups.order.begin(), groups.order.end(), 0);
+  std::ranges::sort(groups.order, {}, [](int column) { return random_bits(1, column); });
+  return groups;
+}
+
+std::vector<NarrowFormat> all_formats() {
+  std::vector<NarrowFormat> formats;
+  for (const ColumnGroups& groups :
+       {ColumnGroups::in_order(0, 192, 64), ColumnGroups::in_order(5, columns, 16),
+        ColumnGroups::in_order(0, columns, columns), shuffled({0, 37, 37, 38, 150, columns})}) {
+    formats.push_back({Code::int4, ScaleType::f16, false, false, {groups}});
+    formats.push_back({Code::int4, ScaleType::bf16, true, false, {groups}});
+    formats.push_back({Code::int8, ScaleType::f32, false, false, {groups}});
+    formats.push_back({Code::int8, ScaleType::f16, true, false, {groups}});
+    formats.push_back({Code::e2m1, ScaleType::e8m0, false, false, {groups}});
+    formats.push_back({Code::e2m1, ScaleType::e4m3, false, true, {groups}});
+  }
+  return formats;
+}
+
+std::string describe(const NarrowFormat& format) {
+  return concat(format.name(), format.has_zero_points ? " with zero points" : "", " in ",
+                format.group_count(), " groups");
+}
+
+template <class T>
+void append(std::vector<std::byte>& bytes, T value) {
+  bytes.resize(bytes.size() + sizeof(T));
+  std::memcpy(&bytes[bytes.size() - sizeof(T)], &value, sizeof(T));
+}
+
+/// Random rows as a source gives them, and the weights that they stand for.
+struct Rows {
+  explicit Rows(const NarrowFormat& format) : weights(outputs * format.columns()) {
+    for (int row = 0; row < outputs; ++row) add_row(format, row);
+  }
+
+  std::vector<std::byte> bytes;
+  std::vector<double> weights;
+
+ private:
+  /// Appends a scale between 1/16 and 2, and returns it.
+  double add_scale(ScaleType type, std::uint64_t bits) {
+    const int exponent = -static_cast<int>(bits % 5);
+    if (type == ScaleType::e8m0) {
+      append(bytes, static_cast<std::uint8_t>(127 + exponent));
+      return std::ldexp(1, exponent);
+    }
+    const float scale = std::ldexp(bits / 5 % 2 == 0 ? 1.25F : -1.625F, exponent);
+    if (type == ScaleType::f32) append(bytes, scale);
+    if (type == ScaleType::f16) append(bytes, Float16::from(scale));
+    if (type == ScaleType::bf16) append(bytes, BFloat16::from(scale));
+    if (type == ScaleType::e4m3) append(bytes, E4M3::from(scale));
+    return scale;
+  }
+
+  void add_row(const NarrowFormat& format, int row) {
+    constexpr double fp4[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    const ColumnGroups& groups = format.groups.front();
+    const int levels = format.code == Code::int8 ? 256 : 16;
+    const auto code = [&](int i) { return static_cast<int>(random_bits(row, i) % levels); };
+    for (int i = 0; i < format.columns(); i += levels == 16 ? 2 : 1) {
+      append(bytes, static_cast<std::uint8_t>(levels == 16 ? code(i) + 16 * code(i + 1) : code(i)));
+    }
+    const float factor = format.has_factor ? 0.3F + 0.01F * row : 1;
+    const auto zero = [&](int group) { return format.has_zero_points ? code(~group) : levels / 2; };
+    for (int group = 0, i = 0; group < format.group_count(); ++group) {
+      const double scale = add_scale(format.scale_type, random_bits(~row, group)) * factor;
+      for (; i < groups.ends[group]; ++i) {
+        weights[row * format.columns() + (groups.order.empty() ? i : groups.order[i])] =
+            scale * (format.code == Code::e2m1 ? fp4[code(i)] : code(i) - zero(group));
+      }
+    }
+    for (int group = 0; format.has_zero_points && group < format.group_count(); ++group) {
+      append(bytes, static_cast<std::uint8_t>(zero(group)));
+    }
+    if (format.has_factor) append(bytes, factor);
+  }
+};
+
+class Narrow : public OpsTest {
+ protected:
+  std::unique_ptr<Matrix> load(const NarrowFormat& format, const Rows& rows) {
+    const std::int64_t row_bytes = std::ssize(rows.bytes) / outputs;
+    const auto read_rows = [&](std::int64_t first, std::int64_t count, void* target) {
+      std::memcpy(target, &rows.bytes[first * row_bytes], count * row_bytes);
+    };
+    return maker->load({outputs, format.columns()}, {.narrow = format}, {.read = read_rows});
+  }
+
+  /// x × weightsᵀ, `chunk` rows at a time.
+  std::vector<float> multiply(Ops& with, const std::vector<float>& x, const Matrix& weights,
+                              int chunk) {
+    const Case scope(*this, concat("chunks of ", chunk));
+    const std::int64_t rows = std::ssize(x) / weights.shape().columns;
+    const TensorView input = activations(x, rows, weights.shape().columns);
+    Scratch& scratch = scratch_for(with.linear_need(weights, chunk));
+    std::vector<float> out;
+    for (std::int64_t first = 0; first < rows; first += chunk) {
+      scratch.clear();
+      const TensorView part = input.slice(0, first, std::min<std::int64_t>(chunk, rows - first));
+      std::ranges::copy(read(with.linear({part}, weights, {}, scratch).elements),
+                        std::back_inserter(out));
+    }
+    return out;
+  }
+};
+
+TEST_P(Narrow, EveryFormatGivesTheProductOfItsWeights) {
+  constexpr int tokens = 13;
+  for (const NarrowFormat& format : all_formats()) {
+    SCOPED_TRACE(describe(format));
+    const int width = format.columns();
+    const Rows rows(format);
+    const std::vector<float> x = random_values(tokens * width, DType::bf16, 1);
+    std::vector<double> expected;
+    for (int i = 0; i < tokens * outputs; ++i) {
+      const double* weights = &rows.weights[i % outputs * width];
+      expected.push_back(
+          std::inner_product(weights, weights + width, &x[i / outputs * width], 0.0));
+    }
+    const double largest_code = format.code == Code::int8 ? 256 : 16;
+    EXPECT_TRUE(all_close(multiply(*ops, x, *load(format, rows), tokens), expected, 1e-6,
+                          1e-5 * largest_code));
+  }
+}
+
+TEST_P(Narrow, BitsDependOnNeitherChunksNorThreads) {
+  for (const NarrowFormat& format : all_formats()) {
+    SCOPED_TRACE(describe(format));
+    const auto weights = load(format, Rows(format));
+    const std::vector<float> x = random_values(41 * format.columns(), DType::f32, 2);
+    const std::vector<float> alone = multiply(*cpu_ops_with(1), x, *weights, 1);
+    for (int chunk = 2; chunk <= 12; ++chunk) {
+      EXPECT_TRUE(multiply(*ops, x, *weights, chunk) == alone) << chunk;
+    }
+    EXPECT_TRUE(multiply(*cpu_ops_with(3), x, *weights, 41) == alone);
+  }
+}
+
+TEST_P(Narrow, ARowWidensToItsWeights) {
+  for (const NarrowFormat& format : all_formats()) {
+    const Rows rows(format);
+    std::vector<float> widened(rows.weights.size());
+    for (int row = 0; row < outputs; ++row) {
+      format.widen(&rows.bytes[row * format.row().bytes], 0,
+                   std::span(widened).subspan(row * format.columns(), format.columns()));
+    }
+    EXPECT_TRUE(all_close(widened, rows.weights, 1e-6, 0)) << describe(format);
+  }
+}
+
+TEST_P(Narrow, RandomWeightsAreCentredAndHaveTheirDeviation) {
+  for (const NarrowFormat& format : all_formats()) {
+    const int width = format.columns();
+    std::vector<float> identity(width * width);
+    for (int i = 0; i < width; ++i) identity[i * width + i] = 1;
+    const auto matrix = maker->random({outputs, width}, {.narrow = format}, 0.02F, 3);
+    const std::vector<float> weights = multiply(*ops, identity, *matrix, width);
+    const double squares = std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.0);
+    EXPECT_NEAR(std::sqrt(squares / weights.size()), 0.02, 0.004) << describe(format);
+    EXPECT_NEAR(std::accumulate(weights.begin(), weights.end(), 0.0) / weights.size(), 0, 0.001)
+        << describe(format);
+  }
+}
+
+OCTAVO_TEST_ON(Narrow, "cpu");
+
+using NarrowOnAGpu = Narrow;
+
+TEST_P(NarrowOnAGpu, IsRefusedByName) {
+  for (const NarrowFormat& format : all_formats()) {
+    EXPECT_THAT([&] { load(format, Rows(format)); },
+                ::testing::ThrowsMessage<InvalidArgument>(
+                    ::testing::HasSubstr(concat(format.name(), " weights do not run on a GPU"))));
+  }
+}
+
+OCTAVO_TEST_ON(NarrowOnAGpu, "cuda");
+
+}  // namespace
+}  // namespace octavo::ops::testing
