@@ -19,6 +19,42 @@ using namespace nb::literals;
 using namespace model;
 using namespace ops;
 
+void bind_packing(const nb::module_& module) {
+  nb::enum_<Code>(module, "Code")
+      .value("int4", Code::int4)
+      .value("int8", Code::int8)
+      .value("e2m1", Code::e2m1);
+
+  nb::enum_<ScaleType>(module, "ScaleType")
+      .value("f32", ScaleType::f32)
+      .value("f16", ScaleType::f16)
+      .value("bf16", ScaleType::bf16)
+      .value("e4m3", ScaleType::e4m3)
+      .value("e8m0", ScaleType::e8m0);
+
+  nb::enum_<CodeLayout>(module, "CodeLayout", "How codes fill a tensor.")
+      .value("row_words", CodeLayout::row_words)
+      .value("row_bytes", CodeLayout::row_bytes)
+      .value("row_blocks", CodeLayout::row_blocks)
+      .value("column_words", CodeLayout::column_words)
+      .value("shuffled_words", CodeLayout::shuffled_words);
+
+  nb::enum_<Factor>(module, "Factor", "What one number for a whole matrix does to its weights.")
+      .value("none", Factor::none)
+      .value("multiplies", Factor::multiplies)
+      .value("divides", Factor::divides);
+
+  bind_struct(module, "Packing", "How narrow weights are stored. See src/model/packing.h.",
+              field("code", &Packing::code), field("layout", &Packing::layout),
+              field("group_columns", &Packing::group_columns),
+              field("scale_type", &Packing::scale_type),
+              field("has_zero_points", &Packing::has_zero_points),
+              field("zero_points_less_one", &Packing::zero_points_less_one),
+              field("factor", &Packing::factor), field("is_reordered", &Packing::is_reordered))
+      .def("__eq__", &Packing::operator==, nb::is_operator(),
+           nb::sig("def __eq__(self, arg: object, /) -> bool"));
+}
+
 void bind_weights(const nb::module_& module) {
   nb::enum_<Rounding>(module, "Rounding", "How the input of an FP8 matrix is rounded.")
       .value("none", Rounding::none)
@@ -28,14 +64,21 @@ void bind_weights(const nb::module_& module) {
 
   bind_struct(module, "MatrixNames", "The names of a stored matrix and of its scales.",
               field("values", &MatrixNames::values), field("scales", &MatrixNames::scales),
-              field("input_scale", &MatrixNames::input_scale));
+              field("input_scale", &MatrixNames::input_scale),
+              field("zero_points", &MatrixNames::zero_points),
+              field("column_groups", &MatrixNames::column_groups),
+              field("factor", &MatrixNames::factor));
 
   bind_struct(module, "WeightSpec", "A matrix that one GEMM multiplies by.",
               field("tensors", &WeightSpec::tensors), field("is_stacked", &WeightSpec::is_stacked),
-              field("quantize", &WeightSpec::quantize), field("rounding", &WeightSpec::rounding));
+              field("quantize", &WeightSpec::quantize), field("rounding", &WeightSpec::rounding),
+              field("packing", &WeightSpec::packing),
+              field("is_interleaved", &WeightSpec::is_interleaved),
+              field("is_transposed", &WeightSpec::is_transposed));
 
   bind_struct(module, "VectorSpec", "A bias or a norm's gains. It is absent if it has no tensors.",
-              field("tensors", &VectorSpec::tensors), field("offset", &VectorSpec::offset));
+              field("tensors", &VectorSpec::tensors), field("offset", &VectorSpec::offset),
+              field("is_interleaved", &VectorSpec::is_interleaved));
 }
 
 void bind_mixers(const nb::module_& module) {
@@ -59,7 +102,8 @@ void bind_mixers(const nb::module_& module) {
               field("qkv_bias", &AttentionSpec::qkv_bias), field("q_norm", &AttentionSpec::q_norm),
               field("k_norm", &AttentionSpec::k_norm),
               field("norms_span_heads", &AttentionSpec::norms_span_heads),
-              field("out", &AttentionSpec::out), field("out_bias", &AttentionSpec::out_bias));
+              field("sinks", &AttentionSpec::sinks), field("out", &AttentionSpec::out),
+              field("out_bias", &AttentionSpec::out_bias));
 }
 
 void bind_feeds(const nb::module_& module) {
@@ -81,13 +125,18 @@ void bind_feeds(const nb::module_& module) {
               field("renormalizes", &RoutingRule::renormalizes),
               field("factor", &RoutingRule::factor));
 
+  bind_struct(module, "ClampedSwiglu", "g * sigmoid(slope * g) * (u + 1), within a limit.",
+              field("limit", &ClampedSwiglu::limit), field("slope", &ClampedSwiglu::slope));
+
   bind_struct(module, "ExpertsSpec", "MLPs of which a router chooses a few for each token.",
               field("experts", &ExpertsSpec::experts), field("channels", &ExpertsSpec::channels),
-              field("activation", &ExpertsSpec::activation), field("rule", &ExpertsSpec::rule),
-              field("router", &ExpertsSpec::router),
+              field("activation", &ExpertsSpec::activation), field("clamp", &ExpertsSpec::clamp),
+              field("rule", &ExpertsSpec::rule), field("router", &ExpertsSpec::router),
+              field("router_bias", &ExpertsSpec::router_bias),
               field("choice_bias", &ExpertsSpec::choice_bias),
-              field("gate_up", &ExpertsSpec::gate_up), field("down", &ExpertsSpec::down),
-              field("shared", &ExpertsSpec::shared));
+              field("gate_up", &ExpertsSpec::gate_up),
+              field("gate_up_bias", &ExpertsSpec::gate_up_bias), field("down", &ExpertsSpec::down),
+              field("down_bias", &ExpertsSpec::down_bias), field("shared", &ExpertsSpec::shared));
 }
 
 void bind_whole(const nb::module_& module) {
@@ -123,6 +172,7 @@ void bind_whole(const nb::module_& module) {
 void bind_spec(const nb::module_& module) {
   module.attr("MAX_EXPERTS") = max_experts;
   module.attr("MAX_TOP_K") = max_top_k;
+  bind_packing(module);
   bind_weights(module);
   bind_mixers(module);
   bind_feeds(module);

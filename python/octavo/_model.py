@@ -109,7 +109,7 @@ def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
         tensor_parallel_size=options.tensor_parallel_size,
         ranks_share_gpu=share_one_gpu(),
     )
-    model = source.spec(quantize=options.quantization is not None)
+    model = source.spec(quantize=source.asks_for_fp8)
     return native.Engine(model, config, None if source.is_dummy else source.weights)
 
 
@@ -120,6 +120,10 @@ def _announce(model: Model, source: Source) -> None:
     _log.info(
         "model: %s (%s, %s of %s weights)", options.model, family, _size(info.weight_bytes), kind
     )
+    if "nvfp4" in kind:
+        _log.info(
+            "NVFP4 runs with activations of 16 bits or more, even if the checkpoint asks for 4"
+        )
     build = "" if _core.built_with_cuda() else " (this build has no CUDA)"
     _log.info("kernels: %s on %s%s", info.kernels, info.device_name, build)
     if options.tensor_parallel_size > 1:

@@ -13,7 +13,13 @@ from octavo import _checks
 _Kind = Literal[
     "path", "file", "text", "count", "integer", "share", "ms", "seconds", "flag", "object", "layers"
 ]
-_QUANTIZATIONS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+# vLLM's names, and the format that each stands for.
+QUANTIZATIONS = {
+    **{name: name for name in ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4")},
+    **dict.fromkeys(("awq", "awq_marlin"), "awq"),
+    **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
+    "modelopt_fp4": "modelopt",
+}
 _LAYER_KINDS = ("sliding_window", "full_attention")
 
 
@@ -44,7 +50,9 @@ class EngineOptions:
         "auto", "text", "the type of all that is not FP8", ("auto", "bfloat16", "float16", "half")
     )
     quantization: str | None = _option(
-        None, "text", "fp8 quantises 16-bit weights while loading; an FP8 checkpoint needs no flag"
+        None,
+        "text",
+        "fp8 quantises 16-bit weights while loading; a quantised checkpoint needs no flag",
     )
     kv_cache_dtype: str = _option(
         "auto", "text", "auto is the model's 16-bit type", ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
@@ -109,10 +117,10 @@ class EngineOptions:
         return {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if f.metadata}
 
     def __post_init__(self) -> None:
-        if self.quantization not in (None, *_QUANTIZATIONS):
+        if self.quantization not in (None, *QUANTIZATIONS):
             raise ValueError(
                 f"quantization={self.quantization!r} is not supported; "
-                'use "fp8", on a 16-bit or an FP8 checkpoint'
+                f"leave it out, or use one of {', '.join(QUANTIZATIONS)}"
             )
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init exclude each other; leave one out")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from typing import NoReturn
 
 from octavo._checkpoint.config import read_config
 from octavo._checkpoint.files import locate
@@ -10,7 +11,7 @@ from octavo._checkpoint.weights import open_weights
 from octavo._core.model import StoredTensor
 from octavo._core.spec import AttentionSpec, ModelSpec, Rounding
 from octavo._device import choose_device
-from octavo._options import EngineOptions
+from octavo._options import QUANTIZATIONS, EngineOptions
 from octavo._ranks import prepare_ranks
 from octavo._text.tokenizer import Tokenizer
 
@@ -41,7 +42,7 @@ class Source:
 
     @functools.cached_property
     def dtype(self) -> str:
-        """Of all that is not FP8."""
+        """Of all that is neither FP8 nor packed."""
         if self.options.dtype != "auto":
             return "float16" if self.options.dtype == "half" else self.options.dtype
         embeddings = Weights(self.weights).decoder.find("embed_tokens.weight")
@@ -58,15 +59,30 @@ class Source:
             return self.config.quantization is not None
         return any(tensor.dtype == "fp8_e4m3" for tensor in self.weights.values())
 
+    @functools.cached_property
+    def has_packed_weights(self) -> bool:
+        if self.config.quantization is None or not self.config.quantization.packings:
+            return False
+        return self.is_dummy or any(t.dtype in ("int32", "uint8") for t in self.weights.values())
+
+    @property
+    def asks_for_fp8(self) -> bool:
+        """The `quantization` option may instead name the format of packed weights."""
+        asked, stored = self.options.quantization, self.config.quantization
+        return asked == "fp8" or (asked is not None and not (stored and stored.packings))
+
     def spec(self, *, quantize: bool = False) -> ModelSpec:
-        """`quantize` asks for FP8 weights. What an FP8 checkpoint left in 16 bits stays so."""
+        """`quantize` asks for FP8 weights. What a quantised checkpoint left in 16 bits stays so."""
         stored = self.config.quantization if self.has_fp8_weights else None
+        if quantize and self.has_packed_weights:
+            self._refuse_quantization("leave it out")
         weights = Weights(
             self.weights,
             dtype=self.dtype,
             quantize=self.is_dummy if self.has_fp8_weights else quantize,
             rounding=stored.rounding if stored else Rounding.per_row,
             are_random=self.is_dummy,
+            packed=self.config.quantization if self.has_packed_weights else None,
         )
         return self.config.describe(weights)
 
@@ -90,12 +106,17 @@ class Source:
 
     def _check_quantization(self) -> None:
         asked, stored = self.options.quantization, self.config.quantization
-        if asked not in (None, "fp8", stored and stored.method):
-            found = f"are in the {stored.method} format" if stored else "are not quantised"
-            raise ValueError(
-                f"quantization is {asked!r}, but the weights of {self.files.name} {found}; "
-                'use "fp8", or leave it out'
-            )
+        if asked is not None and QUANTIZATIONS[asked] not in ("fp8", stored and stored.method):
+            is_packed = stored and stored.packings
+            self._refuse_quantization("leave it out" if is_packed else 'use "fp8", or leave it out')
+
+    def _refuse_quantization(self, way_out: str) -> NoReturn:
+        stored = self.config.quantization
+        found = f"are in the {stored.method} format" if stored else "are not quantised"
+        raise ValueError(
+            f"quantization is {self.options.quantization!r}, but the weights of {self.files.name} "
+            f"{found}; {way_out}"
+        )
 
     def _load_tokenizer(self) -> Tokenizer | None:
         options = self.options

@@ -75,10 +75,12 @@ void Cache::plan(const attention::Batch& batch, Stream stream) {
   for (attention::Attention& plan : plans_) plan.plan(batch, stream);
 }
 
-void Cache::attend(int layer, const TensorView& q, const TensorView& out, Stream stream) {
+void Cache::attend(int layer, const TensorView& q, const TensorView& out, const TensorView& sinks,
+                   Stream stream) {
   const Layer& own = layers_[layer];
   plans_[own.plan].run(q, own.view, out,
-                       {.softmax_scale = own.softmax_scale, .allow_padding = true}, stream);
+                       {.softmax_scale = own.softmax_scale, .allow_padding = true, .sinks = sinks},
+                       stream);
 }
 
 std::string Cache::kernels() const {

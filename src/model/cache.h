@@ -55,8 +55,10 @@ class Cache {
 
   /// Plans a step, once for each kind of layer.
   void plan(const attention::Batch& batch, Stream stream);
-  /// `q` and `out` are [tokens, heads, head_dim]. Rows past the plan's are padding.
-  void attend(int layer, const TensorView& q, const TensorView& out, Stream stream);
+  /// `q` and `out` are [tokens, heads, head_dim]. Rows past the plan's are padding. `sinks` are
+  /// optional, and as in `attention::RunOptions`.
+  void attend(int layer, const TensorView& q, const TensorView& out, const TensorView& sinks,
+              Stream stream);
 
   const KvCache& layer(int index) const { return layers_[index].view; }
   bool mixes_keys(int layer) const { return layers_[layer].mixes_keys; }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -33,20 +34,25 @@ class Storage {
 struct StoredTensor {
   std::shared_ptr<const Storage> storage = {};
   std::int64_t offset = 0;  ///< in bytes
-  std::string dtype = {};   ///< as `name_of` spells it; only checked if the model uses the tensor
+  std::string dtype = {};   ///< as `name_of` spells it, or "uint8"; only checked if it is used
   Shape shape = {};
 };
 
 using Checkpoint = std::unordered_map<std::string, StoredTensor>;
 
-/// A checkpoint's tensor that is known to be of a floating-point type. It owns nothing.
+/// A checkpoint's tensor that is known to be of a usable type. It owns nothing.
 class FoundTensor {
  public:
+  /// One of a floating-point type.
   FoundTensor(const Checkpoint& checkpoint, const std::string& name, bool may_be_fp8 = false);
+  static FoundTensor of_type(const Checkpoint& checkpoint, const std::string& name,
+                             std::string_view dtype);
 
   const std::string& name() const { return entry_->first; }
   const Shape& shape() const { return entry_->second.shape; }
-  DType dtype() const { return dtype_; }
+  /// Of any but a tensor of uint8.
+  DType dtype() const { return parse_dtype(entry_->second.dtype); }
+  int element_bytes() const { return element_bytes_; }
 
   void require_shape(const Shape& expected) const;
   /// Copies `count` elements, from `first` on, as they are stored.
@@ -54,8 +60,10 @@ class FoundTensor {
   std::vector<float> floats() const;
 
  private:
+  explicit FoundTensor(const Checkpoint::value_type& entry);
+
   const Checkpoint::value_type* entry_;
-  DType dtype_;
+  int element_bytes_;
 };
 
 /// `Storage::check_unchanged` for all of it.

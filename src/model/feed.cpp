@@ -65,7 +65,7 @@ class Mlp final : public Feed {
 class MixtureOfExperts final : public Feed {
  public:
   MixtureOfExperts(const ExpertsSpec& spec, int hidden, Shard shard, WeightSource& source)
-      : rule_(spec.rule), activation_(spec.activation) {
+      : rule_(spec.rule), activation_(spec.activation), clamp_(spec.clamp) {
     router_ = source.matrix(
         spec.router,
         {.sections = {{spec.experts}}, .columns = hidden, .holder = Holder::every_rank});
@@ -73,6 +73,9 @@ class MixtureOfExperts final : public Feed {
     const GatedLayouts layouts(hidden, spec.channels, shard, spec.experts);
     gate_up_ = source.matrix(spec.gate_up, layouts.gate_up);
     down_ = source.matrix(spec.down, layouts.down);
+    router_bias_ = source.bias(spec.router_bias, {{spec.experts}});
+    gate_up_bias_ = source.bias(spec.gate_up_bias, layouts.gate_up.sections, spec.experts);
+    if (shard.is_first()) down_bias_ = source.bias(spec.down_bias, {{hidden}}, spec.experts);
     if (spec.shared) shared_.emplace(*spec.shared, hidden, shard, source);
   }
 
@@ -106,15 +109,23 @@ class MixtureOfExperts final : public Feed {
             .router = *router_,
             .choice_bias = choice_bias_,
             .gate_up = *gate_up_,
-            .down = *down_};
+            .down = *down_,
+            .router_bias = router_bias_,
+            .gate_up_bias = gate_up_bias_,
+            .down_bias = down_bias_,
+            .clamp = clamp_};
   }
 
   ops::RoutingRule rule_;
   ops::Activation activation_;
+  std::optional<ops::ClampedSwiglu> clamp_;
   std::unique_ptr<ops::Matrix> router_;
   device::Tensor choice_bias_;
   std::unique_ptr<ops::Matrix> gate_up_;
   std::unique_ptr<ops::Matrix> down_;
+  device::Tensor router_bias_;
+  device::Tensor gate_up_bias_;
+  device::Tensor down_bias_;
   std::optional<Mlp> shared_;
 };
 

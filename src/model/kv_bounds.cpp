@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/codec.h"
 #include "model/stored_matrix.h"
+#include "model/stored_narrow_matrix.h"
 #include "model/weights.h"
 
 namespace octavo::model {
@@ -14,36 +15,62 @@ namespace {
 
 using Floats = std::vector<float>;
 
-/// For each row of a matrix's share, the squared length of (the row × `gains`).
-Floats squared_lengths(const Checkpoint& checkpoint, const WeightSpec& spec, const Layout& layout,
-                       const Floats& gains) {
+/// For each row of a matrix's share, the squared length of (the row × `gains`). `read` is as in
+/// `ops::RowSource`, and `widen(row, its bytes, weights)` gives a row's real weights.
+template <class Read, class Widen>
+Floats measure_rows(std::int64_t rows, std::int64_t row_bytes, const Floats& gains,
+                    const Read& read, const Widen& widen) {
   constexpr std::int64_t slab_rows = 1024;
-  const StoredMatrix stored(checkpoint, spec, layout);
-  const ops::MatrixShape shape = layout.shape();
-  const bool is_fp8 = stored.dtype() == DType::e4m3;
-  const ops::WeightFormat format =
-      is_fp8 ? stored.fp8_format() : ops::WeightFormat{.scales = Floats(shape.rows, 1)};
-  const bool has_groups = format.groups(shape) > 1;
-  const std::int64_t row_bytes = shape.columns * size_of(stored.dtype());
-  std::vector<std::byte> slab(std::min(slab_rows, shape.rows) * row_bytes);
-  Floats squares(shape.rows);
-  for (std::int64_t first = 0; first < shape.rows; first += slab_rows) {
-    const std::int64_t count = std::min(slab_rows, shape.rows - first);
-    stored.read(first, count, stored.dtype(), slab.data());
+  std::vector<std::byte> slab(std::min(slab_rows, rows) * row_bytes);
+  Floats squares(rows);
+  for (std::int64_t first = 0; first < rows; first += slab_rows) {
+    const std::int64_t count = std::min(slab_rows, rows - first);
+    read(first, count, slab.data());
 #pragma omp parallel for
     for (std::int64_t row = 0; row < count; ++row) {
-      Floats values(shape.columns);
-      convert(&slab[row * row_bytes], stored.dtype(), values.data(), DType::f32, shape.columns);
-      const float* scales = format.scales_of(shape, first + row);
+      Floats weights(gains.size());
+      widen(first + row, &slab[row * row_bytes], weights);
       float sum = 0;
-      for (int i = 0; i < shape.columns; ++i) {
-        const float term = values[i] * scales[has_groups ? i / ops::group_columns : 0] * gains[i];
+      for (std::size_t i = 0; i < gains.size(); ++i) {
+        const float term = weights[i] * gains[i];
         sum += term * term;
       }
       squares[first + row] = sum;
     }
   }
   return squares;
+}
+
+Floats squared_lengths(const Checkpoint& checkpoint, const WeightSpec& spec, const Layout& layout,
+                       const Floats& gains) {
+  const ops::MatrixShape shape = layout.shape();
+  if (spec.packing) {
+    const StoredNarrowMatrix stored(checkpoint, spec, layout);
+    return measure_rows(
+        shape.rows, stored.format().row().bytes, gains,
+        [&](std::int64_t first, std::int64_t count, void* to) { stored.read(first, count, to); },
+        [&](std::int64_t /*row*/, const std::byte* bytes, Floats& weights) {
+          stored.format().widen(bytes, 0, weights);
+        });
+  }
+  const StoredMatrix stored(checkpoint, spec, layout);
+  const DType dtype = stored.dtype();
+  const ops::WeightFormat format = dtype == DType::e4m3
+                                       ? stored.fp8_format()
+                                       : ops::WeightFormat{.scales = Floats(shape.rows, 1)};
+  const bool has_groups = format.groups(shape) > 1;
+  return measure_rows(
+      shape.rows, shape.columns * size_of(dtype), gains,
+      [&](std::int64_t first, std::int64_t count, void* to) {
+        stored.read(first, count, dtype, to);
+      },
+      [&](std::int64_t row, const std::byte* bytes, Floats& weights) {
+        convert(bytes, dtype, weights.data(), DType::f32, shape.columns);
+        const float* scales = format.scales_of(shape, row);
+        for (int i = 0; i < shape.columns; ++i) {
+          weights[i] *= scales[has_groups ? i / ops::group_columns : 0];
+        }
+      });
 }
 
 /// Gains under which a norm's output bounds the residual, in a model whose blocks end in norms.

@@ -26,6 +26,7 @@ class Attention final : public Mixer {
     qkv_bias_ = source.bias(spec.qkv_bias, {q, k, v});
     q_norm_ = source.gains(spec.q_norm, {norms_span_heads_ ? q : one_head});
     k_norm_ = source.gains(spec.k_norm, {norms_span_heads_ ? k : one_head});
+    sinks_ = source.bias(spec.sinks, {heads_section(spec.heads, 1, shard)});
     out_ = source.matrix(spec.out,
                          {.sections = {{hidden}}, .columns = q.rows, .column_share = q.share});
     if (shard.is_first()) out_bias_ = source.bias(spec.out_bias, {{hidden}});
@@ -58,7 +59,7 @@ class Attention final : public Mixer {
          .cache = pass.cache.layer(pass.layer),
          .saturated = pass.cache.saturated(pass.layer)});
     const TensorView q = qkv.elements.slice(1, 0, mixed.shape[1]);
-    pass.cache.attend(pass.layer, q.split_last(head_dim_), mixed.split_last(head_dim_),
+    pass.cache.attend(pass.layer, q.split_last(head_dim_), mixed.split_last(head_dim_), sinks_,
                       rank.stream);
   }
 
@@ -82,6 +83,7 @@ class Attention final : public Mixer {
   device::Tensor qkv_bias_;
   device::Tensor q_norm_;
   device::Tensor k_norm_;
+  device::Tensor sinks_;
   std::unique_ptr<ops::Matrix> out_;
   device::Tensor out_bias_;
 };

@@ -59,6 +59,10 @@ void check(const ExpertsSpec& spec, const ModelSpec& model) {
   check_size("experts x channels", std::int64_t{spec.experts} * spec.channels);
   check_size("experts x hidden_size", std::int64_t{spec.experts} * model.hidden_size);
   check_number("the routing factor", spec.rule.factor);
+  if (spec.clamp) {
+    check_number("the clamp's limit", spec.clamp->limit);
+    check_number("the clamp's slope", spec.clamp->slope);
+  }
   if (spec.shared) check(*spec.shared, model);
 }
 
@@ -90,8 +94,12 @@ void validate_device(const ModelSpec& model, Device device) {
   }
   for (const LayerSpec& layer : model.layers) {
     const auto* feed = std::get_if<ExpertsSpec>(&layer.feed);
-    require(!device.is_cuda() || feed == nullptr || feed->experts > 1,
+    if (!device.is_cuda() || feed == nullptr) continue;
+    require(feed->experts > 1,
             "model: a layer has one expert, but on a GPU it needs two or more; use the CPU");
+    require(!feed->clamp, "model: experts with a clamped SwiGLU do not run on a GPU; use the CPU");
+    require(!feed->router_bias && !feed->gate_up_bias && !feed->down_bias,
+            "model: routers and experts with biases do not run on a GPU; use the CPU");
   }
 }
 

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "model/packing.h"
 #include "ops/ops.h"
 
 namespace octavo::model {
@@ -16,6 +17,10 @@ struct MatrixNames {
   std::string values = {};
   std::string scales = {};       ///< without them, the values may not be FP8
   std::string input_scale = {};  ///< read for FP8 values with `Rounding::fixed`
+  // Of a matrix with a `Packing`.
+  std::string zero_points = {};
+  std::string column_groups = {};  ///< optional: int32 [columns], the group of each
+  std::string factor = {};
 };
 
 /// A matrix that one GEMM multiplies by. Its rows come in sections, such as Q, K and V, which the
@@ -26,12 +31,16 @@ struct WeightSpec {
   bool is_stacked = false;  ///< the tensors are not repeated, but have a first axis of experts
   bool quantize = false;    ///< it becomes FP8 while loading, if it is not stored so
   ops::Rounding rounding = ops::Rounding::none;  ///< of its input, if it is FP8
+  std::optional<Packing> packing = {};  ///< if it is stored in 4 or 8 bits, with groups of scales
+  bool is_interleaved = false;          ///< its sections' rows take turns in one tensor
+  bool is_transposed = false;           ///< each of its tensors, which are wide, is [columns, rows]
 };
 
 /// A bias, or the gains of an RMS norm. It is absent if it has no tensors.
 struct VectorSpec {
   std::vector<std::string> tensors = {};  ///< one that holds all sections, or one for each
   float offset = 0;                       ///< added to each stored value
+  bool is_interleaved = false;            ///< as in `WeightSpec`
 
   explicit operator bool() const { return !tensors.empty(); }
 };
@@ -62,6 +71,7 @@ struct AttentionSpec {
   VectorSpec q_norm = {};
   VectorSpec k_norm = {};
   bool norms_span_heads = false;  ///< one norm of all Q and one of all K, rather than one a head
+  VectorSpec sinks = {};          ///< for each head, the score of one more key, whose value is 0
   WeightSpec out = {};
   VectorSpec out_bias = {};
 };
@@ -81,11 +91,15 @@ struct ExpertsSpec {
   int experts = 0;
   int channels = 0;
   ops::Activation activation = ops::Activation::silu;
+  std::optional<ops::ClampedSwiglu> clamp = {};  ///< takes the place of the activation
   ops::RoutingRule rule = {};
   WeightSpec router = {};
+  VectorSpec router_bias = {};
   VectorSpec choice_bias = {};
   WeightSpec gate_up = {};
+  VectorSpec gate_up_bias = {};  ///< its tensors have a first axis of experts
   WeightSpec down = {};
+  VectorSpec down_bias = {};           ///< likewise
   std::optional<MlpSpec> shared = {};  ///< an expert that every token takes
 };
 
@@ -119,7 +133,7 @@ struct HeadSpec {
 struct ModelSpec {
   int vocab_size = 0;
   int hidden_size = 0;
-  DType dtype = DType::bf16;  ///< of the matrices that are not FP8
+  DType dtype = DType::bf16;  ///< of the matrices that are neither FP8 nor packed
   float norm_epsilon = 0;
   float residual_factor = 1;
   EmbeddingSpec embedding = {};
@@ -130,7 +144,7 @@ struct ModelSpec {
 
 /// Throws `InvalidArgument`, naming the field, unless `model` is consistent.
 void validate(const ModelSpec& model);
-/// Throws `InvalidArgument` if `device` has no kernels for the model's shape.
+/// Throws `InvalidArgument` if `device` has no kernels for the model's shape or parts.
 void validate_device(const ModelSpec& model, Device device);
 
 }  // namespace octavo::model

@@ -1,7 +1,6 @@
 #include "model/stored_matrix.h"
 
 #include <algorithm>
-#include <memory>
 #include <span>
 
 #include "core/check.h"
@@ -14,15 +13,6 @@ namespace {
 
 using ops::group_columns;
 
-/// The rows of each of `tensors` that together hold `sections`.
-std::vector<int> rows_of_tensors(const Sections& sections, std::size_t tensors) {
-  require(tensors == 1 || tensors == sections.size(), "model: a weight of ", sections.size(),
-          " sections cannot be stored in ", tensors, " tensors");
-  std::vector<int> rows(tensors);
-  for (std::size_t i = 0; i < sections.size(); ++i) rows[i % tensors] += sections[i].rows;
-  return rows;
-}
-
 /// The NaN codes are 0x7f and 0xff. With no early exit, the loop is vectorised.
 bool has_nan_code(std::span<const std::uint8_t> codes) {
   std::uint8_t largest = 0;
@@ -34,38 +24,23 @@ bool has_nan_code(std::span<const std::uint8_t> codes) {
 
 StoredMatrix::StoredMatrix(const Checkpoint& checkpoint, const WeightSpec& spec,
                            const Layout& layout)
-    : checkpoint_(checkpoint), spec_(spec), layout_(layout) {
-  const std::size_t repeats = spec.is_stacked ? 1 : layout.experts;
-  require(spec.tensors.size() % repeats == 0, "model: ", layout.experts,
-          " experts cannot be stored in ", spec.tensors.size(), " tensors");
-  const std::vector<int> rows = rows_of_tensors(layout.sections, spec.tensors.size() / repeats);
+    : checkpoint_(checkpoint), spec_(spec), layout_(layout), rows_(spec, layout) {
   for (const MatrixNames& names : spec.tensors) {
-    Shape shape = {rows[tensors_.size() % rows.size()], layout.columns};
-    if (spec.is_stacked) shape.insert(shape.begin(), layout.experts);
-    tensors_.emplace_back(checkpoint, names.values, !names.scales.empty()).require_shape(shape);
+    const bool may_be_fp8 = !names.scales.empty() && !spec.is_transposed && !spec.is_interleaved;
+    const int rows = rows_.rows_of(tensors_.size());
+    tensors_.emplace_back(
+        FoundTensor(checkpoint, names.values, may_be_fp8), rows_.stack(),
+        spec.is_transposed ? Shape{layout.columns, rows} : Shape{rows, layout.columns});
   }
 
-  dtype_ = tensors_.front().dtype();
-  for (const FoundTensor& tensor : tensors_) {
-    require_alike((tensor.dtype() == DType::e4m3) == (dtype_ == DType::e4m3), tensor);
-    if (tensor.dtype() != dtype_) dtype_ = DType::f32;
+  const FoundTensor& first = tensors_.front().tensor();
+  dtype_ = first.dtype();
+  for (const Grid& grid : tensors_) {
+    const DType own = grid.tensor().dtype();
+    require_alike((own == DType::e4m3) == (dtype_ == DType::e4m3), first.name(),
+                  grid.tensor().name());
+    if (own != dtype_) dtype_ = DType::f32;
   }
-
-  for (int expert = 0; expert < layout.experts; ++expert) {
-    int first_row = 0;
-    for (std::size_t i = 0; i < layout.sections.size(); ++i) {
-      pieces_.push_back({.tensor = expert % repeats * rows.size() + i % rows.size(),
-                         .section = &layout.sections[i],
-                         .expert = spec.is_stacked ? expert : 0,
-                         .first_row = first_row});
-      if (rows.size() == 1) first_row += layout.sections[i].rows;
-    }
-  }
-}
-
-void StoredMatrix::require_alike(bool are_alike, const FoundTensor& other) const {
-  require(are_alike, "model.load: ", tensors_.front().name(), " and ", other.name(),
-          " are multiplied together, but not quantised alike; use a checkpoint in which they are");
 }
 
 ops::WeightFormat StoredMatrix::fp8_format() const {
@@ -74,24 +49,23 @@ ops::WeightFormat StoredMatrix::fp8_format() const {
   float input_scale = 0;
   for (std::size_t i = 0; i < tensors_.size(); ++i) {
     const MatrixNames& names = spec_.tensors[i];
-    stored.emplace_back(FoundTensor(checkpoint_, names.scales), tensors_[i], layout_.column_share);
-    require_alike(stored[i].groups() == stored[0].groups(), tensors_[i]);
+    const FoundTensor& weight = tensors_[i].tensor();
+    stored.emplace_back(FoundTensor(checkpoint_, names.scales), weight, layout_.column_share);
+    require_alike(stored[i].groups() == stored[0].groups(), spec_.tensors[0].values, names.values);
     if (spec_.rounding != ops::Rounding::fixed) continue;
-    input_scale =
-        std::max(input_scale, largest_scale({checkpoint_, names.input_scale}, tensors_[i]));
+    input_scale = std::max(input_scale, largest_scale({checkpoint_, names.input_scale}, weight));
     format.input.fixed_scale = input_scale;
   }
 
-  const auto has_own_blocks = [&](const Piece& piece) {
+  const auto has_own_blocks = [&](const StoredRows::Piece& piece) {
     return stored[piece.tensor].has_blocks() && piece.first_row % group_columns == 0;
   };
-  if (layout_.keeps_blocks() && std::ranges::all_of(pieces_, has_own_blocks)) {
+  if (layout_.keeps_blocks() && std::ranges::all_of(rows_.pieces(), has_own_blocks)) {
     format.block_rows = group_columns;
   }
-  for (const Piece& piece : pieces_) {
+  for (const StoredRows::Piece& piece : rows_.pieces()) {
     for (int row = 0; row < piece.section->share.count; row += format.block_rows) {
-      const std::span scales = stored[piece.tensor].of_row(
-          piece.expert, piece.first_row + piece.section->stored_row(row));
+      const std::span scales = stored[piece.tensor].of_row(piece.expert, piece.stored_row(row));
       format.scales.insert(format.scales.end(), scales.begin(), scales.end());
     }
   }
@@ -99,65 +73,51 @@ ops::WeightFormat StoredMatrix::fp8_format() const {
 }
 
 void StoredMatrix::read(std::int64_t first, std::int64_t count, DType dtype, void* target) const {
-  const int rows_each = rows_in_shares(layout_.sections);
-  auto* next = static_cast<std::byte*>(target);
-  while (count > 0) {
-    const Piece* piece = &pieces_[first / rows_each * layout_.sections.size()];
-    auto row = static_cast<int>(first % rows_each);
-    while (row >= piece->section->share.count) row -= piece++->section->share.count;
-
-    // The longest run of rows that are stored one after another.
-    const Section& section = *piece->section;
-    const int stored_row = section.stored_row(row);
-    const std::int64_t most = std::min<std::int64_t>(count, section.share.count - row);
-    int run = 1;
-    while (run < most && section.stored_row(row + run) == stored_row + run) ++run;
-
-    const FoundTensor& tensor = tensors_[piece->tensor];
-    const std::int64_t earlier_experts = piece->expert * tensor.shape()[1];
-    read_rows(tensor, earlier_experts + piece->first_row + stored_row, run, dtype, next);
-    next += std::int64_t{run} * layout_.column_share.count * size_of(dtype);
-    first += run;
-    count -= run;
+  const std::int64_t row_bytes = std::int64_t{layout_.column_share.count} * size_of(dtype);
+  for (const StoredRows::Run& run : rows_.runs(first, count)) {
+    read_run(run, dtype, static_cast<std::byte*>(target) + (run.first - first) * row_bytes);
   }
 }
 
-void StoredMatrix::read_rows(const FoundTensor& tensor, std::int64_t first, std::int64_t count,
-                             DType dtype, std::byte* target) const {
-  const std::int64_t columns = layout_.columns;
+void StoredMatrix::read_run(const StoredRows::Run& run, DType dtype, std::byte* target) const {
+  const Grid& grid = tensors_[run.piece.tensor];
+  const DType stored = grid.tensor().dtype();
   const Range share = layout_.column_share;
-  if (share.count == columns && tensor.dtype() == dtype) {
-    tensor.read(first * columns, count * columns, target);
+  const std::int64_t count = std::ssize(run.places);
+  if (share.count == layout_.columns && stored == dtype && !spec_.is_transposed &&
+      run.is_whole_span()) {
+    grid.read_rows(run.piece.expert, run.span, target);
   } else {
-    const int bytes = size_of(tensor.dtype());
-    const auto whole = std::make_unique_for_overwrite<std::byte[]>(count * columns * bytes);
-    tensor.read(first * columns, count * columns, whole.get());
+    const Slab whole = spec_.is_transposed ? grid.columns(run.piece.expert, run.span)
+                                           : grid.rows(run.piece.expert, run.span);
     for (std::int64_t row = 0; row < count; ++row) {
-      convert(&whole[(row * columns + share.begin) * bytes], tensor.dtype(),
+      convert(whole.at(run.places[row], share.begin), stored,
               target + row * share.count * size_of(dtype), dtype, share.count);
     }
   }
   require(dtype != DType::e4m3 || !has_nan_code(std::span(reinterpret_cast<std::uint8_t*>(target),
                                                           count * share.count)),
-          "model.load: ", tensor.name(), " holds NaN; quantise the model again");
+          "model.load: ", grid.tensor().name(), " holds NaN; quantise the model again");
 }
 
 std::vector<float> read_vector(const Checkpoint& checkpoint, const VectorSpec& spec,
-                               const Sections& sections) {
-  const std::vector<int> rows = rows_of_tensors(sections, spec.tensors.size());
-  std::vector<float> whole;
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    const FoundTensor tensor(checkpoint, spec.tensors[i]);
-    tensor.require_shape({rows[i]});
-    std::ranges::copy(tensor.floats(), std::back_inserter(whole));
+                               const Sections& sections, int stack) {
+  const Layout layout{.sections = sections, .columns = 1, .experts = std::max(stack, 1)};
+  const StoredRows rows({.tensors = std::vector<MatrixNames>(spec.tensors.size()),
+                         .is_stacked = stack > 0,
+                         .is_interleaved = spec.is_interleaved},
+                        layout);
+  std::vector<std::vector<float>> stored;
+  for (const std::string& name : spec.tensors) {
+    const Grid grid({checkpoint, name}, stack, {rows.rows_of(stored.size())});
+    stored.push_back(grid.tensor().floats());
   }
   std::vector<float> share;
-  const float* stored = whole.data();
-  for (const Section& section : sections) {
-    for (int row = 0; row < section.share.count; ++row) {
-      share.push_back(stored[section.stored_row(row)] + spec.offset);
+  for (const StoredRows::Piece& piece : rows.pieces()) {
+    const float* own = &stored[piece.tensor][piece.expert * rows.rows_of(piece.tensor)];
+    for (int row = 0; row < piece.section->share.count; ++row) {
+      share.push_back(own[piece.stored_row(row)] + spec.offset);
     }
-    stored += section.rows;
   }
   return share;
 }

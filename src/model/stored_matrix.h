@@ -4,12 +4,13 @@
 #include <cstdint>
 #include <vector>
 
-#include "model/checkpoint.h"
-#include "model/layout.h"
+#include "model/grid.h"
+#include "model/stored_rows.h"
 
 namespace octavo::model {
 
-/// One rank's share of a matrix, as it lies in a checkpoint. Its arguments must outlive it.
+/// One rank's share of a wide or FP8 matrix, as it lies in a checkpoint. Its arguments must outlive
+/// it.
 class StoredMatrix {
  public:
   /// Checks the tensors' types and shapes, and reads nothing.
@@ -24,29 +25,18 @@ class StoredMatrix {
   void read(std::int64_t first, std::int64_t count, DType dtype, void* target) const;
 
  private:
-  /// One section of one expert.
-  struct Piece {
-    std::size_t tensor;  ///< index into `tensors_`
-    const Section* section;
-    int expert;     ///< along the tensor's first axis, or 0 if it is not stacked
-    int first_row;  ///< of the section, among that expert's rows of the tensor
-  };
-
-  /// Copies the share of the columns of `count` consecutive rows of a tensor.
-  void read_rows(const FoundTensor& tensor, std::int64_t first, std::int64_t count, DType dtype,
-                 std::byte* target) const;
-  void require_alike(bool are_alike, const FoundTensor& other) const;
+  void read_run(const StoredRows::Run& run, DType dtype, std::byte* target) const;
 
   const Checkpoint& checkpoint_;
   const WeightSpec& spec_;
   const Layout& layout_;
-  std::vector<FoundTensor> tensors_;
-  std::vector<Piece> pieces_;  ///< [experts, sections]
+  StoredRows rows_;
+  std::vector<Grid> tensors_;
   DType dtype_;
 };
 
-/// One rank's share of a vector that is present.
+/// One rank's share of a vector that is present, or of each in a `stack` of so many.
 std::vector<float> read_vector(const Checkpoint& checkpoint, const VectorSpec& spec,
-                               const Sections& sections);
+                               const Sections& sections, int stack = 0);
 
 }  // namespace octavo::model

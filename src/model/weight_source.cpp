@@ -1,12 +1,14 @@
 #include "model/weight_source.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "core/check.h"
 #include "core/integer.h"
 #include "core/random.h"
 #include "model/stored_matrix.h"
+#include "model/stored_narrow_matrix.h"
 
 namespace octavo::model {
 namespace {
@@ -28,6 +30,20 @@ ops::WeightFormat random_fp8_format(ops::Rounding rounding, const Layout& layout
           .input = {.rounding = rounding, .fixed_scale = 1.0F / 32}};
 }
 
+ops::NarrowFormat random_narrow_format(const Packing& packing, const Layout& layout) {
+  const Range share = layout.column_share;
+  ops::ColumnGroups groups =
+      ops::ColumnGroups::in_order(share.begin, share.count, packing.group_width(layout.columns));
+  if (packing.is_reordered) {
+    groups.order.resize(share.count);
+    std::iota(groups.order.begin(), groups.order.end(), 0);
+    std::ranges::sort(groups.order, {}, [](int column) { return random_bits(0, column); });
+  }
+  ops::NarrowFormat format = packing.format();
+  format.groups.assign(packing.is_reordered ? layout.experts : 1, groups);
+  return format;
+}
+
 }  // namespace
 
 WeightSource::WeightSource(DType dtype, const Checkpoint* checkpoint, const Rank& rank,
@@ -42,12 +58,13 @@ std::unique_ptr<ops::Matrix> WeightSource::matrix(const WeightSpec& spec, const 
   require<Error>(keep_going_(), "model.load: interrupted");
   auto made = checkpoint_ != nullptr ? stored_matrix(spec, layout) : random_matrix(spec, layout);
   if (made) bytes_ += made->bytes();
-  if (made && layout.holder == Holder::shares) kinds_.insert(made->kind());
+  if (made && (layout.holder == Holder::shares || spec.packing)) kinds_.insert(made->kind());
   return made;
 }
 
 std::unique_ptr<ops::Matrix> WeightSource::stored_matrix(const WeightSpec& spec,
                                                          const Layout& layout) {
+  if (spec.packing) return narrow_matrix(spec, layout);
   const StoredMatrix stored(*checkpoint_, spec, layout);
   ops::WeightFormat format{.dtype = dtype_};
   if (stored.dtype() == DType::e4m3) {
@@ -63,19 +80,38 @@ std::unique_ptr<ops::Matrix> WeightSource::stored_matrix(const WeightSpec& spec,
   return maker_->load(layout.shape(), format, {.dtype = dtype, .read = read});
 }
 
+std::unique_ptr<ops::Matrix> WeightSource::narrow_matrix(const WeightSpec& spec,
+                                                         const Layout& layout) {
+  const StoredNarrowMatrix stored(*checkpoint_, spec, layout);
+  const ops::WeightFormat format{.dtype = dtype_, .narrow = stored.format()};
+  if (!maker_) return count(layout.shape(), format);
+  const auto read = [&](std::int64_t first, std::int64_t rows, void* target) {
+    stored.read(first, rows, target);
+  };
+  return maker_->load(layout.shape(), format, {.read = read});
+}
+
 std::unique_ptr<ops::Matrix> WeightSource::random_matrix(const WeightSpec& spec,
                                                          const Layout& layout) {
-  const ops::WeightFormat format =
-      spec.quantize ? random_fp8_format(spec.rounding, layout) : ops::WeightFormat{.dtype = dtype_};
+  ops::WeightFormat format{.dtype = dtype_};
+  if (spec.packing) {
+    format.narrow = random_narrow_format(*spec.packing, layout);
+  } else if (spec.quantize) {
+    format = random_fp8_format(spec.rounding, layout);
+  }
   if (!maker_) return count(layout.shape(), format);
   std::uint64_t& earlier = layout.holder == Holder::every_rank ? common_ : own_;
   const int share = layout.sections.front().share.begin + layout.column_share.begin;
   return maker_->random(layout.shape(), format,
-                        spec.quantize ? dummy_code_deviation : dummy_deviation,
+                        format.dtype == DType::e4m3 ? dummy_code_deviation : dummy_deviation,
                         random_bits(earlier++, share));
 }
 
 std::nullptr_t WeightSource::count(const ops::MatrixShape& shape, const ops::WeightFormat& format) {
+  if (format.narrow) {
+    bytes_ += shape.stacked_rows() * format.narrow->row().bytes;
+    return nullptr;
+  }
   bytes_ += shape.stacked_rows() * shape.columns * size_of(format.dtype);
   if (format.dtype == DType::e4m3) {
     bytes_ += std::max(shape.stacked_rows(), std::ssize(format.scales)) * sizeof(float);
@@ -83,14 +119,17 @@ std::nullptr_t WeightSource::count(const ops::MatrixShape& shape, const ops::Wei
   return nullptr;
 }
 
-device::Tensor WeightSource::vector(const VectorSpec& spec, const Sections& sections, float dummy) {
+device::Tensor WeightSource::vector(const VectorSpec& spec, const Sections& sections, float dummy,
+                                    int stack) {
   if (!spec) return {};
+  const int width = rows_in_shares(sections);
   const std::vector<float> values = checkpoint_ != nullptr
-                                        ? read_vector(*checkpoint_, spec, sections)
-                                        : std::vector(rows_in_shares(sections), dummy);
+                                        ? read_vector(*checkpoint_, spec, sections, stack)
+                                        : std::vector(std::max(stack, 1) * width, dummy);
   bytes_ += values.size() * sizeof(float);
   if (rank_ == nullptr) return {};
-  device::Tensor loaded(rank_->driver, DType::f32, {std::ssize(values)});
+  device::Tensor loaded = stack > 0 ? device::Tensor(rank_->driver, DType::f32, {stack, width})
+                                    : device::Tensor(rank_->driver, DType::f32, {width});
   rank_->driver.copy(loaded.data, values.data(), loaded.bytes(), rank_->stream);
   return loaded;
 }

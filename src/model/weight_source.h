@@ -24,21 +24,23 @@ class WeightSource {
   std::unique_ptr<ops::Matrix> matrix(const WeightSpec& spec, const Layout& layout);
   // Both are float32, and absent if their spec is.
   device::Tensor gains(const VectorSpec& spec, const Sections& sections) {
-    return vector(spec, sections, 1);
+    return vector(spec, sections, 1, 0);
   }
-  device::Tensor bias(const VectorSpec& spec, const Sections& sections) {
-    return vector(spec, sections, 0);
+  /// With a `stack`, it has a row for each of so many experts.
+  device::Tensor bias(const VectorSpec& spec, const Sections& sections, int stack = 0) {
+    return vector(spec, sections, 0, stack);
   }
 
   /// Of all so far. If they were only counted, that leaves out padding.
   std::size_t bytes() const { return bytes_; }
-  /// The `Matrix::kind`s of the matrices that ranks share.
+  /// The `Matrix::kind`s of the matrices that ranks share, and of any narrow one.
   const std::set<std::string_view>& kinds() const { return kinds_; }
 
  private:
   /// Without a checkpoint, every element is `dummy`.
-  device::Tensor vector(const VectorSpec& spec, const Sections& sections, float dummy);
+  device::Tensor vector(const VectorSpec& spec, const Sections& sections, float dummy, int stack);
   std::unique_ptr<ops::Matrix> stored_matrix(const WeightSpec& spec, const Layout& layout);
+  std::unique_ptr<ops::Matrix> narrow_matrix(const WeightSpec& spec, const Layout& layout);
   std::unique_ptr<ops::Matrix> random_matrix(const WeightSpec& spec, const Layout& layout);
   /// Counts a matrix that is not made.
   std::nullptr_t count(const ops::MatrixShape& shape, const ops::WeightFormat& format);

@@ -100,8 +100,17 @@ CASES = {
     ),
     "smollm3": Case("smollm3", {"no_rope_layer_interval": 2}, {"no_rope_layers": [1, 1, 1]}),
     "seed-oss": Case("seed_oss", {"attention_out_bias": True}, {"attention_out_bias": False}),
+    "gpt-oss": Case(
+        "gpt_oss",
+        {"num_local_experts": EXPERTS, "sliding_window": 19, "swiglu_limit": 1.5}
+        | {"rope_parameters": _YARN | {"truncate": False}},
+        {"swiglu_limit": 1.7},
+    ),
 }
+CPU_ONLY = {"gpt-oss": "clamped SwiGLU"}
+"""What a GPU's refusal of each names."""
 WITH_EXPERTS = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
+_LAST_AXIS_IS_OUTPUT = ("o_proj.bias", "down_proj", "down_proj_bias")
 _TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -145,7 +154,11 @@ def _keep_routing_clear_of_ties(model):
     levels = torch.linspace(-1, 1, EXPERTS) / getattr(model.config, "embedding_multiplier", 1)
     table[:, :EXPERTS] = levels[torch.rand(len(table), EXPERTS).argsort()]
     for name, tensor in model.state_dict().items():
-        if name.endswith(("o_proj.weight", "down_proj.weight", "down_proj")):
+        if model.config.model_type == "gpt_oss" and name.endswith(_LAST_AXIS_IS_OUTPUT):
+            tensor[..., :EXPERTS] = 0
+        elif name.endswith("router.bias"):  # It shuts two experts out, and nudges the others.
+            tensor.uniform_(-0.04, 0.04)[torch.randperm(EXPERTS)[:2]] = -30
+        elif name.endswith(("o_proj.weight", "down_proj.weight", "down_proj")):
             tensor[..., :EXPERTS, :] = 0
         elif name.endswith("post_attention_layernorm.weight"):
             tensor[:EXPERTS] = 1

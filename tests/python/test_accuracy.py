@@ -105,9 +105,10 @@ def randomize(model, stored_gain=1):
 def reference_model(folder, dtype):
     config = transformers.AutoConfig.from_pretrained(folder)
     kind = "ImageTextToText" if hasattr(config, "vision_config") else "CausalLM"
-    caps_scores = getattr(config, "attn_logit_softcapping", None)  # PyTorch's attention cannot.
+    # PyTorch's attention has neither soft caps nor sinks.
+    is_eager = getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
     return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager" if caps_scores else "sdpa"
+        folder, dtype=dtype, attn_implementation="eager" if is_eager else "sdpa"
     )
 
 

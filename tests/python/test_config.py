@@ -181,8 +181,8 @@ def test_overrides_beat_every_spelling_in_the_file(read):
         ({"architectures": ["GPT2LMHeadModel"]}, ["GPT2LMHeadModel", "LlamaForCausalLM"]),
         ({"architectures": None, "model_type": "gemma"}, ["gemma", "Qwen3ForCausalLM"]),
         (
-            {"quantization_config": {"quant_method": "awq"}},
-            ["quantization_config", "awq", "16-bit"],
+            {"quantization_config": {"quant_method": "hqq"}},
+            ["quantization_config", "hqq", "16-bit"],
         ),
         (MISTRAL | {"mlp_bias": True}, ["mlp_bias"]),
         (MISTRAL | {"attention_bias": True}, ["attention_bias"]),

@@ -23,6 +23,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 # What else a family cannot do without, or needs before it uses all of its keys.
 NEEDS = {
     "mixtral": {"num_local_experts": 8},
+    "gpt_oss": {"num_local_experts": 8},
     "granitemoe": {"num_local_experts": 8},
     "qwen2": {"use_sliding_window": True},
     "qwen3": {"use_sliding_window": True},

@@ -1,12 +1,13 @@
 """Each family against transformers, under the bound of test_accuracy. -s shows the ratios."""
 
+import contextlib
 import json
 import random
 
 import pytest
 import torch
 from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer, write_json
-from families import CASES, WITH_EXPERTS, save_family
+from families import CASES, CPU_ONLY, WITH_EXPERTS, save_family
 from passage import passage_for
 from running import complete, ids, load, one_line_error
 from safetensors.torch import load_file
@@ -38,6 +39,12 @@ def family(request, saved):
     return saved(request.param)
 
 
+def refusal_if_any(family, device):
+    if device == "cpu" or family.name not in CPU_ONLY:
+        return contextlib.nullcontext()
+    return one_line_error(ValueError, CPU_ONLY[family.name], "use the CPU")
+
+
 def answers(folder, prompts, **options):
     outputs = load(folder, **options).generate(list(map(ids, prompts)), PARAMS, use_tqdm=False)
     return [(output.prompt_logprobs, output.outputs[0]) for output in outputs]
@@ -47,9 +54,11 @@ def answers(folder, prompts, **options):
 def test_accuracy(family, device, run, monkeypatch):
     if _core.cuda_device_count() < 2:
         monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
-    found = errors(family, random_prompts(), device=device, **RUNS[run] | {"max_model_len": 256})
-    measured = ratios(f"{family.name}, {device}, {run}", found)
-    assert all(ratio <= 2 for ratio in measured.values()), measured
+    with refusal_if_any(family, device):
+        options = RUNS[run] | {"max_model_len": 256}
+        found = errors(family, random_prompts(), device=device, **options)
+        measured = ratios(f"{family.name}, {device}, {run}", found)
+        assert all(ratio <= 2 for ratio in measured.values()), measured
 
 
 def test_the_bound_notices_a_small_mistake(family):
@@ -66,8 +75,9 @@ def test_bits_do_not_depend_on_the_batch(family):
 
 def test_the_default_kv_scales_hold_every_number_and_waste_little_range(family, device):
     """e4m3 keeps its full precision down to 1/64, so a peak of 2 leaves seven octaves."""
-    peaks = stored_peaks(family, random_prompts()[0], device)
-    assert 2 < peaks.min() <= peaks.max() < 448
+    with refusal_if_any(family, device):
+        peaks = stored_peaks(family, random_prompts()[0], device)
+        assert 2 < peaks.min() <= peaks.max() < 448
 
 
 def test_calibrate_and_eval(family, tmp_path):

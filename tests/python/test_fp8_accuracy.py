@@ -46,7 +46,6 @@ def rounding_on(machine, rounding):
 
 
 def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantize=False, ranks=1):
-    """Our error over the BF16 oracle's: the larger of the ratios in RMS and at the worst entry."""
     options = {"kv_cache_dtype": cache, "quantization": "fp8", "max_num_batched_tokens": 61}
     llm = load(
         folder,
@@ -62,17 +61,23 @@ def worst_ratio(folder, machine, rounding, cache, *, oracle_folder=None, quantiz
         Oracle(oracle_folder or folder, dtype, rounding, cache, quantize, widens_experts)
         for dtype in (torch.float32, torch.bfloat16)
     )
+    label = f"{folder.name}, {machine}, {cache}"
+    return ratio_to_yardstick(label, llm, exact.logprobs, narrow.logprobs)
+
+
+def ratio_to_yardstick(label, llm, exact, narrow):
+    """Our error over the BF16 oracle's: the larger of the ratios in RMS and at the worst entry."""
     params = SamplingParams(seed=0, max_tokens=12, ignore_eos=True, logprobs=20, prompt_logprobs=20)
     errors = []
     for output in llm.generate(list(map(ids, PROMPTS)), params, use_tqdm=False):
         tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
-        expected, yardstick = exact.logprobs(tokens), narrow.logprobs(tokens)
+        expected, yardstick = exact(tokens), narrow(tokens)
         for row, entries in enumerate([*output.prompt_logprobs[1:], *output.outputs[0].logprobs]):
             ours, listed = torch.tensor([each.logprob for each in entries.values()]), list(entries)
             errors.append(torch.stack([ours, yardstick[row, listed]]) - expected[row, listed])
     ours, theirs = torch.cat(errors, dim=1).abs()
     rms, worst = (ours.norm() / theirs.norm()).item(), (ours.max() / theirs.max()).item()
-    print(f"\n{folder.name}, {machine}, {cache}: rms {rms:.2f}, max {worst:.2f}")
+    print(f"\n{label}: rms {rms:.2f}, max {worst:.2f}")
     return max(rms, worst)
 
 

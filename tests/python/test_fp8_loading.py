@@ -234,7 +234,7 @@ def _group(**weights):
 @pytest.mark.parametrize(
     ("name", "changes", "word"),
     [
-        *(("block", {"quant_method": name}, name) for name in ("awq", "gptq", "bitsandbytes")),
+        *(("block", {"quant_method": name}, name) for name in ("hqq", "quanto", "bitsandbytes")),
         ("block", {"weight_block_size": [64, 64]}, "weight_block_size"),
         ("block", {"fmt": "e5m2"}, "e5m2"),
         ("compressed", _group(type="int"), "8-bit int"),
@@ -243,7 +243,7 @@ def _group(**weights):
         ("compressed", {"kv_cache_scheme": {"type": "int"}}, "kv_cache_scheme"),
         ("compressed", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ("compressed", {"quantization_config": _group(type="int")}, "8-bit int"),
-        ("block", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ("block", {"quant_method": "modelopt", "quant_algo": "INT8_SQ"}, "INT8_SQ"),
         ("block", {"quant_method": "modelopt", "kv_cache_scheme": "NVFP4"}, "NVFP4"),
     ],
 )

@@ -252,6 +252,7 @@ def test_too_little_memory(tiny_model, device, options):
     "option",
     [
         {"quantization": "awq"},
+        {"quantization": "bitsandbytes"},
         {"tensor_parallel_size": 3},
         {"dtype": "float32"},
         {"kv_cache_dtype": "int8"},

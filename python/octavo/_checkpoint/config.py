@@ -89,7 +89,7 @@ def read_config(
         fields=config,
         outline=outline,
         dtype=config.text(dtype_key, "").removeprefix("torch.") or None,
-        quantization=read_quantization(config, files.fields("hf_quant_config.json")),
+        quantization=read_quantization(config, files.fields),
         end_token_ids=config.token_ids("eos_token_id"),
     )
     for key in changes.keys() - values.looked_up - {"architectures", "model_type"}:

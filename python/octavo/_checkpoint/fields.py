@@ -79,6 +79,12 @@ class Fields:
             self.reject(key, "a list of whole numbers")
         return value
 
+    def texts(self, key: str) -> list[str]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+            self.reject(key, "a list of strings")
+        return value
+
     def nested(self, key: str) -> "Fields":
         value = self.get(key, {})
         if not isinstance(value, Mapping):

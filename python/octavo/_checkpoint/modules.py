@@ -1,9 +1,11 @@
 """A checkpoint's tensors by the names of the PyTorch modules that held them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from octavo._checkpoint.matrices import find_packing, is_packed, packed_names, plain_names
+from octavo._checkpoint.quantization import Narrow, Quantization
 from octavo._core.model import StoredTensor
 from octavo._core.spec import MatrixNames, Rounding, VectorSpec, WeightSpec
 
@@ -13,9 +15,6 @@ _ROOTS = {
     "language_model.model": "language_model.lm_head",
     "model.language_model": "lm_head",
 }
-# After a matrix's name. The second is a multiplier too, despite its name.
-_SCALES = ("_scale", "_scale_inv")
-_INPUT_SCALES = ("input_scale", "activation_scale")
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,13 @@ class Weights:
 
     tensors: Mapping[str, StoredTensor] = dataclasses.field(default_factory=dict)
     dtype: str = "bfloat16"
-    """Of all that is not FP8."""
+    """Of all that is neither FP8 nor packed."""
     quantize: bool = False
     """The blocks' matrices become FP8, if they are not stored so."""
     rounding: Rounding = Rounding.none
     are_random: bool = False
+    packed: Quantization | None = None
+    """The checkpoint's description, if some of its matrices are packed."""
 
     @property
     def decoder(self) -> "Module":
@@ -61,8 +62,17 @@ class Module:
         stored = (name for name in names if self.find(name) or self.find(f"{name}.weight"))
         return next(stored, names[0])
 
-    def vector(self, *names: str, offset: float = 0) -> VectorSpec:
-        return VectorSpec(tensors=[f"{self.path}.{name}" for name in names], offset=offset)
+    def has_weight(self) -> bool:
+        return self.find("weight") is not None or self.is_packed()
+
+    def is_packed(self) -> bool:
+        """Whether its own weight is stored so."""
+        packed = self.weights.packed
+        return packed is not None and is_packed(self.weights.tensors, f"{self.path}.weight", packed)
+
+    def vector(self, *names: str, offset: float = 0, is_interleaved: bool = False) -> VectorSpec:
+        tensors = [f"{self.path}.{name}" for name in names]
+        return VectorSpec(tensors=tensors, offset=offset, is_interleaved=is_interleaved)
 
     def norm(self, child: str, offset: float = 0) -> VectorSpec:
         return self.vector(f"{child}.weight", offset=offset)
@@ -72,41 +82,69 @@ class Module:
 
     def linear(self, *children: str) -> WeightSpec:
         """Of a block. The children's rows follow one another."""
-        return self._block([f"{child}.weight" for child in children], is_stacked=False)
+        return self._block([f"{self.path}.{child}.weight" for child in children])
 
-    def stack(self, name: str) -> WeightSpec:
-        """A tensor whose first axis is the experts'."""
-        return self._block([name], is_stacked=True)
+    def stack(
+        self, name: str, *, is_interleaved: bool = False, is_transposed: bool = False
+    ) -> WeightSpec:
+        """A tensor whose first axis is the experts'. Packing undoes `is_transposed`."""
+        return self._block([f"{self.path}.{name}"], True, is_interleaved, is_transposed)
 
     def wide(self) -> WeightSpec:
-        """Its own weight, which is never FP8."""
+        """Its own weight, which is neither FP8 nor packed."""
         return WeightSpec(tensors=[MatrixNames(values=f"{self.path}.weight")])
 
     def as_stored(self) -> WeightSpec:
-        """Its own weight, which is FP8 only if it is stored so, and whose input is not rounded."""
-        return WeightSpec(tensors=[self._names("weight")])
+        """Its own weight, which is never quantised while it loads, nor its input rounded."""
+        weights = dataclasses.replace(self.weights, quantize=False, rounding=Rounding.none)
+        return Module(weights, self.path)._block([f"{self.path}.weight"])
 
-    def _block(self, names: list[str], *, is_stacked: bool) -> WeightSpec:
+    def _block(
+        self,
+        names: Sequence[str],
+        is_stacked: bool = False,
+        is_interleaved: bool = False,
+        is_transposed: bool = False,
+    ) -> WeightSpec:
+        weights, narrow = self.weights, self._packing(names)
+        quantize = weights.quantize
+        if weights.packed and weights.are_random:
+            quantize = weights.packed.encoding_of(_paths(names[0])) == "fp8"
         return WeightSpec(
-            tensors=list(map(self._names, names)),
+            tensors=[
+                packed_names(weights.tensors, name, narrow)
+                if narrow
+                else plain_names(weights.tensors, name)
+                for name in names
+            ],
             is_stacked=is_stacked,
-            quantize=self.weights.quantize,
-            rounding=self.weights.rounding,
+            quantize=quantize,
+            rounding=weights.rounding,
+            packing=narrow.packing if narrow else None,
+            is_interleaved=is_interleaved,
+            is_transposed=is_transposed and not narrow,
         )
 
-    def _names(self, name: str) -> MatrixNames:
-        tensors, values = self.weights.tensors, f"{self.path}.{name}"
-        if values not in tensors or tensors[values].dtype != "fp8_e4m3":
-            return MatrixNames(values=values)
-        scales = [values + suffix for suffix in _SCALES if values + suffix in tensors]
-        if not scales:
-            raise ValueError(
-                f"{values} is FP8, but the checkpoint has neither "
-                f"{' nor '.join(values + suffix for suffix in _SCALES)}; "
-                "check that its files are complete"
-            )
-        # x.weight goes with x.input_scale, and a bare tensor x with x_input_scale.
-        stem = values.removesuffix("weight") if values.endswith(".weight") else f"{values}_"
-        inputs = [stem + suffix for suffix in _INPUT_SCALES]
-        input_scale = next((each for each in inputs if each in tensors), inputs[0])
-        return MatrixNames(values=values, scales=scales[-1], input_scale=input_scale)
+    def _packing(self, names: Sequence[str]) -> Narrow | None:
+        """That of all the matrices of one GEMM."""
+        tensors, packed = self.weights.tensors, self.weights.packed
+        if packed is None:
+            return None
+        first, *others = (find_packing(tensors, name, _paths(name), packed) for name in names)
+        for name, other in zip(names[1:], others, strict=True):
+            if other != first:
+                raise ValueError(
+                    f"{names[0].removesuffix('.weight')} and {name.removesuffix('.weight')} are "
+                    "multiplied together, but not quantised alike; "
+                    "use a checkpoint in which they are"
+                )
+        return first
+
+
+def _paths(weight: str) -> list[str]:
+    """Of its module, under each root: a config may spell that otherwise than the tensors do."""
+    path = weight.removesuffix(".weight")
+    if path in _ROOTS.values():
+        return list(_ROOTS.values())
+    own = max((root for root in _ROOTS if path.startswith(root)), key=len)
+    return [root + path.removeprefix(own) for root in _ROOTS]

@@ -36,7 +36,8 @@ _FACTORS = """
 _QK_NORMS = ("use_qk_norm", "qk_norm", "qk_layernorm")
 
 # Patterns of keys that change nothing. In turn, they are about: the file; training; transformers'
-# own loop, whose settings its older releases saved here; and parts that a model may not be using.
+# own loop, whose settings its older releases saved here; parts that a model may not be using; and
+# what gpt-oss's configs repeat under other names.
 _HARMLESS = """
     _* *_version architectures model_type auto_map name_or_path *dtype compression_config
     is_llama_config transformers.js_config unsloth_* *_token_id tokenizer_class
@@ -52,6 +53,8 @@ _HARMLESS = """
 
     sliding_window sliding_window_size max_window_layers layer_types hidden_act intermediate_size
     original_max_position_embeddings topk_group num_nextn_predict_layers num_mtp_layers
+
+    experts_per_token initial_context_length
 """.split()  # noqa: SIM905
 
 

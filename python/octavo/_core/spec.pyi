@@ -6,6 +6,77 @@ MAX_EXPERTS: int = 512
 
 MAX_TOP_K: int = 16
 
+class Code(enum.Enum):
+    int4 = 0
+
+    int8 = 1
+
+    e2m1 = 2
+
+class ScaleType(enum.Enum):
+    f32 = 0
+
+    f16 = 1
+
+    bf16 = 2
+
+    e4m3 = 3
+
+    e8m0 = 4
+
+class CodeLayout(enum.Enum):
+    """How codes fill a tensor."""
+
+    row_words = 0
+
+    row_bytes = 1
+
+    row_blocks = 2
+
+    column_words = 3
+
+    shuffled_words = 4
+
+class Factor(enum.Enum):
+    """What one number for a whole matrix does to its weights."""
+
+    none = 0
+
+    multiplies = 1
+
+    divides = 2
+
+class Packing:
+    """How narrow weights are stored. See src/model/packing.h."""
+
+    def __init__(self, *, code: Code = Code.int4, layout: CodeLayout = CodeLayout.row_words, group_columns: int = 0, scale_type: ScaleType = ScaleType.f16, has_zero_points: bool = False, zero_points_less_one: bool = False, factor: Factor = Factor.none, is_reordered: bool = False) -> None: ...
+
+    @property
+    def code(self) -> Code: ...
+
+    @property
+    def layout(self) -> CodeLayout: ...
+
+    @property
+    def group_columns(self) -> int: ...
+
+    @property
+    def scale_type(self) -> ScaleType: ...
+
+    @property
+    def has_zero_points(self) -> bool: ...
+
+    @property
+    def zero_points_less_one(self) -> bool: ...
+
+    @property
+    def factor(self) -> Factor: ...
+
+    @property
+    def is_reordered(self) -> bool: ...
+
+    def __eq__(self, arg: object, /) -> bool: ...
+
 class Rounding(enum.Enum):
     """How the input of an FP8 matrix is rounded."""
 
@@ -20,7 +91,7 @@ class Rounding(enum.Enum):
 class MatrixNames:
     """The names of a stored matrix and of its scales."""
 
-    def __init__(self, *, values: str = '', scales: str = '', input_scale: str = '') -> None: ...
+    def __init__(self, *, values: str = '', scales: str = '', input_scale: str = '', zero_points: str = '', column_groups: str = '', factor: str = '') -> None: ...
 
     @property
     def values(self) -> str: ...
@@ -31,10 +102,19 @@ class MatrixNames:
     @property
     def input_scale(self) -> str: ...
 
+    @property
+    def zero_points(self) -> str: ...
+
+    @property
+    def column_groups(self) -> str: ...
+
+    @property
+    def factor(self) -> str: ...
+
 class WeightSpec:
     """A matrix that one GEMM multiplies by."""
 
-    def __init__(self, *, tensors: Sequence[MatrixNames] = [], is_stacked: bool = False, quantize: bool = False, rounding: Rounding = Rounding.none) -> None: ...
+    def __init__(self, *, tensors: Sequence[MatrixNames] = [], is_stacked: bool = False, quantize: bool = False, rounding: Rounding = Rounding.none, packing: Packing | None = None, is_interleaved: bool = False, is_transposed: bool = False) -> None: ...
 
     @property
     def tensors(self) -> list[MatrixNames]: ...
@@ -48,16 +128,28 @@ class WeightSpec:
     @property
     def rounding(self) -> Rounding: ...
 
+    @property
+    def packing(self) -> Packing | None: ...
+
+    @property
+    def is_interleaved(self) -> bool: ...
+
+    @property
+    def is_transposed(self) -> bool: ...
+
 class VectorSpec:
     """A bias or a norm's gains. It is absent if it has no tensors."""
 
-    def __init__(self, *, tensors: Sequence[str] = [], offset: float = 0.0) -> None: ...
+    def __init__(self, *, tensors: Sequence[str] = [], offset: float = 0.0, is_interleaved: bool = False) -> None: ...
 
     @property
     def tensors(self) -> list[str]: ...
 
     @property
     def offset(self) -> float: ...
+
+    @property
+    def is_interleaved(self) -> bool: ...
 
 class RopeSpec:
     """Rotary position embedding of queries and keys."""
@@ -93,7 +185,7 @@ class RopeSpec:
 class AttentionSpec:
     """Causal attention with grouped queries."""
 
-    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, out: WeightSpec = ..., out_bias: VectorSpec = ...) -> None: ...
+    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, sinks: VectorSpec = ..., out: WeightSpec = ..., out_bias: VectorSpec = ...) -> None: ...
 
     @property
     def heads(self) -> int: ...
@@ -130,6 +222,9 @@ class AttentionSpec:
 
     @property
     def norms_span_heads(self) -> bool: ...
+
+    @property
+    def sinks(self) -> VectorSpec: ...
 
     @property
     def out(self) -> WeightSpec: ...
@@ -187,10 +282,21 @@ class RoutingRule:
     @property
     def factor(self) -> float: ...
 
+class ClampedSwiglu:
+    """g * sigmoid(slope * g) * (u + 1), within a limit."""
+
+    def __init__(self, *, limit: float = 0.0, slope: float = 1.0) -> None: ...
+
+    @property
+    def limit(self) -> float: ...
+
+    @property
+    def slope(self) -> float: ...
+
 class ExpertsSpec:
     """MLPs of which a router chooses a few for each token."""
 
-    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, rule: RoutingRule = ..., router: WeightSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., down: WeightSpec = ..., shared: MlpSpec | None = None) -> None: ...
+    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, clamp: ClampedSwiglu | None = None, rule: RoutingRule = ..., router: WeightSpec = ..., router_bias: VectorSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., gate_up_bias: VectorSpec = ..., down: WeightSpec = ..., down_bias: VectorSpec = ..., shared: MlpSpec | None = None) -> None: ...
 
     @property
     def experts(self) -> int: ...
@@ -202,10 +308,16 @@ class ExpertsSpec:
     def activation(self) -> Activation: ...
 
     @property
+    def clamp(self) -> ClampedSwiglu | None: ...
+
+    @property
     def rule(self) -> RoutingRule: ...
 
     @property
     def router(self) -> WeightSpec: ...
+
+    @property
+    def router_bias(self) -> VectorSpec: ...
 
     @property
     def choice_bias(self) -> VectorSpec: ...
@@ -214,7 +326,13 @@ class ExpertsSpec:
     def gate_up(self) -> WeightSpec: ...
 
     @property
+    def gate_up_bias(self) -> VectorSpec: ...
+
+    @property
     def down(self) -> WeightSpec: ...
+
+    @property
+    def down_bias(self) -> VectorSpec: ...
 
     @property
     def shared(self) -> MlpSpec | None: ...

@@ -80,17 +80,23 @@ def experts(
     router: str = "gate",
     each: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+    is_interleaved: bool = False,
+    is_transposed: bool = False,
     **fields: Any,
 ) -> spec.ExpertsSpec:
-    """Stored as a module `each`, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s."""
+    """Stored as a module `each`, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s.
+
+    In stacks, gate and up may take turns, and each matrix may be [inputs, outputs].
+    """
     count_key = min(count_keys, key=lambda key: not config.has(key))
     count = config.integer(count_key, most=spec.MAX_EXPERTS)
     top_k = config.integer("num_experts_per_tok", most=min(count, spec.MAX_TOP_K))
-    if at.find(f"experts.0.{each[0]}.weight"):
+    if any((at / f"experts.0.{part}").has_weight() for part in each):
         gate_up = at.linear(*(f"experts.{i}.{half}" for i in range(count) for half in each[:2]))
         down = at.linear(*(f"experts.{i}.{each[2]}" for i in range(count)))
     else:
-        gate_up, down = map(at.stack, stacked)
+        gate_up = at.stack(stacked[0], is_interleaved=is_interleaved, is_transposed=is_transposed)
+        down = at.stack(stacked[1], is_transposed=is_transposed)
     return spec.ExpertsSpec(
         experts=count,
         channels=channels,
@@ -132,8 +138,9 @@ def decoder(
     if weights.are_random and any(isinstance(each.feed, spec.ExpertsSpec) for each in layers):
         embedding_factor = _RANDOM_EMBEDDING_FACTOR
     # Configs with a vision tower often claim a tied head by default, and come with their own.
+    # So does a model whose head was packed.
     is_tied = config.flag("tie_word_embeddings") and not (
-        config.has_vision and weights.head.find("weight")
+        weights.head.is_packed() or (config.has_vision and weights.head.has_weight())
     )
     return spec.ModelSpec(
         vocab_size=config.integer("vocab_size"),

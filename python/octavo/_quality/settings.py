@@ -49,6 +49,9 @@ class Settings:
         """Why, by name."""
         for name in (name for name in NAMES if name in names):
             cache_dtype, quantize, fast_math = _CHANGES[name]
+            if quantize and source.has_packed_weights:
+                self.left_out[name] = "the checkpoint's weights are packed in every run"
+                continue
             if quantize and source.has_fp8_weights:
                 self.left_out[name] = "the checkpoint's weights are FP8 in every run"
                 continue

@@ -1,119 +1,139 @@
-"""Which FP8 format a checkpoint is in. Its tensors say the rest: what is FP8, with what scales."""
+"""compressed-tensors: groups of modules, each in FP8, in packed integers or in FP4."""
 
-from dataclasses import dataclass
-from typing import Literal
+import re
+from collections.abc import Sequence
 
 from octavo._checkpoint.fields import Fields
-from octavo._core.spec import Rounding
+from octavo._checkpoint.quantization.scheme import (
+    BLOCK,
+    WAY_OUT,
+    Encoding,
+    Narrow,
+    Quantization,
+    Rule,
+    everywhere,
+    group_columns,
+    integer_code,
+    matching,
+    require_e4m3,
+)
+from octavo._core.spec import Code, CodeLayout, Factor, Packing, Rounding, ScaleType
 
-WAY_OUT = 'use an FP8 checkpoint, or the 16-bit one with quantization="fp8"'
-_BLOCK = [128, 128]
-
-
-@dataclass(frozen=True)
-class Quantization:
-    method: Literal["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"]
-    """As the `quantization` option spells it."""
-    rounding: Rounding
-    """Of the activations that meet the weights."""
-
-
-def read_quantization(config: Fields, modelopt_file: Fields) -> Quantization | None:
-    """None if the weights are not quantised. The checkpoint may have KV scales even so."""
-    key = "quantization_config" if config.get("quantization_config") else "compression_config"
-    scheme = config.nested(key)
-    if modelopt_file.values and not scheme.has("quant_method"):
-        return _modelopt(modelopt_file.nested("quantization"))
-    if not scheme.values:
-        return None
-    # Early releases of ModelOpt wrote quant_library.
-    match scheme.text("quant_method", scheme.get("quant_library")).lower().replace("_", "-"):
-        case "fp8":
-            return _fp8(scheme)
-        case "fbgemm-fp8":
-            return Quantization("fbgemm_fp8", Rounding.per_row)
-        case "compressed-tensors":
-            return _compressed_tensors(scheme)
-        case "modelopt":
-            return _modelopt(
-                scheme.nested("quantization") if scheme.has("quantization") else scheme
-            )
-    scheme.refuse("quant_method", WAY_OUT)
+# By format: the columns of a group, the type of its scale, and what the matrix's own scale does.
+_FP4 = {
+    "nvfp4-pack-quantized": (16, ScaleType.e4m3, Factor.divides),
+    "mxfp4-pack-quantized": (32, ScaleType.e8m0, Factor.none),
+}
 
 
-def _fp8(scheme: Fields) -> Quantization:
-    """AutoFP8's format, and the one with blocks."""
-    if scheme.text("fmt", "e4m3") != "e4m3":
-        scheme.refuse("fmt", "FP8 weights must be e4m3")
-    if scheme.get("weight_block_size", _BLOCK) != _BLOCK:
-        scheme.refuse("weight_block_size", f"blocks must be {_BLOCK}")
-    match scheme.text("activation_scheme", "dynamic"):
-        case "static":
-            return Quantization("fp8", Rounding.fixed)
-        case "dynamic":
-            return Quantization(
-                "fp8", Rounding.per_group if scheme.has("weight_block_size") else Rounding.per_row
-            )
-    scheme.refuse("activation_scheme", "it must be static or dynamic")
-
-
-def _compressed_tensors(scheme: Fields) -> Quantization | None:
+def read_compressed_tensors(scheme: Fields) -> Quantization | None:
     if scheme.nested("sparsity_config").text("format", "dense") != "dense":
         scheme.nested("sparsity_config").refuse("format", "use a dense checkpoint")
     if scheme.has("quantization_config"):  # As some releases of transformers saved it.
-        return _compressed_tensors(scheme.nested("quantization_config"))
+        return read_compressed_tensors(scheme.nested("quantization_config"))
     if scheme.get("transform_config"):
         scheme.refuse("transform_config", "use a checkpoint without rotations")
     if scheme.has("kv_cache_scheme"):
-        _require_e4m3(scheme.nested("kv_cache_scheme"))
+        require_e4m3(scheme.nested("kv_cache_scheme"))
 
     listed = scheme.nested("config_groups")
-    groups = [group for name in listed.values if (group := listed.nested(name)).has("weights")]
-    for weights in (group.nested("weights") for group in groups):
-        _require_e4m3(weights)
-        if weights.text("strategy", "tensor") not in ("tensor", "channel", "block"):
-            weights.refuse("strategy", "weights are scaled by tensor, channel or block")
-        if weights.get("block_structure", _BLOCK) not in (_BLOCK, "128x128"):
-            weights.refuse("block_structure", f"blocks must be {_BLOCK}")
-    roundings = {_rounding(group.nested("input_activations")) for group in groups}
+    groups = [
+        (group, _encoding(group, group.text("format", scheme.text("format", ""))))
+        for name in listed.values
+        if (group := listed.nested(name)).has("weights")
+    ]
+    if not groups:
+        return None
+    fp8 = [group for group, encoding in groups if encoding == "fp8"]
+    roundings = {_rounding(group.nested("input_activations")) for group in fp8}
     if len(roundings) > 1:
         scheme.fail("config_groups with unlike input_activations are not supported; " + WAY_OUT)
-    return Quantization("compressed-tensors", roundings.pop()) if roundings else None
+    rules = _rules(scheme, groups) if len(fp8) < len(groups) else ()
+    return Quantization("compressed-tensors", next(iter(roundings), Rounding.none), rules)
+
+
+def _rules(scheme: Fields, groups: Sequence[tuple[Fields, Encoding]]) -> list[Rule]:
+    """A target that is a module's path wins over a pattern, and that over the class `Linear`."""
+    paths, patterns, classes = [], [], []
+    for group, encoding in groups:
+        whole, *partial = _targets(group, "targets", encoding)
+        paths.append(whole)
+        patterns += partial
+        if "Linear" in group.texts("targets"):
+            classes.append(everywhere(encoding))
+    return [*_targets(scheme, "ignore", "wide"), *paths, *patterns, *classes]
+
+
+def _targets(scheme: Fields, key: str, encoding: Encoding) -> list[Rule]:
+    """One rule for all the paths in a list, and then one for each of its patterns."""
+    entries = scheme.texts(key)
+    paths = "|".join(re.escape(entry) for entry in entries if not entry.startswith("re:"))
+    patterns = [entry[3:] for entry in entries if entry.startswith("re:")]
+    return [matching(scheme, pattern, encoding) for pattern in (f"({paths})$", *patterns)]
+
+
+def _encoding(group: Fields, packed_as: str) -> Encoding:
+    weights, inputs = group.nested("weights"), group.nested("input_activations")
+    kind, bits = weights.text("type", "int"), weights.integer("num_bits", 8)
+    if (kind, bits) == ("float", 8):
+        require_e4m3(weights)
+        if weights.text("strategy", "tensor") not in ("tensor", "channel", "block"):
+            weights.refuse("strategy", "FP8 weights are scaled by tensor, channel or block")
+        if weights.get("block_structure", BLOCK) not in (BLOCK, "128x128"):
+            weights.refuse("block_structure", f"blocks must be {BLOCK}")
+        return "fp8"
+    if kind == "int" and packed_as == "pack-quantized":
+        packing = _integers(weights)
+    elif (kind, bits) == ("float", 4) and packed_as in _FP4:
+        packing = _fp4(weights, packed_as)
+    else:
+        weights.fail(
+            f"{bits}-bit {kind} weights in the format {packed_as!r} are not supported; {WAY_OUT}"
+        )
+    if inputs.values and packing.scale_type != ScaleType.e4m3:
+        group.refuse("input_activations", "these weights run with 16-bit activations")
+    names = ("packed", "scale", "zero_point", "g_idx", "global_scale")
+    return Narrow(packing, *(f"weight_{name}" for name in names))
+
+
+def _integers(weights: Fields) -> Packing:
+    code = integer_code(weights, "num_bits")
+    strategy = weights.text("strategy", "group" if weights.has("group_size") else "tensor")
+    if strategy not in ("group", "channel"):
+        weights.refuse("strategy", "integer weights are scaled by group or channel")
+    return Packing(
+        code=code,
+        layout=CodeLayout.row_words,
+        group_columns=group_columns(weights, "group_size") if strategy == "group" else 0,
+        has_zero_points=not weights.flag("symmetric", True),
+        is_reordered=weights.get("actorder") in (True, "group", "dynamic"),
+    )
+
+
+def _fp4(weights: Fields, packed_as: str) -> Packing:
+    columns, scale_type, factor = _FP4[packed_as]
+    if weights.integer("group_size") != columns:
+        weights.refuse("group_size", f"{packed_as} has groups of {columns}")
+    if not weights.flag("symmetric", True):
+        weights.refuse("symmetric", "FP4 has no zero points")
+    return Packing(
+        code=Code.e2m1,
+        layout=CodeLayout.row_bytes,
+        group_columns=columns,
+        scale_type=scale_type,
+        factor=factor,
+    )
 
 
 def _rounding(inputs: Fields) -> Rounding:
     if not inputs.values:
         return Rounding.none
-    _require_e4m3(inputs)
+    require_e4m3(inputs)
     match inputs.flag("dynamic"), inputs.text("strategy", "tensor"):
         case False, "tensor":
             return Rounding.fixed
         case True, "tensor" | "token":  # One scale for a whole step would tie requests together.
             return Rounding.per_row
-        case True, "group" if inputs.get("group_size") == _BLOCK[1]:
+        case True, "group" if inputs.get("group_size") == BLOCK[1]:
             return Rounding.per_group
     inputs.refuse("strategy", "use a static scale, or a dynamic one a token or 128 channels")
-
-
-def _require_e4m3(numbers: Fields) -> None:
-    kind, bits = numbers.text("type", "int"), numbers.integer("num_bits", 8)
-    if (kind, bits) != ("float", 8):
-        numbers.fail(f"{bits}-bit {kind} quantisation is not supported; {WAY_OUT}")
-    if not numbers.flag("symmetric", True):
-        numbers.refuse("symmetric", "Octavo has no zero points")
-
-
-def _modelopt(scheme: Fields) -> Quantization | None:
-    for key in ("kv_cache_quant_algo", "kv_cache_scheme"):
-        if isinstance(scheme.get(key), dict):
-            _require_e4m3(scheme.nested(key))
-        elif scheme.text(key, "FP8").upper() != "FP8":
-            scheme.refuse(key, WAY_OUT)
-    match scheme.text("quant_algo", "").upper():
-        case "":
-            return None
-        case "FP8":
-            return Quantization("modelopt", Rounding.fixed)
-        case "FP8_PER_CHANNEL_PER_TOKEN":
-            return Quantization("modelopt", Rounding.per_row)
-    scheme.refuse("quant_algo", WAY_OUT)

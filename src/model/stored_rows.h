@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "model/checkpoint.h"
+#include "model/layout.h"
+
+namespace octavo::model {
+
+/// The rows of each of `tensors` that together hold `sections`.
+std::vector<int> rows_of_tensors(const Sections& sections, std::size_t tensors);
+
+/// In which of a weight's tensors, and where, each row of one rank's share lies. The layout must
+/// outlive it.
+class StoredRows {
+ public:
+  /// One section of one expert.
+  struct Piece {
+    std::size_t tensor;  ///< index into the spec's
+    const Section* section;
+    int expert;     ///< along the tensor's first axis, or 0 if it is not stacked
+    int first_row;  ///< of the section, among that expert's rows of the tensor
+    int stride;     ///< from one of the section's rows to the next
+
+    /// Where a row of the section's share lies.
+    int stored_row(int row) const { return first_row + stride * section->stored_row(row); }
+  };
+
+  /// Consecutive rows of one piece's share.
+  struct Run {
+    const Piece& piece;
+    std::int64_t first;  ///< among the stacked rows of the rank's matrix
+    Range span;          ///< the stored rows among which they lie
+    /// Where each lies in the span.
+    std::vector<int> places;
+
+    bool is_whole_span() const;
+  };
+
+  StoredRows(const WeightSpec& spec, const Layout& layout);
+
+  int rows_of(std::size_t tensor) const { return rows_[tensor % rows_.size()]; }
+  /// The experts in each tensor, or 0 if they are not stacked.
+  int stack() const { return stack_; }
+  /// [experts, sections]
+  const std::vector<Piece>& pieces() const { return pieces_; }
+  /// What makes up `count` of the stacked rows, from `first` on.
+  std::vector<Run> runs(std::int64_t first, std::int64_t count) const;
+
+ private:
+  const Layout& layout_;
+  int stack_;
+  std::vector<int> rows_;
+  std::vector<Piece> pieces_;
+};
+
+/// Refuses two tensors of one GEMM unless they `are_alike`.
+void require_alike(bool are_alike, const std::string& one, const std::string& other);
+
+}  // namespace octavo::model

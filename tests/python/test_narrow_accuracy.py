@@ -1,0 +1,168 @@
+"""Packed checkpoints against transformers on the dequantised weights, by test_fp8_accuracy's rule.
+
+Run with -s to see the ratios.
+"""
+
+import functools
+import math
+import statistics
+
+import pytest
+import torch
+from families import CASES, save_family
+from fp8_checkpoints import SHAPE, edit_tensors
+from fp8_oracle import Oracle
+from library_checkpoints import pack_with_library, scheme
+from narrow_checkpoints import FORMATS, save_mxfp4_model, save_narrow_model, twin_of
+from passage import passage_for
+from running import ids, load, one_line_error
+from test_accuracy import random_prompts, reference_logprobs
+from test_families import answers
+from test_fp8_accuracy import bound_on, ratio_to_yardstick
+
+from octavo import SamplingParams
+
+# Two ranks cut a group of each expert's down projection in every format.
+EXPERTS = SHAPE | {"moe_intermediate_size": 144, "mlp_only_layers": []}
+WITH_EXPERTS = ["awq", "gptq-desc-act", "compressed-actorder", "nvfp4-mixed"]
+LIBRARY = {
+    "W4A16": ([scheme("W4A16")], "int4"),
+    "W4A16_ASYM": ([scheme("W4A16_ASYM", group_size=32)], "int4"),
+    "W8A16": ([scheme("W8A16")], "int8"),
+    "NVFP4": ([scheme("NVFP4")], "nvfp4"),
+    "MXFP4A16": ([scheme("MXFP4A16")], "mxfp4"),
+    "mixed": (
+        [scheme("W4A16"), scheme("W8A16", "re:.*self_attn.*proj"), scheme("NVFP4A16", "lm_head")],
+        "int4 and int8 and nvfp4",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def make(wide, tmp_path_factory):
+    root = tmp_path_factory.mktemp("narrow")
+    changes = {
+        "qwen3-moe": EXPERTS,
+        "gpt-oss": {"intermediate_size": 96},
+        "glm-4": {},
+        "phi-3-long": {},
+    }
+
+    @functools.cache
+    def base(family):
+        case = CASES[family]._replace(config=CASES[family].config | changes[family])
+        save_family(case, root / family, as_published=False)
+        return root / family
+
+    def make(form, family=None):
+        folder = root / f"{form}-{family or 'llama'}"
+        if folder.exists():
+            return folder
+        if form == "mxfp4":
+            save_mxfp4_model(base(family), folder)
+        else:
+            save_narrow_model(base(family) if family else wide, folder, FORMATS[form])
+        return folder
+
+    return make
+
+
+def start(folder, **options):
+    return load(folder, skip_tokenizer_init=True, max_num_batched_tokens=61, **options)
+
+
+def worst_ratio(folder, llm, twin=None):
+    def oracle(dtype):
+        return lambda tokens: reference_logprobs(twin or twin_of(folder), dtype, tuple(tokens))
+
+    return ratio_to_yardstick(folder.name, llm, oracle(torch.float32), oracle(torch.bfloat16))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("form", FORMATS)
+def test_each_format(make, form, ranks):
+    llm = start(make(form), tensor_parallel_size=ranks)
+    assert llm._model.engine.weight_kinds() == FORMATS[form].kinds
+    assert worst_ratio(make(form), llm) <= bound_on("cpu")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("form", "family"), [*((form, "qwen3-moe") for form in WITH_EXPERTS), ("mxfp4", "gpt-oss")]
+)
+def test_experts(make, form, family, ranks):
+    folder = make(form, family)
+    assert worst_ratio(folder, start(folder, tensor_parallel_size=ranks)) <= bound_on("cpu")
+
+
+@pytest.mark.parametrize("family", ["glm-4", "phi-3-long"])
+@pytest.mark.parametrize("form", ["awq", "gptq-desc-act"])
+def test_rows_that_are_reordered_or_share_a_tensor(make, form, family):
+    folder = make(form, family)
+    llm = start(folder, tensor_parallel_size=2, max_model_len=256)
+    assert worst_ratio(folder, llm) <= bound_on("cpu")
+
+
+@pytest.mark.parametrize("name", LIBRARY)
+def test_checkpoints_that_compressed_tensors_wrote(wide, tmp_path, name):
+    (schemes, kinds), folder = LIBRARY[name], tmp_path / name
+    spared = () if name == "mixed" else ("lm_head",)
+    pack_with_library(wide, folder, schemes, spared).save_pretrained(twin_of(folder))
+    for ranks in (1, 2):
+        llm = start(folder, tensor_parallel_size=ranks)
+        assert llm._model.engine.weight_kinds() == kinds
+        assert worst_ratio(folder, llm) <= bound_on("cpu")
+
+
+@pytest.mark.parametrize("form", ["gptq-desc-act", "nvfp4-mixed"])
+def test_an_fp8_cache(make, form):
+    twin, llm = twin_of(make(form)), start(make(form), kv_cache_dtype="fp8")
+    exact, narrow = (Oracle(twin, each, "none", "fp8") for each in (torch.float32, torch.bfloat16))
+    assert ratio_to_yardstick(form, llm, exact.logprobs, narrow.logprobs) <= bound_on("cpu")
+
+
+@pytest.mark.parametrize(
+    ("form", "tensor", "spoil"),
+    [
+        ("awq", "qzeros", lambda zeros: zeros[0].copy_(zeros[1])),
+        ("gptq-desc-act", "g_idx", lambda groups: groups.copy_(groups.sort().values)),
+        ("nvfp4", "weight_scale_2", lambda factor: factor.mul_(1.2)),
+    ],
+)
+def test_the_bound_notices_one_wrong_tensor(make, wide, tmp_path, form, tensor, spoil):
+    folder = tmp_path / form
+    save_narrow_model(wide, folder, FORMATS[form])
+    edit_tensors(folder, lambda tensors: spoil(tensors[f"model.layers.0.mlp.down_proj.{tensor}"]))
+    assert worst_ratio(folder, start(folder), twin_of(make(form))) > 2
+
+
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [("gptq-mixed", None), ("gptq-desc-act", "qwen3-moe"), ("mxfp4", "gpt-oss")],
+)
+def test_bits_do_not_depend_on_the_batch(make, form, family):
+    folder, prompts = make(form, family), random_prompts()[1:]
+    options = {"skip_tokenizer_init": True, "max_model_len": 256}
+    alone = answers(folder, prompts, max_num_seqs=1, **options)
+    assert answers(folder, prompts, max_num_batched_tokens=7, **options) == alone
+
+
+@torch.no_grad()
+def test_the_perplexity_of_real_weights_in_int4(real_weights, tmp_path):
+    reference = pack_with_library(real_weights, tmp_path, [scheme("W4A16", group_size=64)])
+    tokens = passage_for(real_weights)
+    expected = reference(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.exp().item()
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    (output,) = start(tmp_path).generate(ids(tokens), params, use_tqdm=False)
+    scored = zip(tokens[1:], output.prompt_logprobs[1:], strict=True)
+    found = math.exp(-statistics.fmean(entries[token].logprob for token, entries in scored))
+    print(f"\nperplexity of {len(tokens)} tokens: {found:.4f}, and {expected:.4f} in transformers")
+    assert found == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("form", ["awq", "gptq-v2-8-bit-rows", "nvfp4"])
+def test_a_gpu_refuses_each_format_by_name(make, form, load_format):
+    with one_line_error(ValueError, FORMATS[form].kinds.split()[-1], "GPU", "use the CPU"):
+        start(make(form), device="cuda", load_format=load_format)

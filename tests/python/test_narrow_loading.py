@@ -1,0 +1,245 @@
+"""Packed folders: the forms that they come in, their size, and what is refused."""
+
+import json
+import math
+
+import pytest
+import torch
+from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer, write_json
+from fp8_checkpoints import edit_quantization, edit_tensors
+from narrow_checkpoints import FORMATS, save_narrow_model, twin_of
+from running import complete, ids, one_line_error
+from safetensors.torch import load_file
+from test_fp8_loading import VARIANTS, answer, load_fp8
+
+from octavo._cache.scales import from_bounds
+from octavo._cli import main
+from octavo._options import EngineOptions
+from octavo._source import Source
+
+AT = "model.layers.1.self_attn"
+
+
+@pytest.fixture
+def make(wide, tmp_path):
+    def make(name):
+        save_narrow_model(wide, tmp_path / name, FORMATS[name])
+        return tmp_path / name
+
+    return make
+
+
+def describe(folder, **changes):
+    """Changes the folder's description of its format, wherever that is."""
+    if (path := folder / "hf_quant_config.json").exists():
+        edit_json(path, quantization=json.loads(path.read_text())["quantization"] | changes)
+    else:
+        edit_quantization(folder, **changes)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_stored_and_random_weights_take_their_packed_size(make, form):
+    folder = make(form)
+    stored = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+    for load_format in ("auto", "dummy"):
+        llm = load_fp8(folder, load_format=load_format)
+        assert llm._model.engine.weight_kinds() == FORMATS[form].kinds
+        assert llm._model.engine.info().weight_bytes == pytest.approx(stored, rel=0.05)
+        assert math.isfinite(complete(llm, ids([5, 6]), logprobs=0).cumulative_logprob)
+
+
+@pytest.mark.parametrize(
+    ("form", "names"),
+    [
+        ("awq", ["awq", "awq_marlin"]),
+        ("gptq", ["gptq", "gptq_marlin"]),
+        ("nvfp4", ["modelopt", "modelopt_fp4"]),
+    ],
+)
+def test_the_option_may_name_the_format_and_no_other(make, form, names):
+    folder = make(form)
+    for name in names:
+        assert answer(folder, quantization=name) == answer(folder)
+    for name in ("fp8", "mxfp4"):
+        with one_line_error(ValueError, name, f"{names[0]} format", "leave it out"):
+            load_fp8(folder, quantization=name)
+
+
+def test_start_up_says_that_nvfp4_keeps_wide_activations(make, caplog):
+    load_fp8(make("gptq"))
+    assert "activations" not in caplog.text
+    load_fp8(make("nvfp4"))
+    assert "NVFP4 runs with activations of 16 bits" in caplog.text
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("form", ["gptq-mixed", "nvfp4-mixed"])
+def test_ordinary_variants_of_a_folder_give_the_same_answer(make, form, variant):
+    folder = make(form)
+    expected = answer(folder)
+    assert answer(VARIANTS[variant](folder)) == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "file", "content"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 64, "damp_percent": 0.01}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}),
+    ],
+)
+def test_the_format_may_be_in_its_librarys_own_file(make, form, file, content):
+    folder = make(form)
+    expected = answer(folder)
+    edit_json(folder / "config.json", quantization_config=None)
+    write_json(folder / file, content)
+    assert answer(folder) == expected
+
+
+def test_modelopt_may_describe_itself_in_the_config(make):
+    folder = make("nvfp4-mixed")
+    expected = answer(folder)
+    (folder / "hf_quant_config.json").unlink()
+    scheme = FORMATS["nvfp4-mixed"].config | {"quant_method": "modelopt", "ignore": ["mtp*"]}
+    edit_json(folder / "config.json", quantization_config=scheme)
+    assert answer(folder) == expected
+
+
+def test_early_gptq_has_no_g_idx(make):
+    folder = make("gptq")
+    expected = answer(folder)
+    edit_tensors(folder, lambda tensors: [tensors.pop(n) for n in [*tensors] if "g_idx" in n])
+    assert answer(folder) == expected
+
+
+def test_a_packed_head_is_used_though_the_config_ties_it(make):
+    folder = make("gptq-mixed")
+    assert answer(folder, hf_overrides={"tie_word_embeddings": True}) == answer(folder)
+
+
+def test_wide_weights_under_a_packed_config_run_as_they_are(make):
+    twin = twin_of(make("awq"))
+    expected = answer(twin)
+    edit_json(twin / "config.json", quantization_config=FORMATS["awq"].config)
+    assert answer(twin) == answer(twin, quantization="awq") == expected
+
+
+@pytest.mark.parametrize("form", ["awq", "gptq-desc-act", "nvfp4"])
+def test_the_default_kv_scales_are_those_of_the_dequantised_weights(make, form):
+    folder = make(form)
+    packed, wide = (
+        from_bounds(Source(EngineOptions(each, device="cpu", skip_tokenizer_init=True)))
+        for each in (folder, twin_of(folder))
+    )
+    assert packed == wide
+
+
+def test_eval_leaves_out_fp8_weights(make, tmp_path):
+    folder, text, result = make("awq"), tmp_path / "text", tmp_path / "result.json"
+    save_tokenizer(folder, byte_level_tokenizer())
+    text.write_text("the cat sat on the mat, and the dog ate 12 hats. " * 4)
+    arguments = [folder, "--text", text, "--device", "cpu", "--max-model-len", 128]
+    assert main(["eval", *map(str, [*arguments, "--json", result])]) == 0
+    assert set(json.loads(result.read_text())["scores"]) == {"16-bit", "e4m3-cache", "e5m2-cache"}
+
+
+SPOILERS = {
+    "missing": lambda tensors, name: tensors.pop(name),
+    "misshapen": lambda tensors, name: tensors.update({name: tensors[name].repeat(2, 1)}),
+    "retyped": lambda tensors, name: tensors.update({name: tensors[name].double()}),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILERS)
+@pytest.mark.parametrize(
+    ("form", "tensors"),
+    [
+        ("awq", ["qweight", "qzeros", "scales"]),
+        ("gptq-desc-act", ["qweight", "qzeros", "scales", "g_idx"]),
+        ("compressed-actorder", ["weight_packed", "weight_zero_point", "weight_g_idx"]),
+        ("nvfp4", ["weight_scale", "weight_scale_2"]),
+    ],
+)
+def test_a_bad_tensor_is_named(make, form, tensors, fault):
+    folder = make(form)
+    whole = (folder / "model.safetensors").read_bytes()
+    for name in (f"{AT}.k_proj.{tensor}" for tensor in tensors):
+        edit_tensors(folder, lambda stored, name=name: SPOILERS[fault](stored, name))
+        with one_line_error(ValueError, name):
+            load_fp8(folder)
+        (folder / "model.safetensors").write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("form", "tensor", "value", "word"),
+    [
+        ("awq", "scales", math.nan, "not finite"),
+        ("gptq", "scales", math.inf, "not finite"),
+        ("gptq", "qzeros", 0, "symmetric"),
+        ("gptq-desc-act", "g_idx", 4, "group 4"),
+        ("gptq-desc-act", "g_idx", -1, "group -1"),
+        ("nvfp4", "weight_scale", math.nan, "not finite"),
+        ("nvfp4", "weight_scale_2", 0, "positive"),
+    ],
+)
+def test_a_bad_number_is_named(make, form, tensor, value, word):
+    folder, name = make(form), f"{AT}.o_proj.{tensor}"
+    edit_tensors(folder, lambda tensors: tensors[name].view(-1)[-1].copy_(torch.tensor(value)))
+    with one_line_error(ValueError, name, word):
+        load_fp8(folder)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda tensors: tensors[f"{AT}.k_proj.g_idx"].copy_(tensors[f"{AT}.k_proj.g_idx"].flip(0)),
+        lambda tensors: tensors.update(
+            {f"{AT}.k_proj.weight": tensors.pop(f"{AT}.k_proj.qweight").float()}
+        ),
+    ],
+)
+def test_the_parts_of_one_gemm_must_be_packed_alike(make, edit):
+    folder = make("gptq-desc-act")
+    edit_tensors(folder, edit)
+    with one_line_error(ValueError, f"{AT}.q_proj", f"{AT}.k_proj", "not quantised alike"):
+        load_fp8(folder)
+
+
+def _group(inputs=None, **weights):
+    group = {"weights": {"num_bits": 4, "group_size": 64} | weights, "input_activations": inputs}
+    return {"config_groups": {"a": {"targets": ["Linear"]} | group}}
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "word"),
+    [
+        ("awq", {"bits": 8}, "bits = 8"),
+        ("awq", {"version": "GEMV"}, "GEMV"),
+        ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("awq", {"group_size": 24}, "group_size = 24"),
+        ("gptq", {"bits": 3}, "bits = 3"),
+        ("gptq", {"group_size": 0}, "group_size = 0"),
+        ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
+        ("gptq", {"pack_dtype": "int16"}, "int16"),
+        ("gptq", {"dynamic": {"+:.*mlp": {"bits": 2}}}, "bits = 2"),
+        ("compressed-actorder", _group(num_bits=6), "num_bits = 6"),
+        ("compressed-actorder", _group(group_size=8), "group_size = 8"),
+        ("compressed-actorder", _group(strategy="tensor"), "tensor"),
+        ("compressed-actorder", _group({"num_bits": 8}), "input_activations"),
+        ("compressed-actorder", {"format": "marlin-24"}, "marlin-24"),
+        ("nvfp4", {"group_size": 32}, "group_size = 32"),
+        ("nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("nvfp4-mixed", {"quantized_layers": {"lm_head": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
+    ],
+)
+def test_another_scheme_is_refused_by_name(make, form, changes, word):
+    folder = make(form)
+    describe(folder, **changes)
+    with one_line_error(ValueError, word, "not supported"):
+        load_fp8(folder)
+
+
+def test_a_pattern_that_is_none_is_named(make):
+    folder = make("gptq")
+    describe(folder, dynamic={"-:mlp(": {}})
+    with one_line_error(ValueError, "dynamic", "mlp(", "regular expression"):
+        load_fp8(folder)
