@@ -31,7 +31,7 @@
 
 #if OCTAVO_HAS_BF16_DOT
 #define OCTAVO_TARGET \
-  OCTAVO_PUSH_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+  OCTAVO_PUSH_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
 #elif OCTAVO_HAS_AVX512
 #define OCTAVO_TARGET OCTAVO_PUSH_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
 #else

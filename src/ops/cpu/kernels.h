@@ -41,7 +41,7 @@ struct Gemm {
 
 /// What each row of x takes of `Gemm::packed`.
 inline std::int64_t packed_row_bytes(const PanelMatrix& weights, int element_bytes) {
-  return weights.depth() * element_bytes + weights.panel_shape().input_sums * sizeof(float);
+  return weights.depth() * element_bytes + weights.panel_shape().input_notes;
 }
 
 struct LinearKernel {

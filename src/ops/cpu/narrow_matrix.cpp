@@ -28,14 +28,19 @@ NarrowMatrix::Columns pad_groups(const ColumnGroups& groups) {
 
 PanelShape panel_of(const NarrowFormat& format) {
   std::int64_t depth = format.columns();
+  std::int64_t most_runs = 0;
   for (const ColumnGroups& groups : format.groups) {
-    depth = std::max(depth, std::ssize(pad_groups(groups).sources));
+    const NarrowMatrix::Columns columns = pad_groups(groups);
+    std::int64_t runs = 0;
+    for (const int steps : columns.group_steps) runs += ceil_div(steps, NarrowMatrix::run_steps);
+    most_runs = std::max(most_runs, runs);
+    depth = std::max(depth, std::ssize(columns.sources));
   }
   const NarrowRow row = format.row();
   return {.rows = panel_rows,
           .depth = depth,
           .bytes = panel_rows * (depth * bits_of(format.code) / 8 + row.bytes - row.scales),
-          .input_sums = format.has_zero_points ? format.group_count() : 0};
+          .input_notes = most_runs * std::int64_t{sizeof(NarrowMatrix::RunNote)}};
 }
 
 Elements elements_of(Code code) {
@@ -57,18 +62,15 @@ std::uint32_t word_at(const std::byte* codes, int bits, int first, int end) {
   return word;
 }
 
-/// Moves the nibbles 0, 2, 4 and 6 to the low half, and the rest to the high half.
-std::uint32_t separate_nibbles(std::uint32_t word) {
-  const auto gather = [](std::uint32_t spread) {
-    spread = (spread | spread >> 4) & 0x00ff00ff;
-    return (spread | spread >> 8) & 0xffff;
+/// Moves the even codes to the low half, and the odd ones to the high half.
+std::uint32_t separate_codes(std::uint32_t word, int bits) {
+  const auto swap_middles = [&](std::uint32_t lower, int distance) {
+    const std::uint32_t changes = (word ^ word >> distance) & lower;
+    word ^= changes | changes << distance;
   };
-  return gather(word & 0x0f0f0f0f) | gather(word >> 4 & 0x0f0f0f0f) << 16;
-}
-
-std::uint32_t held_word(std::uint32_t word, Code code) {
-  if (code == Code::int8) return word ^ 0x80808080;
-  return separate_nibbles(code == Code::int4 ? word ^ 0x88888888 : word);
+  if (bits == 4) swap_middles(0x00f000f0, 4);
+  swap_middles(0x0000ff00, 8);
+  return word;
 }
 
 }  // namespace
@@ -77,6 +79,7 @@ NarrowMatrix::NarrowMatrix(WeightArena& arena, const MatrixShape& shape, const N
     : PanelMatrix(arena, shape, elements_of(format.code), panel_of(format)),
       kind_(format.name()),
       scale_type_(format.scale_type),
+      has_zero_points_(format.has_zero_points),
       has_factors_(format.has_factor) {
   for (const ColumnGroups& groups : format.groups) columns_.push_back(pad_groups(groups));
 }
@@ -101,15 +104,11 @@ void NarrowMatrix::write_row(std::int64_t row, const std::byte* source,
   if (has_factors_) put(source + parts.factor, sizeof(float));
   for (int group = 0; group < format.group_count(); ++group) {
     put(source + parts.scales + group * size_of(scale_type_), size_of(scale_type_));
-    if (has_zero_points()) {
-      const int zero_point = code_at(source + parts.zero_points, 8, group);
-      const auto centred = static_cast<std::int8_t>(zero_point - format.middle());
-      put(&centred, 1);
-    }
+    if (has_zero_points_) put(source + parts.zero_points + group, 1);
     const int begin = groups.begin_of(group);
     const int end = groups.ends[group];
     for (int i = begin; i < begin + round_up(end - begin, step_columns); i += 32 / bits) {
-      const std::uint32_t word = held_word(word_at(source, bits, i, end), format.code);
+      const std::uint32_t word = separate_codes(word_at(source, bits, i, end), bits);
       put(&word, word_bytes);
     }
   }

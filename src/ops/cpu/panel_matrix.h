@@ -29,7 +29,7 @@ struct PanelShape {
   int rows = 0;
   std::int64_t depth = 0;  ///< the columns, with their padding
   std::int64_t bytes = 0;
-  std::int64_t input_sums = 0;  ///< the floats that the kernel keeps beside each row of its input
+  std::int64_t input_notes = 0;  ///< the bytes that the kernel keeps beside each row of its input
 };
 
 /// Weights in the order that a GEMM reads them: for each expert, panel after panel of rows. Rows

@@ -116,10 +116,9 @@ class Narrow : public OpsTest {
     const Case scope(*this, concat("chunks of ", chunk));
     const std::int64_t rows = std::ssize(x) / weights.shape().columns;
     const TensorView input = activations(x, rows, weights.shape().columns);
-    Scratch& scratch = scratch_for(with.linear_need(weights, chunk));
     std::vector<float> out;
     for (std::int64_t first = 0; first < rows; first += chunk) {
-      scratch.clear();
+      Scratch& scratch = scratch_for(with.linear_need(weights, chunk));
       const TensorView part = input.slice(0, first, std::min<std::int64_t>(chunk, rows - first));
       std::ranges::copy(read(with.linear({part}, weights, {}, scratch).elements),
                         std::back_inserter(out));
@@ -134,16 +133,20 @@ TEST_P(Narrow, EveryFormatGivesTheProductOfItsWeights) {
     SCOPED_TRACE(describe(format));
     const int width = format.columns();
     const Rows rows(format);
-    const std::vector<float> x = random_values(tokens * width, DType::bf16, 1);
+    const std::vector<float> x = random_values(tokens * width, DType::f32, 1);
     std::vector<double> expected;
     for (int i = 0; i < tokens * outputs; ++i) {
       const double* weights = &rows.weights[i % outputs * width];
       expected.push_back(
           std::inner_product(weights, weights + width, &x[i / outputs * width], 0.0));
     }
-    const double largest_code = format.code == Code::int8 ? 256 : 16;
-    EXPECT_TRUE(all_close(multiply(*ops, x, *load(format, rows), tokens), expected, 1e-6,
-                          1e-5 * largest_code));
+    // Rounding moves an input by 1/65534 of the largest at most, which is under 3.5.
+    const std::vector<float> found = multiply(*ops, x, *load(format, rows), tokens);
+    for (int i = 0; i < tokens * outputs; ++i) {
+      double weight = 0;
+      for (int c = 0; c < width; ++c) weight += std::abs(rows.weights[i % outputs * width + c]);
+      ASSERT_NEAR(found[i], expected[i], weight * 3.5 / 65534) << i;
+    }
   }
 }
 
@@ -157,6 +160,34 @@ TEST_P(Narrow, BitsDependOnNeitherChunksNorThreads) {
       EXPECT_TRUE(multiply(*ops, x, *weights, chunk) == alone) << chunk;
     }
     EXPECT_TRUE(multiply(*cpu_ops_with(3), x, *weights, 41) == alone);
+  }
+}
+
+TEST_P(Narrow, TheLargestSumsDoNotOverflow) {
+  constexpr int width = 20000;
+  const NarrowFormat format{Code::int8, ScaleType::f32, true, false, {{.ends = {width}}}};
+  for (const int code : {0, 255}) {
+    std::vector<std::byte> row(width, static_cast<std::byte>(code));
+    append(row, 1.0F);
+    append(row, static_cast<std::uint8_t>(255 - code));
+    const auto read_row = [&](std::int64_t /*first*/, std::int64_t /*count*/, void* target) {
+      std::memcpy(target, row.data(), row.size());
+    };
+    const auto weights = maker->load({1, width}, {.narrow = format}, {.read = read_row});
+    EXPECT_TRUE(all_close(multiply(*ops, std::vector<float>(width, -3), *weights, 1),
+                          {-3.0 * (2 * code - 255) * width}, 1e-5, 0));
+  }
+}
+
+TEST_P(Narrow, AnInputThatIsNotFiniteSpoilsItsOwnRowAlone) {
+  for (const NarrowFormat& format : all_formats()) {
+    std::vector<float> x(3 * format.columns());
+    x[77] = NAN;
+    x.back() = -INFINITY;
+    const std::vector<float> found = multiply(*ops, x, *load(format, Rows(format)), 3);
+    for (int i = 0; i < 3 * outputs; ++i) {
+      ASSERT_TRUE(i / outputs == 1 ? found[i] == 0 : std::isnan(found[i])) << describe(format);
+    }
   }
 }
 
