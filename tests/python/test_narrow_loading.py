@@ -6,8 +6,10 @@ import math
 import pytest
 import torch
 from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer, write_json
+from families import CASES, save_family
 from fp8_checkpoints import edit_quantization, edit_tensors
-from narrow_checkpoints import FORMATS, save_narrow_model, twin_of
+from library_checkpoints import pack_with_library, scheme
+from narrow_checkpoints import FORMATS, save_mxfp4_model, save_narrow_model, twin_of
 from running import complete, ids, one_line_error
 from safetensors.torch import load_file
 from test_fp8_loading import VARIANTS, answer, load_fp8
@@ -23,7 +25,11 @@ AT = "model.layers.1.self_attn"
 @pytest.fixture
 def make(wide, tmp_path):
     def make(name):
-        save_narrow_model(wide, tmp_path / name, FORMATS[name])
+        if name == "mxfp4":
+            save_family(CASES["gpt-oss"], tmp_path / "gpt-oss")
+            save_mxfp4_model(tmp_path / "gpt-oss", tmp_path / name)
+        else:
+            save_narrow_model(wide, tmp_path / name, FORMATS[name])
         return tmp_path / name
 
     return make
@@ -37,13 +43,13 @@ def describe(folder, **changes):
         edit_quantization(folder, **changes)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [*FORMATS, "mxfp4"])
 def test_stored_and_random_weights_take_their_packed_size(make, form):
-    folder = make(form)
+    folder, kinds = make(form), FORMATS[form].kinds if form in FORMATS else "bfloat16 and mxfp4"
     stored = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
     for load_format in ("auto", "dummy"):
         llm = load_fp8(folder, load_format=load_format)
-        assert llm._model.engine.weight_kinds() == FORMATS[form].kinds
+        assert llm._model.engine.weight_kinds() == kinds
         assert llm._model.engine.info().weight_bytes == pytest.approx(stored, rel=0.05)
         assert math.isfinite(complete(llm, ids([5, 6]), logprobs=0).cumulative_logprob)
 
@@ -99,8 +105,8 @@ def test_modelopt_may_describe_itself_in_the_config(make):
     folder = make("nvfp4-mixed")
     expected = answer(folder)
     (folder / "hf_quant_config.json").unlink()
-    scheme = FORMATS["nvfp4-mixed"].config | {"quant_method": "modelopt", "ignore": ["mtp*"]}
-    edit_json(folder / "config.json", quantization_config=scheme)
+    config = FORMATS["nvfp4-mixed"].config | {"quant_method": "modelopt", "ignore": ["mtp*"]}
+    edit_json(folder / "config.json", quantization_config=config)
     assert answer(folder) == expected
 
 
@@ -109,6 +115,13 @@ def test_early_gptq_has_no_g_idx(make):
     expected = answer(folder)
     edit_tensors(folder, lambda tensors: [tensors.pop(n) for n in [*tensors] if "g_idx" in n])
     assert answer(folder) == expected
+
+
+def test_early_compressed_tensors_saved_zero_points_that_it_did_not_use(wide, tmp_path):
+    pack_with_library(wide, tmp_path, [scheme("W4A16")])
+    expected, zeros = answer(tmp_path), torch.zeros(256, 2, dtype=torch.int8)
+    edit_tensors(tmp_path, lambda t: t.update({f"{AT}.q_proj.weight_zero_point": zeros}))
+    assert answer(tmp_path) == expected
 
 
 def test_a_packed_head_is_used_though_the_config_ties_it(make):
@@ -144,7 +157,7 @@ def test_eval_leaves_out_fp8_weights(make, tmp_path):
 
 SPOILERS = {
     "missing": lambda tensors, name: tensors.pop(name),
-    "misshapen": lambda tensors, name: tensors.update({name: tensors[name].repeat(2, 1)}),
+    "misshapen": lambda tensors, name: tensors.update({name: torch.stack([tensors[name]] * 2)}),
     "retyped": lambda tensors, name: tensors.update({name: tensors[name].double()}),
 }
 
@@ -156,13 +169,15 @@ SPOILERS = {
         ("awq", ["qweight", "qzeros", "scales"]),
         ("gptq-desc-act", ["qweight", "qzeros", "scales", "g_idx"]),
         ("compressed-actorder", ["weight_packed", "weight_zero_point", "weight_g_idx"]),
-        ("nvfp4", ["weight_scale", "weight_scale_2"]),
+        ("nvfp4", ["weight", "weight_scale", "weight_scale_2"]),
+        ("mxfp4", ["blocks", "scales", "bias"]),
     ],
 )
 def test_a_bad_tensor_is_named(make, form, tensors, fault):
     folder = make(form)
     whole = (folder / "model.safetensors").read_bytes()
-    for name in (f"{AT}.k_proj.{tensor}" for tensor in tensors):
+    stem = "model.layers.1.mlp.experts.gate_up_proj_" if form == "mxfp4" else f"{AT}.k_proj."
+    for name in (stem + tensor for tensor in tensors):
         edit_tensors(folder, lambda stored, name=name: SPOILERS[fault](stored, name))
         with one_line_error(ValueError, name):
             load_fp8(folder)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from octavo._checkpoint.matrices import find_packing, is_packed, packed_names, plain_names
-from octavo._checkpoint.quantization import Narrow, Quantization
+from octavo._checkpoint.quantization import Quantization
 from octavo._core.model import StoredTensor
-from octavo._core.spec import MatrixNames, Rounding, VectorSpec, WeightSpec
+from octavo._core.spec import MatrixNames, Packing, Rounding, VectorSpec, WeightSpec
 
 # Where the decoder and its output head lie: alone, and in two ways beside a vision tower.
 _ROOTS = {
@@ -106,39 +106,32 @@ class Module:
         is_interleaved: bool = False,
         is_transposed: bool = False,
     ) -> WeightSpec:
-        weights, narrow = self.weights, self._packing(names)
+        weights = self.weights
+        tensors, packings = zip(*map(self._matrix, names), strict=True)
+        for other, packing in zip(tensors, packings, strict=True):
+            if packing != packings[0]:
+                raise ValueError(
+                    f"{tensors[0].values} and {other.values} are multiplied together, "
+                    "but not quantised alike; use a checkpoint in which they are"
+                )
         quantize = weights.quantize
         if weights.packed and weights.are_random:
             quantize = weights.packed.encoding_of(_paths(names[0])) == "fp8"
         return WeightSpec(
-            tensors=[
-                packed_names(weights.tensors, name, narrow)
-                if narrow
-                else plain_names(weights.tensors, name)
-                for name in names
-            ],
+            tensors=tensors,
             is_stacked=is_stacked,
             quantize=quantize,
             rounding=weights.rounding,
-            packing=narrow.packing if narrow else None,
+            packing=packings[0],
             is_interleaved=is_interleaved,
-            is_transposed=is_transposed and not narrow,
+            is_transposed=is_transposed and packings[0] is None,
         )
 
-    def _packing(self, names: Sequence[str]) -> Narrow | None:
-        """That of all the matrices of one GEMM."""
+    def _matrix(self, weight: str) -> tuple[MatrixNames, Packing | None]:
         tensors, packed = self.weights.tensors, self.weights.packed
-        if packed is None:
-            return None
-        first, *others = (find_packing(tensors, name, _paths(name), packed) for name in names)
-        for name, other in zip(names[1:], others, strict=True):
-            if other != first:
-                raise ValueError(
-                    f"{names[0].removesuffix('.weight')} and {name.removesuffix('.weight')} are "
-                    "multiplied together, but not quantised alike; "
-                    "use a checkpoint in which they are"
-                )
-        return first
+        if packed and (narrow := find_packing(tensors, weight, _paths(weight), packed)):
+            return packed_names(tensors, weight, narrow), narrow.packing
+        return plain_names(tensors, weight), None
 
 
 def _paths(weight: str) -> list[str]:

@@ -92,8 +92,11 @@ def _encoding(group: Fields, packed_as: str) -> Encoding:
         )
     if inputs.values and packing.scale_type != ScaleType.e4m3:
         group.refuse("input_activations", "these weights run with 16-bit activations")
-    names = ("packed", "scale", "zero_point", "g_idx", "global_scale")
-    return Narrow(packing, *(f"weight_{name}" for name in names))
+    # Early releases also saved the zero points of symmetric weights, unpacked.
+    zero_points = "weight_zero_point" if packing.has_zero_points else ""
+    return Narrow(
+        packing, "weight_packed", "weight_scale", zero_points, "weight_g_idx", "weight_global_scale"
+    )
 
 
 def _integers(weights: Fields) -> Packing:
