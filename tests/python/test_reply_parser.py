@@ -11,8 +11,10 @@ pytest.importorskip("hypothesis")
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo._server.protocol.reply.layout import CALL_FORMATS, Layout
-from octavo._server.protocol.reply.parser import ReplyParser
+from octavo._reply.events import Arguments, CallBegun, Reasoning, Text
+from octavo._reply.layout import Layout
+from octavo._reply.parser import ReplyParser
+from octavo._reply.syntaxes import CALL_FORMATS
 from octavo._text.thoughts import Thinking
 
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -33,14 +35,14 @@ def tagged(text):
 
 def parse(layout, pieces):
     parser = ReplyParser(layout)
-    deltas = [parser.feed(piece, is_last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
-    calls = [call for delta in deltas for call in delta.calls]
-    assert [call.position for call in calls] == list(range(len(calls)))
-    return (
-        "".join(delta.reasoning for delta in deltas),
-        "".join(delta.content for delta in deltas),
-        [(call.name, call.arguments) for call in calls],
-    )
+    events = [e for i, p in enumerate(pieces, 1) for e in parser.feed(p, is_last=i == len(pieces))]
+    names = [event.name for event in events if isinstance(event, CallBegun)]
+    arguments = [event.text for event in events if isinstance(event, Arguments)]
+    return joined(events, Reasoning), joined(events, Text), list(zip(names, arguments, strict=True))
+
+
+def joined(events, kind):
+    return "".join(event.text for event in events if isinstance(event, kind))
 
 
 def parse_every_way(layout, text, cuts=()):
@@ -111,7 +113,7 @@ def test_a_call_nested_too_deeply_is_content():
 def test_text_is_held_back_only_while_it_may_be_a_marker():
     parser = ReplyParser(layout("hermes"))
     pieces = ["Hi", " <", "b>\n", "<tool", "s"]
-    sent = [parser.feed(piece, is_last=False).content for piece in pieces]
+    sent = [joined(parser.feed(piece, is_last=False), Text) for piece in pieces]
     assert sent == ["Hi", " ", "<b>", "", "\n<tools"]
 
 

@@ -7,6 +7,7 @@ from checkpoints import BOS, EOS, VOCAB_SIZE
 from running import one_line_error
 
 from octavo._checkpoint.files import locate
+from octavo._text.markup import Markup
 from octavo._text.stream import TextStream
 from octavo._text.tokenizer import Tokenizer
 
@@ -142,5 +143,5 @@ def test_stop_strings_are_sought_after_the_thought(thinking, text, expected):
 
     for size in range(1, len(text) + 1):
         pieces = dict(enumerate(text[i : i + size].encode() for i in range(0, len(text), size)))
-        deltas, _ = stream(pieces, pieces, ["Q:", "\n"], thinking=Thinking[thinking])
+        deltas, _ = stream(pieces, pieces, ["Q:", "\n"], markup=Markup(Thinking[thinking]))
         assert "".join(deltas) == expected

@@ -13,10 +13,10 @@ from octavo._cli.flags import add_engine_flags, count, engine_options, positive
 from octavo._files import read_utf8
 from octavo._model import Model, load_model
 from octavo._options import EngineOptions
+from octavo._reply.syntaxes import REASONING_PARSERS, TOOL_CALL_PARSERS
 from octavo._server.lifecycle import Server, bind
 from octavo._server.log import log_without_waiting
 from octavo._server.options import ServerOptions
-from octavo._server.protocol.reply.layout import CALL_FORMATS, REASONING_PARSERS
 from octavo._sockets import allow_many_sockets
 from octavo._stall import DEFAULT_STEP_TIMEOUT
 from octavo._text.chat import check_template
@@ -50,7 +50,7 @@ def add_service_flags(parser: argparse.ArgumentParser) -> None:
         "--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the model's"
     )
     group.add_argument(
-        "--tool-call-parser", choices=CALL_FORMATS, help="how the model writes tool calls"
+        "--tool-call-parser", choices=TOOL_CALL_PARSERS, help="how the model writes tool calls"
     )
     group.add_argument(
         "--enable-auto-tool-choice", action="store_true", help="implied by --tool-call-parser"

@@ -12,7 +12,7 @@ from octavo._requests.prompts import Prompt
 from octavo._requests.request import Checked, Request, RequestMaker
 from octavo._sampling import SamplingParams
 from octavo._stall import LOOK_SECONDS, HungStep, StepWatch, never_close
-from octavo._text.thoughts import Thinking
+from octavo._text.markup import PLAIN, Markup
 
 _log = logging.getLogger("octavo")
 
@@ -31,7 +31,7 @@ def make_batch(
     *,
     streamed: bool = False,
     grammar: Grammar | None = None,
-    thinking: Thinking = Thinking.OFF,
+    markup: Markup = PLAIN,
 ) -> list[Request]:
     """Among several prompts, an error says which one is at fault."""
     requests = []
@@ -40,7 +40,7 @@ def make_batch(
         try:
             if (key := id(its_params)) not in checked:
                 checked[key] = maker.check(its_params, grammar)
-            requests.append(maker.make(prompt, checked[key], streamed=streamed, thinking=thinking))
+            requests.append(maker.make(prompt, checked[key], streamed=streamed, markup=markup))
         except BadInput as error:
             if len(prompts) > 1:
                 error.args = (f"prompt {index}: {error}",)

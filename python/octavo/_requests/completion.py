@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from octavo._core import engine as native
 from octavo._outputs import CompletionOutput, Logprob
 from octavo._sampling import SamplingParams
+from octavo._text.markup import PLAIN, Markup
 from octavo._text.stream import TextStream
-from octavo._text.thoughts import Thinking
 from octavo._text.tokenizer import Pieces, Tokenizer
 
 
@@ -20,7 +20,7 @@ class Completion:
         tokenizer: Tokenizer | None,
         *,
         streamed: bool,
-        thinking: Thinking = Thinking.OFF,
+        markup: Markup = PLAIN,
     ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
@@ -43,8 +43,13 @@ class Completion:
             if streamed or params.stop:
                 include_stop = params.include_stop_str_in_output
                 self._stream = TextStream(
-                    self._pieces, params.stop or (), include_stop=include_stop, thinking=thinking
+                    self._pieces, params.stop or (), include_stop=include_stop, markup=markup
                 )
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """Those between a thought's markers, so far."""
+        return 0 if self._stream is None else self._stream.num_reasoning_tokens
 
     def advance(self, event: native.Event) -> None:
         """A stop string sets `finish_reason` before the engine does: the caller then aborts."""

@@ -16,7 +16,7 @@ from octavo._requests.completion import Completion
 from octavo._requests.grammars import Grammars, compile_grammar
 from octavo._requests.prompts import Prompt, check_prompt
 from octavo._sampling import SamplingParams
-from octavo._text.thoughts import Thinking
+from octavo._text.markup import PLAIN, Markup
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class RequestMaker:
         checked: Checked,
         *,
         streamed: bool = False,
-        thinking: Thinking = Thinking.OFF,
+        markup: Markup = PLAIN,
     ) -> Request:
         check_prompt(self._model, prompt)
         params, _, grammar = checked
@@ -93,7 +93,7 @@ class RequestMaker:
                 grammar.constrain(engine_request)
             request.engine_requests.append(engine_request)
             request.completions[id_] = Completion(
-                index, params, self._model.tokenizer, streamed=streamed, thinking=thinking
+                index, params, self._model.tokenizer, streamed=streamed, markup=markup
             )
         return request
 

@@ -99,6 +99,10 @@ class ChatTemplate:
             )
         return self._quoter.without_idle_marks(text)
 
+    def all_source(self, replacement: str | None) -> str:
+        """The Jinja of every template that may be used, for telling which syntax it teaches."""
+        return replacement or "\n".join(self._sources.values())
+
     def _source(self, options: ChatOptions) -> str:
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
         source = options.template or self._sources.get(name)

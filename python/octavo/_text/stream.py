@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Mapping, Sequence
 
-from octavo._text.thoughts import Thinking, ThoughtSplitter
+from octavo._text.markup import PLAIN, Markup
+from octavo._text.thoughts import ThoughtSplitter
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -17,16 +18,17 @@ class TextStream:
         stops: Sequence[str] = (),
         *,
         include_stop: bool = False,
-        thinking: Thinking = Thinking.OFF,
+        markup: Markup = PLAIN,
     ) -> None:
         """Stop strings are sought in the answer, and not in a thought before it."""
         self.stop: str | None = None
         """The stop string that ended the text, once one has."""
+        self.num_reasoning_tokens = 0
         self._pieces = pieces
         self._stops = stops
         self._include_stop = include_stop
         self._decoder = Utf8Decoder(errors="replace")
-        self._splitter = ThoughtSplitter(thinking)
+        self._splitter = ThoughtSplitter(markup.thinking)
         # The last characters wait here, since they may turn out to begin a stop string.
         self._held = ""
         self._max_held = max(map(len, stops), default=1) - 1
@@ -34,9 +36,11 @@ class TextStream:
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that `token` makes certain. Once `stop` is set, the stream is over."""
         text = self._decoder.decode(self._pieces[token])
-        if not self._stops:
-            return text
+        was_thinking = self._splitter.is_thinking
         thought, answer = self._splitter.split(text)
+        self.num_reasoning_tokens += was_thinking and self._splitter.is_thinking
+        if not self._stops:
+            return thought + answer
         return thought + self._push_answer(self._held + answer, may_stop)
 
     def flush(self) -> str:

@@ -24,6 +24,10 @@ class ThoughtSplitter:
         self._tail = ""
         self._breaks_left = 0
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._thinking is Thinking.HAS_BEGUN
+
     def split(self, text: str) -> tuple[str, str]:
         """The reply's next `text`, as what is now known to be thought, and to be answer."""
         if self._thinking is Thinking.MAY_BEGIN:

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, TypeVar
 from msgspec import Raw
 from msgspec.json import encode
 
+from octavo._reply.events import Arguments, CallBegun, Event, Reasoning, Text
+from octavo._reply.parser import ReplyParser
 from octavo._server.protocol import logprobs
 from octavo._server.protocol.choices import Choice, Delta
 from octavo._server.protocol.errors import ApiError
 from octavo._server.protocol.order import Order
-from octavo._server.protocol.reply.parser import Call, Parts, ReplyParser
 from octavo._text.tokenizer import Pieces, Tokenizer
 
 _T = TypeVar("_T")
@@ -197,20 +198,28 @@ class ChatAnswer(Answer):
             choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _parts(self, parts: Parts) -> _Json:
-        message: _Json = {"content": parts.content}
-        if parts.reasoning:
-            message["reasoning"] = parts.reasoning
-        if parts.calls:
-            message["tool_calls"] = [self._call(call) for call in parts.calls]
-        if not parts.content and (parts.calls or self._order.form.stream):
+    def _parts(self, events: Sequence[Event]) -> _Json:
+        content = "".join(event.text for event in events if isinstance(event, Text))
+        message: _Json = {"content": content}
+        if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
+            message["reasoning"] = reasoning
+        calls: dict[int, _Json] = {}
+        for event in events:
+            if isinstance(event, CallBegun):
+                calls[event.index] = self._call(event)
+            elif isinstance(event, Arguments):
+                more = {"index": event.index, "function": {"arguments": ""}}
+                calls.setdefault(event.index, more)["function"]["arguments"] += event.text
+        if calls:
+            message["tool_calls"] = list(calls.values())
+        if not content and (calls or self._order.form.stream):
             message["content"] = None
         return message
 
-    def _call(self, call: Call) -> _Json:
+    def _call(self, call: CallBegun) -> _Json:
         return {
-            **({"index": call.position} if self._order.form.stream else {}),
+            **({"index": call.index} if self._order.form.stream else {}),
             "id": f"call_{secrets.token_hex(12)}",
             "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
+            "function": {"name": call.name, "arguments": ""},
         }

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from octavo._core.grammar import Grammar
+from octavo._reply.layout import Layout
 from octavo._requests.request import Request
 from octavo._sampling import SamplingParams
 from octavo._server.protocol.bodies import StreamOptions
 from octavo._server.protocol.cost import Cost
-from octavo._server.protocol.reply.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,10 @@ from octavo import _checks
 from octavo._checks import BadInput
 from octavo._core.grammar import Grammar
 from octavo._model import Model
+from octavo._reply.grammar import reply_grammar
+from octavo._reply.layout import Layout, make_layout
+from octavo._reply.syntaxes import choose_syntaxes
+from octavo._reply.tools import BadTools, Tool, ToolChoice
 from octavo._requests.batch import make_batch
 from octavo._requests.grammars import compile_grammar
 from octavo._requests.prompts import Prompt, check_prompt, encode_chats
@@ -17,13 +21,9 @@ from octavo._server.options import ServerOptions
 from octavo._server.protocol import bodies, cost
 from octavo._server.protocol.errors import ApiError
 from octavo._server.protocol.order import Form, Order
-from octavo._server.protocol.reply.grammar import reply_grammar
-from octavo._server.protocol.reply.layout import Layout
-from octavo._server.protocol.reply.request import read_layout
 from octavo._server.protocol.sampling import read_params
 from octavo._text import lark
 from octavo._text.chat import ChatOptions
-from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER
 
 _B = TypeVar("_B", bound=bodies.Body)
 
@@ -36,8 +36,12 @@ class Reader:
         self._options = options
         self._maker = RequestMaker(model, options.seed)
         self._grammars = self._maker.grammars
-        if options.reasoning_parser is not None:
-            _check_think_tokens(model)
+        self._syntaxes = choose_syntaxes(
+            model.tokenizer,
+            options.chat_template,
+            options.tool_call_parser,
+            options.reasoning_parser,
+        )
         if model.tokenizer is not None and model.end_token_ids:
             self._grammars.vocabulary()  # Now, while there is no stream for it to pause.
 
@@ -84,11 +88,22 @@ class Reader:
         prompt = replace(
             self._chat_prompt(body, body.add_special_tokens), cache_salt=body.cache_salt
         )
-        layout = read_layout(body, prompt.text or "", self._options)
-        tokenizer = self._model.require_tokenizer("chat")
-        if any(tokenizer.markers.get(name) in tokenizer.special_ids for name in layout.markers()):
+        last = str(body.messages[-1].get("content"))
+        try:
+            layout = make_layout(
+                self._syntaxes,
+                self._model.require_tokenizer("chat"),
+                _tools(body),
+                _tool_choice(body),
+                prompt=prompt.text or "",
+                continued=last if body.continue_final_message else None,
+                whole_calls=True,
+            )
+        except BadTools as error:
+            raise ApiError(400, str(error), error.field) from None
+        if layout.needs_special_tokens:
             params.skip_special_tokens = False
-        source = reply_grammar(layout, params.structured_outputs, tokenizer.markers)
+        source = reply_grammar(layout, params.structured_outputs)
         unenforced += layout.unenforced
         return self._order(_form(body), [prompt], params, source, layout, unenforced)
 
@@ -194,7 +209,7 @@ class Reader:
             grammar = self._grammars.from_lark(grammar_source, prompts[0].cache_salt)
         each = [params] * len(prompts)
         requests = make_batch(
-            self._maker, prompts, each, streamed=True, grammar=grammar, thinking=layout.thinking
+            self._maker, prompts, each, streamed=True, grammar=grammar, markup=layout.markup
         )
         return Order(
             form=form,
@@ -230,13 +245,26 @@ def _form(body: bodies.Generation) -> Form:
     )
 
 
-def _check_think_tokens(model: Model) -> None:
-    markers = model.require_tokenizer("--reasoning-parser").markers
-    if THINK_OPENER not in markers or THINK_CLOSER not in markers:
-        raise ValueError(
-            f"--reasoning-parser needs {THINK_OPENER} and {THINK_CLOSER} to be tokens, and this "
-            "tokenizer lacks them; leave it out"
-        )
+def _tools(body: bodies.ChatBody) -> list[Tool]:
+    tools = []
+    for index, tool in enumerate(body.tools):
+        match tool:
+            case {"type": "function", "function": {"name": str(name)} as function} if name:
+                tools.append(Tool(name, function.get("parameters"), bool(function.get("strict"))))
+            case _:
+                form = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+                raise ApiError(400, f"tools[{index}] must be like {form}", "tools")
+    return tools
+
+
+def _tool_choice(body: bodies.ChatBody) -> ToolChoice:
+    match body.tool_choice:
+        case "none" | "auto" | "required" as mode:
+            return ToolChoice(mode, parallel=body.parallel_tool_calls)
+        case {"type": "function", "function": {"name": str(name)}}:
+            return ToolChoice("required", [name], parallel=False)
+    named = '{"type": "function", "function": {"name": ...}}'
+    raise ApiError(400, f"tool_choice must be none, auto, required or {named}", "tool_choice")
 
 
 def _listed_prompts(prompt: str | list[Any]) -> list[str | list[int]]:

@@ -1,9 +1,8 @@
 """The grammar of a whole reply."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from octavo._server.protocol.reply.layout import Layout
+from octavo._reply.layout import Layout
 from octavo._structured import StructuredOutputsParams
 from octavo._text import lark
 from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
@@ -11,10 +10,9 @@ from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
 _TEXT_THAT_IS_NO_CALL = r"/[\s;]*[^{\s;](.|\n)*/"
 
 
-def reply_grammar(
-    layout: Layout, content: StructuredOutputsParams | None, markers: Mapping[str, int]
-) -> str | None:
-    """In Lark, or None if the model may write what it likes. `markers` are the tokenizer's."""
+def reply_grammar(layout: Layout, content: StructuredOutputsParams | None) -> str | None:
+    """In Lark, or None if the model may write what it likes."""
+    markers = layout.tokens
     if content is None and not layout.restricts_calls():
         return None
 

@@ -1,13 +1,13 @@
 """Splitting a model's text into reasoning, content and tool calls."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
 
-from octavo._server.protocol.reply.layout import Layout
-from octavo._server.protocol.reply.tape import Reading, Tape
+from octavo._reply.events import Arguments, CallBegun, CallEnded, Event, Reasoning, Text
+from octavo._reply.layout import Layout
+from octavo._reply.tape import Reading, Tape
 from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
 
 _SPACE = " \t\r\n"
@@ -19,13 +19,6 @@ class Call(NamedTuple):
     name: str
     arguments: str
     """JSON, as the model wrote it."""
-
-
-@dataclass
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
 
 
 class _WrittenCall(msgspec.Struct, forbid_unknown_fields=True):
@@ -44,15 +37,15 @@ class ReplyParser:
         self.num_calls = 0
         self._layout = layout
         self._tape = Tape()
-        self._parts = Parts()
+        self._events: list[Event] = []
         self._reading = self._read_reply()
 
-    def feed(self, text: str, *, is_last: bool) -> Parts:
-        """The parts that `text` makes certain."""
+    def feed(self, text: str, *, is_last: bool) -> list[Event]:
+        """The events that `text` makes certain."""
         self._tape.extend(text, is_last=is_last)
         next(self._reading, None)
-        parts, self._parts = self._parts, Parts()
-        return parts
+        events, self._events = self._events, []
+        return events
 
     def _read_reply(self) -> Reading[None]:
         layout, tape = self._layout, self._tape
@@ -114,7 +107,12 @@ class ReplyParser:
             if call is None:
                 add_text(text)
                 return
-            self._parts.calls.append(call)
+            index = call.position
+            self._events += [
+                CallBegun(index, call.name),
+                Arguments(index, call.arguments),
+                CallEnded(index, True),
+            ]
             self.num_calls += 1
 
     def _read_call(self) -> Reading[Call | None]:
@@ -149,7 +147,7 @@ class ReplyParser:
         self._tape.take()
 
     def _add_reasoning(self, text: str) -> None:
-        self._parts.reasoning += text
+        self._events += [Reasoning(text)] if text else []
 
     def _add_content(self, text: str) -> None:
-        self._parts.content += text
+        self._events += [Text(text)] if text else []
