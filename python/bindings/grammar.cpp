@@ -9,6 +9,7 @@
 
 #include "engine/llguidance.h"
 #include "engine/submission.h"
+#include "engine/token_rules.h"
 #include "gil.h"
 #include "module.h"
 
@@ -42,6 +43,20 @@ void make_grammar(Grammar* self, const Vocabulary& vocabulary, std::string lark)
   new (self) Grammar{llguidance::make_grammar(vocabulary.shared, std::move(lark))};
 }
 
+Grammar* any_tokens(int vocab_size) { return new Grammar{engine::any_tokens(vocab_size)}; }
+
+Grammar* without_runs(const Grammar& base, std::vector<engine::TokenRun> runs) {
+  return new Grammar{engine::without_runs(base.shared, std::move(runs))};
+}
+
+Grammar* with_thought_budget(const Grammar& base, int tokens, engine::TokenRun opener,
+                             engine::TokenRun closer, bool has_begun) {
+  return new Grammar{engine::with_thought_budget(base.shared, {.tokens = tokens,
+                                                               .opener = std::move(opener),
+                                                               .closer = std::move(closer),
+                                                               .has_begun = has_begun})};
+}
+
 void compile(Grammar& grammar) {
   grammar.shared->first_mask();
   grammar.is_compiled = true;
@@ -56,6 +71,10 @@ void bind_grammar(const nb::module_& module) {
 
   nb::class_<Grammar>(module, "Grammar")
       .def("__init__", make_grammar, "vocabulary"_a, "lark"_a)
+      .def_static("any_tokens", any_tokens, "vocab_size"_a)
+      .def("without_runs", without_runs, "runs"_a, "src/engine/token_rules.h explains it.")
+      .def("with_thought_budget", with_thought_budget, "tokens"_a, nb::kw_only(), "opener"_a,
+           "closer"_a, "has_begun"_a, "src/engine/token_rules.h explains it.")
       .def("compile", compile, nb::call_guard<WithoutGil>(),
            "Raises ValueError if the grammar is bad. It does its work once.")
       .def("is_compiled", [](const Grammar& grammar) { return grammar.is_compiled.load(); })

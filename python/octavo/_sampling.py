@@ -40,6 +40,8 @@ class SamplingParams:
     """Unlike the other two, this counts the prompt's tokens as well."""
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    """The token that would complete one of these, as it is usually tokenised, is forbidden."""
     structured_outputs: StructuredOutputsParams | None = None
 
     logprobs: int | None = None
@@ -100,6 +102,11 @@ class SamplingParams:
             self.allowed_token_ids = _checks.token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 _checks.reject("allowed_token_ids", "None or at least one id", [])
+        if (words := self.bad_words) is not None:
+            is_list = isinstance(words, list | tuple)
+            if not is_list or not all(isinstance(word, str) and word.strip() for word in words):
+                _checks.reject("bad_words", "a list of strings, none of them blank", words)
+            self.bad_words = list(words)
 
     def _check_structure(self) -> None:
         given = self.structured_outputs

@@ -10,6 +10,15 @@ class Vocabulary:
 class Grammar:
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None: ...
 
+    @staticmethod
+    def any_tokens(vocab_size: int) -> Grammar: ...
+
+    def without_runs(self, runs: Sequence[Sequence[int]]) -> Grammar:
+        """src/engine/token_rules.h explains it."""
+
+    def with_thought_budget(self, tokens: int, *, opener: Sequence[int], closer: Sequence[int], has_begun: bool) -> Grammar:
+        """src/engine/token_rules.h explains it."""
+
     def compile(self) -> None:
         """Raises ValueError if the grammar is bad. It does its work once."""
 

@@ -10,6 +10,7 @@ from octavo._core import engine as native
 from octavo._core.grammar import Grammar
 from octavo._requests.prompts import Prompt
 from octavo._requests.request import Checked, Request, RequestMaker
+from octavo._requests.token_rules import ThoughtBudget
 from octavo._sampling import SamplingParams
 from octavo._stall import LOOK_SECONDS, HungStep, StepWatch, never_close
 from octavo._text.markup import PLAIN, Markup
@@ -32,6 +33,7 @@ def make_batch(
     streamed: bool = False,
     grammar: Grammar | None = None,
     markup: Markup = PLAIN,
+    budget: ThoughtBudget | None = None,
 ) -> list[Request]:
     """Among several prompts, an error says which one is at fault."""
     requests = []
@@ -39,7 +41,7 @@ def make_batch(
     for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
         try:
             if (key := id(its_params)) not in checked:
-                checked[key] = maker.check(its_params, grammar)
+                checked[key] = maker.check(its_params, grammar, budget)
             requests.append(maker.make(prompt, checked[key], streamed=streamed, markup=markup))
         except BadInput as error:
             if len(prompts) > 1:

@@ -15,7 +15,9 @@ PromptInput = str | Mapping[str, Any]
 
 
 class PromptTooLong(BadInput):
-    pass
+    length = 0
+    most = 0
+    """The limit that `length` is past."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,13 @@ def check_prompt(model: Model, prompt: Prompt) -> None:
 
 def _too_long(length: int, limit: int, cause: str, option: str) -> PromptTooLong:
     """Clients know this error by the words that OpenAI begins it with."""
-    return PromptTooLong(
+    error = PromptTooLong(
         f"This model's maximum context length is {limit} tokens. However, the prompt has "
         f"{length} tokens, {cause} {limit}, and one token must be generated; "
         f"shorten the prompt, or raise {option}"
     )
+    error.length, error.most = length, min(limit, length - 1)
+    return error
 
 
 def _content(prompt: object) -> str | list[int]:

@@ -15,6 +15,7 @@ from octavo._outputs import RequestOutput
 from octavo._requests.completion import Completion
 from octavo._requests.grammars import Grammars, compile_grammar
 from octavo._requests.prompts import Prompt, check_prompt
+from octavo._requests.token_rules import ThoughtBudget, with_rules
 from octavo._sampling import SamplingParams
 from octavo._text.markup import PLAIN, Markup
 
@@ -58,7 +59,12 @@ class RequestMaker:
         self._request_ids = itertools.count()
         self._engine_ids = itertools.count()
 
-    def check(self, params: SamplingParams, grammar: Grammar | None = None) -> Checked:
+    def check(
+        self,
+        params: SamplingParams,
+        grammar: Grammar | None = None,
+        budget: ThoughtBudget | None = None,
+    ) -> Checked:
         """A `grammar` takes the place of `params.structured_outputs`. The caller compiles it."""
         params = dataclasses.replace(params)  # Checks it again, in case it has been changed.
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
@@ -72,6 +78,7 @@ class RequestMaker:
             raise BadInput(
                 "a grammar decides where its answer ends; leave out ignore_eos and min_tokens"
             )
+        grammar = with_rules(self._model, grammar, params.bad_words or (), budget)
         return Checked(params, native.Biases(params.logit_bias or {}), grammar)
 
     def make(
