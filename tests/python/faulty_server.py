@@ -16,7 +16,7 @@ from pathlib import Path
 
 from octavo._cli import main, serve
 from octavo._model import load_model
-from octavo._server import routes
+from octavo._server import answering
 from octavo._server.protocol import logprobs
 
 SWITCHES = Path(sys.argv[1])
@@ -68,12 +68,12 @@ def score_slowly(names, token_ids, *rest, score=logprobs.chat_logprobs):
     return scores
 
 
-def compile_slowly(grammar, compile_grammar=routes.compile_grammar):
+def compile_slowly(grammar, compile_grammar=answering.compile_grammar):
     stall("compiling")
     compile_grammar(grammar)
 
 
 logprobs.chat_logprobs = score_slowly
-routes.compile_grammar = compile_slowly
+answering.compile_grammar = compile_slowly
 serve.load_model = load_faulty_model
 sys.exit(main(sys.argv[2:]))

@@ -21,12 +21,14 @@ from octavo._sockets import allow_many_sockets
 from octavo._stall import DEFAULT_STEP_TIMEOUT
 from octavo._text.chat import check_template
 
+_PARSER_DEFAULT = "(default: none in chat, and auto in /v1/responses and /v1/messages)"
 _LIMITS = {
     "max_body_bytes": (count, "N", "the largest request body"),
     "max_n": (count, "N", "the most completions of one prompt"),
     "max_queue_len": (count, "N", "the most completions that are waiting, running or being sent"),
     "max_request_memory": (count, "N", "the most bytes of host memory for one request"),
     "max_queue_memory": (count, "N", "the most bytes of host memory for all accepted requests"),
+    "max_stored_bytes": (count, "N", "the most bytes of responses kept for previous_response_id"),
     "client_timeout": (positive, "S", "seconds for which a client may neither send nor read"),
     "shutdown_timeout": (positive, "S", "seconds for accepted requests to finish after SIGTERM"),
     "log_interval": (positive, "S", "seconds between lines about load"),
@@ -50,13 +52,25 @@ def add_service_flags(parser: argparse.ArgumentParser) -> None:
         "--chat-template", metavar="FILE", help="a Jinja file, or its text, in place of the model's"
     )
     group.add_argument(
-        "--tool-call-parser", choices=TOOL_CALL_PARSERS, help="how the model writes tool calls"
+        "--tool-call-parser",
+        choices=TOOL_CALL_PARSERS,
+        help=f"how the model writes tool calls {_PARSER_DEFAULT}",
     )
     group.add_argument(
         "--enable-auto-tool-choice", action="store_true", help="implied by --tool-call-parser"
     )
     group.add_argument(
-        "--reasoning-parser", choices=REASONING_PARSERS, help="how the model marks its reasoning"
+        "--reasoning-parser",
+        choices=REASONING_PARSERS,
+        help=f"how the model marks its reasoning {_PARSER_DEFAULT}",
+    )
+    group.add_argument(
+        "--stream-tool-arguments",
+        action="store_true",
+        help="in chat, send hermes and llama3_json calls as they are written, and not whole",
+    )
+    group.add_argument(
+        "--strict-fields", action="store_true", help="refuse a request with an unknown field"
     )
     group.add_argument(
         "--special-tokens-in-messages",
@@ -97,6 +111,8 @@ def server_options(args: argparse.Namespace, engine: EngineOptions) -> ServerOpt
         chat_template=None if args.chat_template is None else _template(args.chat_template),
         tool_call_parser=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
+        stream_tool_arguments=args.stream_tool_arguments,
+        strict_fields=args.strict_fields,
         special_tokens_in_messages=args.special_tokens_in_messages,
         api_keys=_keys(args.api_key),
         health_ignores_load=args.health_ignores_load,

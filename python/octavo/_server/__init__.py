@@ -1,6 +1,7 @@
-"""The OpenAI-compatible server.
+"""The HTTP server.
 
-`protocol` turns bodies into work and deltas into bodies, `bridge` runs the work on the engine, and
-neither knows of HTTP. `routes` answers an `exchange` with them, and `service` holds all that
-together. `lifecycle` puts a service behind aiohttp, and `replica` behind Ray Serve.
+Each of the `dialects` parses a body into a `Generation`, and renders its reply. `protocol` has
+what they share, `bridge` runs the work on the engine, and none of these knows of HTTP. `routes`
+and `answering` serve an `exchange` with them, and `service` holds all that together. `lifecycle`
+puts a service behind aiohttp, and `replica` behind Ray Serve.
 """

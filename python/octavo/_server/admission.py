@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import hmac
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.cost import too_costly
@@ -14,15 +14,17 @@ class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
-    def check(self, authorization: str) -> None:
+    def check(self, headers: Mapping[str, str]) -> None:
         """Digests have one length, and all are compared, so the time taken tells nothing."""
         if not self._digests:
             return
-        scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip())
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        if not any(matches) or scheme.lower() != "bearer":
-            raise ApiError(401, "the API key is missing or wrong; send Authorization: Bearer KEY")
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        keys = [bearer if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")]
+        given = [_digest(key.strip()) for key in keys]
+        matches = [hmac.compare_digest(each, digest) for each in given for digest in self._digests]
+        if not any(matches):
+            advice = "send Authorization: Bearer KEY, or x-api-key: KEY"
+            raise ApiError(401, f"the API key is missing or wrong; {advice}")
 
 
 class Admission:

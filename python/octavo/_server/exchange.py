@@ -7,11 +7,11 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any
 from urllib.parse import quote
 
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.bodies import REQUEST_ID_PATTERN
+from octavo._server.protocol.choices import Usage
 from octavo._server.protocol.errors import ApiError
 from octavo._stall import LOOK_SECONDS, StallClock
 
@@ -38,7 +38,7 @@ class Exchange(ABC):
         self.path = path
         self.headers = headers
         self.has_begun = False
-        self.usage: dict[str, Any] | None = None
+        self.usage: Usage | None = None
         """For the log."""
         self._options = options
 
@@ -73,13 +73,11 @@ class Exchange(ABC):
         for data in pieces if sum(map(len, pieces)) > _JOINED_BYTES else [b"".join(pieces)]:
             await self.write(data)
 
-    async def refuse(self, error: ApiError) -> None:
-        await self.send(error.body(), status=error.status)
-
     async def begin(self, content_type: str, status: int = 200, length: int | None = None) -> None:
         headers = {
             "Content-Type": content_type,
             "X-Request-Id": self.id,
+            "Request-Id": self.id,  # Where Anthropic's clients look for it.
             "Cache-Control": "no-cache",
             **({} if length is None else {"Content-Length": str(length)}),
             **_EXTRA_HEADERS.get(status, {}),
@@ -91,7 +89,7 @@ class Exchange(ABC):
         """An error's message may quote the request, so only its status is logged."""
         tokens = ""
         if self.usage is not None:
-            tokens = ", {prompt_tokens} tokens in, {completion_tokens} out".format(**self.usage)
+            tokens = f", {self.usage.prompt} tokens in, {self.usage.completion} out"
         route = f"{self.method} {quote(self.path[:100], errors='replace')[:100]}"
         seconds = time.monotonic() - self.arrival
         _log.info("request %s: %s %s in %.3f s%s", self.id, route, outcome, seconds, tokens)

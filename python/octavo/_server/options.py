@@ -16,6 +16,8 @@ class ServerOptions:
     """Jinja source to use in place of the model's."""
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    stream_tool_arguments: bool = False
+    strict_fields: bool = False
     special_tokens_in_messages: bool = False
     api_keys: Sequence[str] = ()
     health_ignores_load: bool = False
@@ -27,6 +29,8 @@ class ServerOptions:
     max_request_memory: int = 512 * 2**20
     max_queue_memory: int = 4096 * 2**20
     """Of all accepted requests. Both are bytes, as `protocol.cost` estimates them."""
+    max_stored_bytes: int = 256 * 2**20
+    """Of the conversations that `previous_response_id` can go on from."""
 
     # In seconds.
     client_timeout: float = 60

@@ -18,7 +18,7 @@ from octavo._server.metrics import Merged
 from octavo._server.options import ServerOptions
 from octavo._server.service import LAST_WORDS_SECONDS, Service, until
 
-_SCRAPE_SECONDS = 8.0
+_BROADCAST_SECONDS = 8.0
 _DELIVERY_SECONDS = 0.5
 """For the last errors to leave the process. Ray does not tell when they have."""
 
@@ -35,7 +35,8 @@ class Replica:
         context = serve.get_replica_context()
         self._everyone = serve.get_deployment_handle(context.deployment, context.app_name)
         self._options = options
-        self._service = Service(model, options, {"replica": context.replica_tag}, self._scrape)
+        labels = {"replica": context.replica_tag}
+        self._service = Service(model, options, labels, self._scrape, self._find_response)
         self._watch = asyncio.create_task(self._exit_on_failure())
 
     async def __call__(self) -> Response:
@@ -49,10 +50,22 @@ class Replica:
     async def collect_metrics(self) -> list[Metric]:
         return list(self._service.metrics.collect())
 
+    async def stored_response(self, id_: str) -> bytes | None:
+        return self._service.store.get(id_)
+
+    async def _find_response(self, id_: str) -> bytes | None:
+        """Ray may send a conversation's next turn to any replica."""
+        answers = await self._ask_everyone("stored_response", id_)
+        return next((each for each in answers if isinstance(each, bytes)), None)
+
+    async def _ask_everyone(self, method: str, *arguments: object) -> list[object]:
+        """One that fails or is late gives an exception as its answer."""
+        calls = self._everyone.broadcast(method, *arguments)
+        return list(await calls.results_async(timeout_s=_BROADCAST_SECONDS, return_exceptions=True))
+
     async def _scrape(self) -> bytes:
         """Ray sends /metrics to the least busy replica, so that one answers for all that live."""
-        calls = self._everyone.broadcast("collect_metrics")
-        answers = await calls.results_async(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
+        answers = await self._ask_everyone("collect_metrics")
         return generate_latest(Merged(each for each in answers if isinstance(each, list)))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,37 +1,40 @@
-"""What each route does."""
+"""The routes, and what they all share: keys, errors and the log."""
 
-import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.json import encode
 
 import octavo
-from octavo._checks import BadInput
 from octavo._model import Model
-from octavo._requests.grammars import compile_grammar
-from octavo._server.admission import Admission, Keys, Ticket
-from octavo._server.bridge import Bridge, Job
+from octavo._reply.syntaxes import AUTO, choose_syntaxes
+from octavo._server.admission import Admission, Keys
+from octavo._server.answering import Answering
+from octavo._server.bridge import Bridge
+from octavo._server.dialects.chat import Chat
+from octavo._server.dialects.completions import Completions
+from octavo._server.dialects.dialect import Dialect
+from octavo._server.dialects.messages import Messages
+from octavo._server.dialects.messages.body import MessagesBody
+from octavo._server.dialects.responses import Responses
+from octavo._server.dialects.responses.store import Store
 from octavo._server.exchange import Exchange
-from octavo._server.lanes import Lane
 from octavo._server.options import ServerOptions
-from octavo._server.protocol.answers import Answer, ChatAnswer, CompletionAnswer
-from octavo._server.protocol.choices import Choices
-from octavo._server.protocol.errors import ApiError
-from octavo._server.protocol.order import Order
-from octavo._server.protocol.reader import Reader
+from octavo._server.protocol.errors import ApiError, as_api_error
+from octavo._server.protocol.planner import Planner
+from octavo._server.protocol.prompter import Prompter
+from octavo._server.protocol.reading import BodyReader
+from octavo._server.protocol.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 _log = logging.getLogger("octavo")
-_T = TypeVar("_T")
+_Route = Callable[[Exchange], Awaitable[None]]
 
 _NEED_NO_KEY = ("/health", "/live", "/version", "/metrics")
 _ONE_MODEL = "/v1/models/"
-_LONG_BODY_BYTES = 2**15
-_UNENFORCED_LOGGED = 20
 
 
 class Routes:
@@ -41,6 +44,7 @@ class Routes:
         options: ServerOptions,
         bridge: Bridge,
         admission: Admission,
+        store: Store,
         read_metrics: Callable[[], Awaitable[bytes]],
     ) -> None:
         self._model = model
@@ -49,28 +53,32 @@ class Routes:
         self._admission = admission
         self._read_metrics = read_metrics
         self._keys = Keys(options.api_keys)
-        self._reader = reader = Reader(model, options)
         self._started = int(time.time())
-        # Slow work stays off the event loop, and short requests do not queue behind long ones.
-        self._short_work = Lane("short", threads=1, queued=64)
-        self._long_work = Lane("long", threads=2)
-        self._compiling = Lane("compile", threads=4)
-        self._writing = Lane("write", threads=2)
-        render_completion, render_chat = reader.render_completion, reader.render_chat
-        self._table: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
-            "/health": ("GET", self._health),
-            "/live": ("GET", self._live),
-            "/version": ("GET", self._version),
-            "/metrics": ("GET", self._exposition),
-            "/v1/models": ("GET", self._models),
-            _ONE_MODEL: ("GET", self._one_model),
-            "/v1/completions": ("POST", partial(self._answer, reader.completion, CompletionAnswer)),
-            "/v1/chat/completions": ("POST", partial(self._answer, reader.chat, ChatAnswer)),
-            "/v1/completions/render": ("POST", partial(self._convert, render_completion)),
-            "/v1/chat/completions/render": ("POST", partial(self._convert, render_chat)),
-            "/tokenize": ("POST", partial(self._convert, reader.tokenize)),
-            "/detokenize": ("POST", partial(self._convert, reader.detokenize)),
+        self._prompter = Prompter(model, options)
+        dialects = _dialects(model, options, store)
+        self._reader = BodyReader(options, [dialect.BODY for dialect in dialects])
+        answering = Answering(self._reader, Planner(model, options), bridge, admission)
+
+        gets: dict[str, _Route] = {
+            "/health": self._health,
+            "/live": self._live,
+            "/version": self._version,
+            "/metrics": self._exposition,
+            "/v1/models": self._models,
+            _ONE_MODEL: self._one_model,
         }
+        convert = answering.convert
+        posts: dict[str, _Route] = {
+            "/tokenize": partial(convert, TokenizeBody, partial(tokenize, model, self._prompter)),
+            "/detokenize": partial(convert, DetokenizeBody, partial(detokenize, model)),
+            f"{Messages.PATH}/count_tokens": partial(convert, MessagesBody, self._count_tokens),
+        }
+        for dialect in dialects:
+            many = isinstance(dialect, Completions)
+            posts[dialect.PATH] = partial(answering.generate, dialect)
+            posts[f"{dialect.PATH}/render"] = partial(answering.render, dialect, many=many)
+        self._table = {path: ("GET", route) for path, route in gets.items()}
+        self._table |= {path: ("POST", route) for path, route in posts.items()}
 
     async def handle(self, exchange: Exchange) -> None:
         """A disconnect cancels this, at whichever `await` it has reached."""
@@ -88,23 +96,19 @@ class Routes:
             return 200
         except ConnectionError:
             raise
-        except (ApiError, BadInput) as refusal:
-            error = refusal if isinstance(refusal, ApiError) else ApiError.of(refusal)
-            # Its frames hold the request, in a cycle that might not be collected for long.
-            refusal.__traceback__ = refusal.__context__ = None
-        except Exception:
-            _log.exception("request %s failed", exchange.id)
-            error = ApiError(500, f"the server failed; its log has request {exchange.id}")
+        except Exception as fault:
+            error = as_api_error(fault, exchange.id)
         if exchange.has_begun:
-            await exchange.write(Answer.error_events(error))
+            await exchange.write(error.last_events)
         else:
-            await exchange.refuse(error)
+            dialect = Messages if exchange.path.startswith(Messages.PATH) else Dialect
+            await exchange.send(dialect.error_body(error), status=error.status)
         return error.status
 
-    def _route(self, exchange: Exchange) -> Callable[[Exchange], Awaitable[None]]:
+    def _route(self, exchange: Exchange) -> _Route:
         path = _ONE_MODEL if exchange.path.startswith(_ONE_MODEL) else exchange.path
         if path not in _NEED_NO_KEY:
-            self._keys.check(exchange.headers.get("Authorization", ""))
+            self._keys.check(exchange.headers)
         if path not in self._table:
             raise ApiError(404, f"there is no route {path[:100]}")
         method, route = self._table[path]
@@ -149,84 +153,20 @@ class Routes:
             "max_model_len": self._model.max_model_len,
         }
 
-    async def _convert(self, convert: Callable[[bytes], object], exchange: Exchange) -> None:
-        with self._admission.admit() as ticket:
-            body = await self._read(exchange, ticket, lambda data: encode(convert(data)))
-            ticket.reserve(len(body))
-            await exchange.send(body)
+    def _count_tokens(self, body: MessagesBody) -> dict[str, int]:
+        return {"input_tokens": len(self._prompter.conversation(body.conversation()).token_ids)}
 
-    async def _answer(
-        self, read: Callable[[bytes], Order], kind: type[Answer], exchange: Exchange
-    ) -> None:
-        with contextlib.ExitStack() as held:
-            ticket = held.enter_context(self._admission.admit())
-            order = await self._read(exchange, ticket, read)
-            form, cost = order.form, order.cost
-            ticket.take_id(form.request_id)
-            ticket.take_places(len(order.requests) * order.params.n - 1)
-            ticket.reserve(cost.fixed)
-            exchange.id = form.request_id or exchange.id
-            await self._compile(order, exchange.id)
-            job = held.enter_context(
-                self._bridge.submit(
-                    order.requests,
-                    arrival=exchange.arrival,
-                    streamed=form.stream,
-                    pay=partial(ticket.grow, cost.token + cost.scores),
-                )
-            )
-            answer = kind(order, exchange.id, self._options.model_names[0], self._model.tokenizer)
-            held.callback(answer.abandon)
-            if form.stream:
-                await self._stream(exchange, order, job, answer, ticket)
-            else:
-                await self._send(exchange, order, job, answer)
 
-    async def _compile(self, order: Order, request_id: str) -> None:
-        if order.grammar is not None and not order.grammar.is_compiled():
-            try:
-                await self._compiling.run(partial(compile_grammar, order.grammar))
-            except BadInput:
-                await self._compiling.run(partial(self._reader.blame_a_tool, order.layout))
-                raise
-        if order.unenforced:
-            listed = ", ".join(order.unenforced[:_UNENFORCED_LOGGED])
-            more = ", and more" if len(order.unenforced) > _UNENFORCED_LOGGED else ""
-            _log.warning("request %s: not enforced: %s%s", request_id, listed, more)
-
-    async def _send(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
-        choices = Choices(order)
-        await job.progress()
-        deltas, exchange.usage = choices.take_deltas(), choices.usage()
-        render = partial(answer.whole, deltas, exchange.usage)
-        is_slow = answer.is_slow(deltas)
-        await exchange.send(*(await self._writing.run(render) if is_slow else render()))
-
-    async def _stream(
-        self, exchange: Exchange, order: Order, job: Job, answer: Answer, ticket: Ticket
-    ) -> None:
-        choices = Choices(order)
-        await exchange.begin("text/event-stream")
-        try:
-            is_over = False
-            while not is_over:
-                await job.progress()
-                is_over, deltas = not job.unfinished, choices.take_deltas()
-                usage = choices.usage() if answer.usage_in_every_event else None
-                if answer.is_slow(deltas):
-                    events = await self._writing.run(partial(answer.events, deltas, usage))
-                else:
-                    events = answer.events(deltas, usage)
-                await exchange.write_all(events)
-                if order.cost.scores:
-                    ticket.shrink(order.cost.scores * sum(len(d.token_ids) for d in deltas))
-                if exchange.stream_interval and not is_over:
-                    await asyncio.sleep(exchange.stream_interval)
-        finally:
-            exchange.usage = choices.usage()
-        await exchange.write(answer.last_events(exchange.usage))
-
-    async def _read(self, exchange: Exchange, ticket: Ticket, read: Callable[[bytes], _T]) -> _T:
-        data = await exchange.read(ticket.reserve)
-        lane = self._long_work if len(data) > _LONG_BODY_BYTES else self._short_work
-        return await lane.run(partial(read, data))
+def _dialects(model: Model, options: ServerOptions, store: Store) -> list[Dialect[Any]]:
+    """Chat parses only what a flag names. The others choose from the model where none does."""
+    choose = partial(choose_syntaxes, model.tokenizer, options.chat_template)
+    calls, thoughts = options.tool_call_parser, options.reasoning_parser
+    named, found = choose(calls, thoughts), choose(calls or AUTO, thoughts or AUTO)
+    _log.info("parsers for %s: %s", Chat.PATH, named)
+    _log.info("parsers for %s and %s: %s", Responses.PATH, Messages.PATH, found)
+    return [
+        Completions(model, options, named),
+        Chat(model, options, named),
+        Responses(model, options, found, store),
+        Messages(model, options, found),
+    ]

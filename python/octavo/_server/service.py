@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from octavo._model import Model
 from octavo._server.admission import Admission
 from octavo._server.bridge import Bridge
+from octavo._server.dialects.responses.store import AskOthers, Store
 from octavo._server.metrics import Metrics
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.errors import ApiError
@@ -28,15 +29,20 @@ class Service:
         options: ServerOptions,
         labels: Mapping[str, str] | None = None,
         read_metrics: Callable[[], Awaitable[bytes]] | None = None,
+        find_response: AskOthers | None = None,
     ) -> None:
-        """`labels` go on its metrics, and `read_metrics` answers /metrics in their place."""
+        """The last three are for one replica among several.
+
+        `labels` go on its metrics, `read_metrics` answers /metrics in their place, and
+        `find_response` looks in the others' stores.
+        """
         names = {"model_name": options.model_names[0], **(labels or {})}
         self.metrics = Metrics(model.engine, names)
         self.admission = Admission(options)
         self._bridge = Bridge(model.engine, self.metrics, options.step_timeout)
-        self.routes = Routes(
-            model, options, self._bridge, self.admission, read_metrics or self._read_metrics
-        )
+        self.store = Store(options.max_stored_bytes, find_response)
+        read_metrics = read_metrics or self._read_metrics
+        self.routes = Routes(model, options, self._bridge, self.admission, self.store, read_metrics)
         self._warn = model.warn
         self.failure: str | None = None
         """Set once the engine has failed. Every request then gets it as its error."""

@@ -1,1 +1,1 @@
-"""OpenAI's protocol, with vLLM's additions. Nothing here does I/O or waits."""
+"""From a `Generation` to the engine's requests, and back to deltas. Nothing here does I/O."""

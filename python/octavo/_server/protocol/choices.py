@@ -1,12 +1,23 @@
 """An order's choices, and what each has gained since it was last sent."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from octavo._core.engine import Logprobs
 from octavo._requests.completion import Completion
 from octavo._requests.request import Request
 from octavo._server.protocol.order import Order
+
+
+class Usage(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    cached: int
+    """Of the prompt."""
+    completion: int
+    reasoning: int
+    """Of the completion."""
 
 
 class Delta(NamedTuple):
@@ -52,22 +63,18 @@ class Choices:
             and (choice.leader.token_ids or not waits_for_scores)
         ]
 
-    def usage(self) -> dict[str, Any]:
+    def usage(self) -> Usage:
         """Counts the tokens that have been taken."""
         leaders = self._all[:: self._order.params.n]
         cached = sum(choice.completion.num_cached_tokens for choice in leaders)
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+        reasoning = sum(choice.completion.num_reasoning_tokens for choice in self._all)
+        return Usage(self._prompt_tokens, cached, self._completion_tokens, reasoning)
 
     def _take(self, choice: Choice) -> Delta:
         completion, start = choice.completion, choice.tokens_taken
         choice.tokens_taken = len(completion.token_ids)
         scores = None if self._order.params.logprobs is None else completion.take_scores()
-        if self._order.form.prompt_only:
+        if self._order.delivery.prompt_only:
             return Delta(choice, True, "", [], None if scores is None else [], "length", None)
         self._completion_tokens += choice.tokens_taken - start
         return Delta(

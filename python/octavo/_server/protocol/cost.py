@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from octavo._requests.prompts import Prompt
 from octavo._sampling import SamplingParams
 from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.generation import Delivery
 
 # Bytes, rounded up from what each thing takes in Python, in the engine and as JSON.
 _COMPLETION = 4096
@@ -16,6 +17,7 @@ _ID = 48  # In a Python list.
 _ENGINE_ID = 16  # In each completion's copies of a list.
 _EDIT = 192  # A token whose logit a completion changes. Every step copies it, so it weighs more.
 _GRAMMAR_BYTE = 64
+_BAD_LETTER = 128  # Of `bad_words`, as text and as two runs of tokens.
 _TOKEN = 128  # A generated one, with its text.
 _POSITION = 768  # That has log-probabilities.
 _SCORE = 192  # One log-probability, while it is written out.
@@ -35,20 +37,20 @@ class Cost:
 def estimate(
     prompts: Sequence[Prompt],
     params: SamplingParams,
+    delivery: Delivery,
     *,
-    repeats_prompt: bool,
     grammar_bytes: int,
     vocab_size: int,
 ) -> Cost:
-    """`repeats_prompt` if every choice holds the prompt's text or ids."""
     edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
     allowed = len(params.allowed_token_ids or ())
     fixed = grammar_bytes * _GRAMMAR_BYTE + edits * _EDIT + allowed * _ID
+    fixed += delivery.kept_bytes + sum(map(len, params.bad_words or ())) * _BAD_LETTER
     for prompt in prompts:
         tokens, text = len(prompt.token_ids), 4 * len(prompt.text or "")
         penalised = min(tokens, vocab_size) if params.repetition_penalty != 1 else 0
         each = _COMPLETION + (tokens + allowed) * _ENGINE_ID + (edits + penalised // 3) * _EDIT
-        each += vocab_size // 4 + (text + tokens * _ENGINE_ID if repeats_prompt else 0)
+        each += vocab_size // 4 + (text + tokens * _ENGINE_ID if delivery.repeats_prompt else 0)
         fixed += text + tokens * _ID
         if params.prompt_logprobs is not None:
             each += tokens * (params.prompt_logprobs + 1) * _REPEATED_SCORE

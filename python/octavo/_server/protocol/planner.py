@@ -1,0 +1,156 @@
+"""From a generation to work for the engine. Any thread may call it; tokenising is slow."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from octavo._checks import BadInput
+from octavo._core.grammar import Grammar
+from octavo._model import Model
+from octavo._reply.grammar import reply_grammar
+from octavo._reply.layout import Layout, make_layout
+from octavo._reply.tools import Tool
+from octavo._requests.batch import make_batch
+from octavo._requests.grammars import compile_grammar
+from octavo._requests.prompts import Prompt, check_prompt
+from octavo._requests.request import RequestMaker
+from octavo._requests.token_rules import ThoughtBudget
+from octavo._sampling import SamplingParams
+from octavo._server.options import ServerOptions
+from octavo._server.protocol import cost
+from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.generation import Conversation, Delivery, Generation, Json
+from octavo._server.protocol.order import Order
+from octavo._server.protocol.prompter import Prompter
+from octavo._text import lark
+from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
+
+
+class Planner:
+    """For a bad request, its methods raise `ApiError` or `BadInput`."""
+
+    def __init__(self, model: Model, options: ServerOptions) -> None:
+        self._model = model
+        self._options = options
+        self._prompter = Prompter(model, options)
+        self._maker = RequestMaker(model, options.seed)
+        self._grammars = self._maker.grammars
+        if model.tokenizer is not None and model.end_token_ids:
+            self._grammars.vocabulary()  # Now, while there is no stream for it to pause.
+
+    def order(self, generation: Generation) -> Order:
+        """Nothing is made for each completion until the cost of them all is known to be allowed."""
+        defaults = {"max_tokens": generation.default_max_tokens} | self._model.recommended_sampling
+        params = SamplingParams(**{**defaults, **generation.sampling})
+        given, structure = generation.input, params.structured_outputs
+        self._check_count(1 if isinstance(given, Conversation) else len(given), params.n)
+        if isinstance(given, Conversation):
+            prompts = [self._prompter.conversation(given, generation.add_special_tokens)]
+            layout = self._layout(generation, given, prompts[0])
+            params.skip_special_tokens &= not layout.needs_special_tokens
+            source = reply_grammar(layout, structure)
+        else:
+            prompts = self._prompter.prompts(given, generation.add_special_tokens)
+            layout, source = Layout(), None if structure is None else lark.whole_answer(structure)
+        prompts = [self._final_prompt(prompt, generation, params) for prompt in prompts]
+
+        price = self._price(prompts, params, generation.delivery, len(source or ""))
+        salt = generation.cache_salt
+        grammar = None if source is None else self._grammars.from_lark(source, salt)
+        requests = make_batch(
+            self._maker,
+            prompts,
+            [params] * len(prompts),
+            streamed=True,
+            grammar=grammar,
+            markup=layout.markup,
+            budget=_limit_thought(generation.thinking_budget, layout),
+        )
+        return Order(
+            delivery=generation.delivery,
+            params=params,
+            requests=requests,
+            cost=price,
+            grammar=grammar,
+            layout=layout,
+            unenforced=[*generation.unenforced, *layout.unenforced],
+        )
+
+    def blame_a_tool(self, layout: Layout) -> None:
+        """Raises for the first tool whose schema is refused on its own, if any. It is slow."""
+        for name, schema in layout.functions.items():
+            if schema is not None:
+                source = lark.grammar({"start": lark.json_value(schema)})
+                try:
+                    compile_grammar(Grammar(self._grammars.vocabulary(), source))
+                except BadInput as error:
+                    raise ApiError(400, f"the tool {name[:100]!r}: {error}", "tools") from None
+
+    def _check_count(self, prompts: int, n: int) -> None:
+        if n > self._options.max_n:
+            raise ApiError(400, f"n is {n}, but the limit is {self._options.max_n} (--max-n)", "n")
+        if prompts * n > (limit := self._options.max_queue_len):
+            raise ApiError(
+                400,
+                f"the request has {prompts * n} completions, but the queue holds {limit} "
+                "(--max-queue-len); send fewer at a time",
+            )
+
+    def _layout(self, generation: Generation, conversation: Conversation, prompt: Prompt) -> Layout:
+        is_continued = conversation.continue_final_message
+        return make_layout(
+            generation.syntaxes,
+            self._model.require_tokenizer("chat"),
+            _tools([*conversation.tools, *conversation.loaded_tools]),
+            conversation.tool_choice,
+            prompt=prompt.text or "",
+            continued=str(conversation.messages[-1].get("content")) if is_continued else None,
+            whole_calls=generation.whole_calls,
+        )
+
+    def _final_prompt(
+        self, prompt: Prompt, generation: Generation, params: SamplingParams
+    ) -> Prompt:
+        if generation.truncation is not None:
+            prompt = self._prompter.truncate(
+                prompt, generation.truncation, params.max_tokens or 1, generation.add_special_tokens
+            )
+        return replace(prompt, cache_salt=generation.cache_salt)
+
+    def _price(
+        self, prompts: list[Prompt], params: SamplingParams, delivery: Delivery, grammar_bytes: int
+    ) -> cost.Cost:
+        """Its check counts the tokens that are sure to come. Others are counted as they do."""
+        price = cost.estimate(
+            prompts,
+            params,
+            delivery,
+            grammar_bytes=grammar_bytes,
+            vocab_size=self._model.vocab_size,
+        )
+        sure = max(params.min_tokens, (params.max_tokens or 0) if params.ignore_eos else 0, 1)
+        longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
+        tokens = min(sure, max(self._model.max_model_len - len(longest.token_ids), 1))
+        each = price.token + (0 if delivery.stream else price.scores)
+        size = price.fixed + len(prompts) * params.n * tokens * each
+        if size > self._options.max_request_memory:
+            check_prompt(self._model, longest)  # If it is too long, that is the error to give.
+            raise cost.too_costly(size, self._options.max_request_memory)
+        return price
+
+
+def _limit_thought(tokens: int | None, layout: Layout) -> ThoughtBudget | None:
+    if tokens is None or tokens < 0 or layout.thinking is Thinking.OFF:
+        return None
+    return ThoughtBudget(tokens, THINK_OPENER, THINK_CLOSER, layout.thinking is Thinking.HAS_BEGUN)
+
+
+def _tools(given: Sequence[Json]) -> list[Tool]:
+    tools = []
+    for index, tool in enumerate(given):
+        match tool:
+            case {"type": "function", "function": {"name": str(name)} as function} if name:
+                tools.append(Tool(name, function.get("parameters"), bool(function.get("strict"))))
+            case _:
+                form = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+                raise ApiError(400, f"tools[{index}] must be like {form}", "tools")
+    return tools
