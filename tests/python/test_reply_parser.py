@@ -1,4 +1,4 @@
-"""Reasoning, content and tool calls, found in a model's text however that text is cut."""
+"""Thoughts, text and calls in JSON that are given whole, however a model's text is cut."""
 
 import itertools
 import json
@@ -14,9 +14,13 @@ from hypothesis import strategies as st
 from octavo._reply.events import Arguments, CallBegun, Reasoning, Text
 from octavo._reply.layout import Layout
 from octavo._reply.parser import ReplyParser
-from octavo._reply.syntaxes import CALL_FORMATS
+from octavo._reply.syntaxes.hermes import Hermes
+from octavo._reply.syntaxes.llama3_json import Llama3Json
+from octavo._reply.syntaxes.tagged import Tagged
+from octavo._reply.syntaxes.thoughts import Qwen3Thoughts
 from octavo._text.thoughts import Thinking
 
+CALL_FORMATS = {"hermes": Hermes, "llama3_json": Llama3Json}
 F = '{"name": "f", "arguments": {"a": 1}}'
 G = '{"name": "g", "parameters": {"s": "}</tool_call>\\"{"}}'
 CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", '{"s": "}</tool_call>\\"{"}')
@@ -24,9 +28,9 @@ CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", '{"s": "}</tool_call>\\"{"}')
 
 def layout(name, thinking=Thinking.MAY_BEGIN):
     functions = {"f": None, "g": None} if name else {}
-    return Layout(
-        thinking=thinking, call_format=CALL_FORMATS[name or "hermes"], functions=functions
-    )
+    thoughts = Qwen3Thoughts({"<think>": 0, "</think>": 1})
+    syntax = Tagged(CALL_FORMATS[name or "hermes"]({}), thoughts)
+    return Layout(syntax=syntax, thinking=thinking, functions=functions, whole_calls=True)
 
 
 def tagged(text):
@@ -149,7 +153,7 @@ CALLS = st.lists(
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(CALL_FORMATS)), st.text(max_size=8), CALLS, CUTS)
 def test_what_a_model_meant_is_what_comes_out(name, thought, calls, cuts):
-    key, separator = CALL_FORMATS[name].arguments_key, CALL_FORMATS[name].separator
+    key, separator = ("arguments", "\n") if name == "hermes" else ("parameters", "; ")
     written = [f'{{"name": "{function}", "{key}": {arguments}}}' for function, arguments in calls]
     reply = separator.join(map(tagged, written) if name == "hermes" else written)
     text = f"<think>\n{thought}\n</think>\n\n{reply}"

@@ -1,5 +1,7 @@
 """The tokenizer, and decoding as tokens arrive."""
 
+import functools
+
 import checkpoints
 import pytest
 import tokenizers
@@ -9,6 +11,7 @@ from running import one_line_error
 from octavo._checkpoint.files import locate
 from octavo._text.markup import Markup
 from octavo._text.stream import TextStream
+from octavo._text.thoughts import Thinking, ThoughtSplitter
 from octavo._text.tokenizer import Tokenizer
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -135,13 +138,25 @@ def test_a_whole_text_comes_back_as_it_was(tokenizer, text):
         ("HAS_BEGUN", "Q:</think>\nA Q:", "Q:</think>\nA "),
         ("MAY_BEGIN", " <thinQ:", " <thin"),
         ("MAY_BEGIN", "<thin", "<thin"),
+        ("MUST_BEGIN", "Q:</think>A Q:", "Q:</think>A "),
         ("OFF", "<think>Q:", "<think>"),
     ],
 )
 def test_stop_strings_are_sought_after_the_thought(thinking, text, expected):
-    from octavo._text.thoughts import Thinking
-
+    splitter = functools.partial(ThoughtSplitter, Thinking[thinking], "<think>", "</think>", 2)
     for size in range(1, len(text) + 1):
         pieces = dict(enumerate(text[i : i + size].encode() for i in range(0, len(text), size)))
-        deltas, _ = stream(pieces, pieces, ["Q:", "\n"], markup=Markup(Thinking[thinking]))
+        deltas, _ = stream(pieces, pieces, ["Q:", "\n"], markup=Markup(make_splitter=splitter))
         assert "".join(deltas) == expected
+
+
+@repeatable
+@hypothesis.given(text=TEXTS, stops=STOPS)
+def test_text_is_held_back_only_while_it_may_begin_a_stop_string(text, stops):
+    text_stream, sent = TextStream(dict(enumerate(map(str.encode, text))), stops), ""
+    for place in range(len(text)):
+        sent += text_stream.push(place)
+        if text_stream.stop is not None:
+            break
+        held = text[len(sent) : place + 1]
+        assert not held or any(stop.startswith(held) for stop in stops)

@@ -1,15 +1,18 @@
-"""Reading text that arrives in pieces as if it were all there."""
+"""Reading text that arrives in pieces as if it were all there, in time linear in its length."""
 
+import functools
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from octavo._text.prefixes import Prefixes
+
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 """It yields when it needs more text, so its result never depends on how the text was cut."""
+Sink = Callable[[str], object]
 
-_IN_STRING = re.compile(r'["\\]')
-_OUTSIDE_STRINGS = re.compile(r'["{}<]')
+SPACE = " \t\r\n"
 
 
 class Tape:
@@ -17,30 +20,67 @@ class Tape:
 
     def __init__(self) -> None:
         self._text = ""
+        """The latest piece, after what was still unread when it came."""
         self._cursor = 0
+        self._offset = 0
+        """Where `_text` begins. This and `_taken` count from the start of all text."""
+        self._taken = 0
+        self._earlier: list[str] = []
+        """What lies between `_taken` and `_offset`."""
         self._is_complete = False
 
     def extend(self, text: str, *, is_last: bool) -> None:
-        self._text += text
+        if skipped := self._skipped():
+            self._earlier.append(skipped)
+        self._offset += self._cursor
+        self._text, self._cursor = self._text[self._cursor :] + text, 0
         self._is_complete = is_last
 
     def take(self) -> str:
-        taken, self._text = self._text[: self._cursor], self._text[self._cursor :]
-        self._cursor = 0
+        taken = "".join(self._earlier) + self._skipped()
+        self._earlier.clear()
+        self._taken = self.tell()
         return taken
 
+    def tell(self) -> int:
+        return self._offset + self._cursor
+
+    def seek(self, place: int) -> None:
+        """Goes back to where `tell` said, if nothing has been taken since."""
+        pieces = [self._text]
+        while place < self._offset:
+            pieces.append(self._earlier.pop())
+            self._offset -= len(pieces[-1])
+        self._text, self._cursor = "".join(reversed(pieces)), place - self._offset
+
     def rewind(self) -> None:
-        self._cursor = 0
+        self.seek(self._taken)
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
-        while self._cursor >= len(self._text) and not self._is_complete:
+        while self._cursor == len(self._text) and not self._is_complete:
             yield
         return self._text[self._cursor : self._cursor + 1]
 
-    def skip_any(self, letters: str) -> Reading[None]:
+    def skip_letter(self) -> Reading[str]:
+        letter = yield from self.peek()
+        self._cursor += len(letter)
+        return letter
+
+    def skip_any(self, letters: str) -> Reading[str]:
+        skipped = []
         while (letter := (yield from self.peek())) and letter in letters:
+            skipped.append(letter)
             self._cursor += 1
+        return "".join(skipped)
+
+    def skip_longest(self, prefixes: Prefixes) -> Reading[str]:
+        """As much as is the beginning of one of the words."""
+        skipped = ""
+        while (letter := (yield from self.peek())) and skipped + letter in prefixes:
+            skipped += letter
+            self._cursor += 1
+        return skipped
 
     def skip_word(self, word: str) -> Reading[bool]:
         """Stays where it is unless `word` comes next."""
@@ -51,65 +91,52 @@ class Tape:
         self._cursor += len(word)
         return True
 
-    def skip_object(self) -> Reading[str | None]:
-        """The text in balanced braces that comes next. It gives up at a tag outside any string."""
-        start = self._cursor
-        if not (yield from self.skip_word("{")):
-            return None
-        depth = 1
-        while depth > 0:
-            letter = yield from self._skip_to(_OUTSIDE_STRINGS)
-            if letter in ("", "<"):
-                return None
-            self._cursor += 1
-            if letter == '"':
-                yield from self._skip_string()
-            else:
-                depth += 1 if letter == "{" else -1
-        return self._text[start : self._cursor]
-
-    def has_ahead(self, word: str) -> Reading[bool]:
-        """Whether `word` comes anywhere after the cursor."""
-        start = self._cursor
-        while self._text.find(word, start) < 0:
-            if self._is_complete:
+    def skip_spaced(self, *words: str) -> Reading[bool]:
+        """Stays where it is unless all the words come next, each after any whitespace."""
+        start = self.tell()
+        for word in words:
+            yield from self.skip_any(SPACE)
+            if not (yield from self.skip_word(word)):
+                self.seek(start)
                 return False
-            start = max(start, len(self._text) - len(word))
-            yield
         return True
 
-    def pour(self, sink: Callable[[str], object], *until: str) -> Reading[str]:
-        """Takes text as it comes, up to the end, or to a word and any line break just before it.
+    def skip_to(self, sink: Sink, *words: str, to_end: bool = True) -> Reading[str]:
+        """Gives `sink` the text as it comes, up to the first word, which it returns, or the end.
 
-        Returns the word of `until` that came first, or nothing.
+        Unless `to_end`, it stops before a word that is cut short. No word may be inside another,
+        except as its end.
         """
-        words = re.compile("|".join(map(re.escape, until)))
-        while not until or not (found := words.search(self._text)):
-            starts = (start for word in until for start in (word, f"\n{word}"))
-            held = max((_overlap(self._text, start) for start in starts), default=0)
-            self._cursor = len(self._text) - (0 if self._is_complete else held)
-            sink(self.take())
-            if self._is_complete:
-                return ""
+        pattern, prefixes = _finders(words)
+        while True:
+            start = self._cursor
+            if found := pattern.search(self._text, start):
+                self._cursor = found.start()
+            elif self._is_complete and to_end:
+                self._cursor = len(self._text)
+            else:
+                self._cursor = prefixes.unfinished(self._text, start)
+            if self._cursor > start:
+                sink(self._text[start : self._cursor])
+            if found or self._is_complete:
+                return found[0] if found else ""
             yield
-        self._cursor = len(self._text[: found.start()].removesuffix("\n"))
-        sink(self.take())
-        return found[0]
 
-    def _skip_to(self, letters: re.Pattern[str]) -> Reading[str]:
-        while (yield from self.peek()):
-            found = letters.search(self._text, self._cursor)
-            self._cursor = found.start() if found else len(self._text)
-            if found:
-                return found[0]
-        return ""
+    def text_to(self, *words: str) -> Reading[tuple[str, str]]:
+        """What `skip_to` passes over, and the word that it finds."""
+        pieces: list[str] = []
+        word = yield from self.skip_to(pieces.append, *words)
+        return "".join(pieces), word
 
-    def _skip_string(self) -> Reading[None]:
-        while (yield from self._skip_to(_IN_STRING)) == "\\":
-            self._cursor += 2
-        self._cursor += 1
+    def pour(self, sink: Sink, *words: str) -> Reading[str]:
+        """Like `skip_to`, but the text is taken."""
+        return self.skip_to(lambda _: sink(self.take()), *words)
+
+    def _skipped(self) -> str:
+        return self._text[max(self._taken - self._offset, 0) : self._cursor]
 
 
-def _overlap(text: str, word: str) -> int:
-    """The length of the longest end of `text` that begins `word`."""
-    return next((n for n in range(len(word), 0, -1) if text.endswith(word[:n])), 0)
+@functools.cache
+def _finders(words: tuple[str, ...]) -> tuple[re.Pattern[str], Prefixes]:
+    """The words are syntaxes' own, and so are few."""
+    return re.compile("|".join(map(re.escape, words)) or "(?!)"), Prefixes(words)

@@ -103,6 +103,14 @@ class ChatTemplate:
         """The Jinja of every template that may be used, for telling which syntax it teaches."""
         return replacement or "\n".join(self._sources.values())
 
+    def sample_call(self, replacement: str | None) -> str:
+        """A prompt in which the assistant calls `f` with an argument `a`, if there can be one."""
+        try:
+            options = ChatOptions(replacement, add_generation_prompt=False, tools=probing.TOOLS)
+            return self.render(probing.one_call(), options)
+        except BadInput:
+            return ""
+
     def _source(self, options: ChatOptions) -> str:
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
         source = options.template or self._sources.get(name)

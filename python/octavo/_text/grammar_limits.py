@@ -23,7 +23,11 @@ _OF_ITS_OWN = frozenset(
 
 
 def check_source(lark: str) -> None:
-    _check_size(len(lark.encode()), _MAX_SOURCE_BYTES, "bytes in the grammar")
+    check_source_size(len(lark.encode()))
+
+
+def check_source_size(size: int) -> None:
+    _check_size(size, _MAX_SOURCE_BYTES, "bytes in the grammar")
 
 
 def check_regex(regex: str) -> None:
@@ -36,7 +40,7 @@ def checked_text(schema: Mapping[str, Any]) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"the schema is not valid JSON: {error}") from None
     check_source(text)  # Before the slow part.
-    _check_schema(schema)
+    check_schema(schema)
     return text
 
 
@@ -46,7 +50,7 @@ def _as_dict(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-def _check_schema(schema: Mapping[str, Any]) -> None:
+def check_schema(schema: Mapping[str, Any]) -> None:
     regexes: set[str] = set()
     if isinstance(style := schema.get("x-guidance"), Mapping):  # Its strings are all regexes.
         regexes.update(value for value in style.values() if isinstance(value, str))

@@ -38,14 +38,19 @@ def whole_answer(params: StructuredOutputsParams) -> str:
 def answer(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         grammar_limits.check_regex(params.regex)
-        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it.
-            raise BadInput("the regex ends in a lone backslash; double it, or leave it out")
-        return f"/{_llguidance().regex_to_lark(params.regex, use_ascii='d')}/"
+        return regex(params.regex)
     if params.choice is not None:
         grammar_limits.check_source("|".join(params.choice))  # Before the slow part.
         return f"/{'|'.join(map(_escaped, params.choice))}/"
     schema = params.json if isinstance(params.json, Mapping) else {"type": "object"}
     return json_value(fit_schema(schema, strict=True).schema)
+
+
+def regex(source: str) -> str:
+    """`source` is in the syntax of Rust's `regex` crate, but `\\d` is 0 to 9."""
+    if (len(source) - len(source.rstrip("\\"))) % 2:  # llguidance would drop it.
+        raise BadInput("the regex ends in a lone backslash; double it, or leave it out")
+    return f"/{_llguidance().regex_to_lark(source, use_ascii='d')}/"
 
 
 def json_value(schema: Mapping[str, Any]) -> str:

@@ -46,7 +46,7 @@ def _plain_message(message: Message, index: int) -> Message:
         listed = calls if isinstance(calls, list | tuple) else [None]
         plain["tool_calls"] = [_plain_call(call, index) for call in listed]
     if thoughts := [plain[name] for name in _NAMES_OF_A_THOUGHT if name in plain]:
-        plain = {"thinking": thoughts[0], **plain, "reasoning_content": thoughts[0]}
+        plain = {**dict.fromkeys(_NAMES_OF_A_THOUGHT, thoughts[0]), **plain}
     return plain | {"content": content}
 
 

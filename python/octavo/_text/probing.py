@@ -88,6 +88,10 @@ def learn_habits(source: str, render: Render) -> Habits:
     return either if habits.arguments == "object" and _shows_text(either, render) else habits
 
 
+def one_call() -> list[Message]:
+    return [_USER, *_round()]
+
+
 def _shows_text(habits: Habits, render: Render) -> bool:
     """Whether arguments that are no JSON are shown as they are."""
     broken = f'{{"a": "{_LABEL}'

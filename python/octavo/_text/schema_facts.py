@@ -8,13 +8,13 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _KINDS = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-_ALL_KINDS = frozenset({*_KINDS.values(), "number"})
+ALL_KINDS = frozenset({*_KINDS.values(), "number"})
 _MAX_HOPS = 8
 
 
 @dataclass
 class Facts:
-    kinds: frozenset[str] = _ALL_KINDS
+    kinds: frozenset[str] = ALL_KINDS
     values: frozenset[Hashable] | None = None
     """None if they are not listed."""
     required: dict[str, object] = field(default_factory=dict)
@@ -34,6 +34,21 @@ def resolve(root: Schema, reference: str) -> object:
     return node
 
 
+def kind_of(value: object) -> str:
+    """Its JSON type, with integers among the numbers."""
+    return _KINDS.get(type(value), "number")
+
+
+def own_kinds(node: Schema) -> frozenset[str]:
+    """Those that its `type`, `const` and `enum` allow."""
+    kinds = ALL_KINDS
+    if "type" in node:
+        names = node["type"] if isinstance(node["type"], list) else [node["type"]]
+        kinds &= {"number" if name == "integer" else str(name) for name in names}
+    listed = [node["const"]] if "const" in node else node.get("enum")
+    return kinds & set(map(kind_of, listed)) if isinstance(listed, list) else kinds
+
+
 def facts_of(root: Schema, node: Any) -> Facts:
     facts = Facts()
     for _ in range(_MAX_HOPS):
@@ -46,7 +61,7 @@ def facts_of(root: Schema, node: Any) -> Facts:
 
 def are_exclusive(branches: Sequence[Facts], root: Schema) -> bool:
     """Whether their types, their values or a tag that objects must have prove it."""
-    for kind in _ALL_KINDS:
+    for kind in ALL_KINDS:
         rivals = [branch for branch in branches if kind in branch.kinds]
         if len(rivals) < 2 or _differ(rivals):
             continue
@@ -63,15 +78,11 @@ def _differ(branches: Sequence[Facts]) -> bool:
 
 
 def _learn(facts: Facts, node: Schema) -> None:
-    if "type" in node:
-        names = node["type"] if isinstance(node["type"], list) else [node["type"]]
-        facts.kinds &= {"number" if name == "integer" else str(name) for name in names}
+    facts.kinds &= own_kinds(node)
     listed = [node["const"]] if "const" in node else node.get("enum")
-    if isinstance(listed, list):
-        facts.kinds &= {_KINDS.get(type(value), "number") for value in listed}
-        if not any(isinstance(value, dict | list) for value in listed):
-            values = frozenset((v,) if isinstance(v, bool) else v for v in listed)  # True == 1
-            facts.values = values if facts.values is None else facts.values & values
+    if isinstance(listed, list) and not any(isinstance(value, dict | list) for value in listed):
+        values = frozenset((v,) if isinstance(v, bool) else v for v in listed)  # True == 1
+        facts.values = values if facts.values is None else facts.values & values
     match node:
         case {"properties": dict(properties), "required": list(required)}:
             facts.required |= {

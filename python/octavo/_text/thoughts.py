@@ -3,7 +3,6 @@
 import enum
 
 THINK_OPENER, THINK_CLOSER = "<think>", "</think>"
-_BREAKS_AFTER_CLOSER = 2
 
 
 class Thinking(enum.Enum):
@@ -11,16 +10,19 @@ class Thinking(enum.Enum):
 
     OFF = enum.auto()
     MAY_BEGIN = enum.auto()
+    MUST_BEGIN = enum.auto()
+    """The reply begins with a thought, whether or not the model writes the opener."""
     HAS_BEGUN = enum.auto()
 
 
 class ThoughtSplitter:
-    """Tells a thought, with its tags and the line breaks after it, from the answer."""
+    """Tells a thought, with its markers and the line breaks after it, from the answer."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: Thinking, opener: str, closer: str, breaks: int) -> None:
         self.undecided = ""
         """The reply's first characters, held while they may turn out to open a thought."""
         self._thinking = thinking
+        self._opener, self._closer, self._breaks = opener, closer, breaks
         self._tail = ""
         self._breaks_left = 0
 
@@ -30,18 +32,16 @@ class ThoughtSplitter:
 
     def split(self, text: str) -> tuple[str, str]:
         """The reply's next `text`, as what is now known to be thought, and to be answer."""
-        if self._thinking is Thinking.MAY_BEGIN:
+        if self._thinking in (Thinking.MAY_BEGIN, Thinking.MUST_BEGIN):
             text, self.undecided = self.undecided + text, ""
             start = text.lstrip(" \t\r\n")
-            if start.startswith(THINK_OPENER):
-                self._thinking = Thinking.HAS_BEGUN
-            elif THINK_OPENER.startswith(start):
+            if len(start) < len(self._opener) and self._opener.startswith(start):
                 self.undecided = text
                 return "", ""
-            else:
-                self._thinking = Thinking.OFF
+            begins = self._thinking is Thinking.MUST_BEGIN or start.startswith(self._opener)
+            self._thinking = Thinking.HAS_BEGUN if begins else Thinking.OFF
 
-        end = self._end_of_thought(text) if self._thinking is Thinking.HAS_BEGUN else 0
+        end = self._end_of_thought(text) if self.is_thinking else 0
         while self._breaks_left and end < len(text):
             is_break = text[end] == "\n"
             self._breaks_left = self._breaks_left - 1 if is_break else 0
@@ -50,8 +50,8 @@ class ThoughtSplitter:
 
     def _end_of_thought(self, text: str) -> int:
         seen = self._tail + text
-        _, found, after = seen.partition(THINK_CLOSER)
-        self._tail = seen[-len(THINK_CLOSER) :]
+        _, found, after = seen.partition(self._closer)
+        self._tail = seen[-len(self._closer) :]
         if found:
-            self._thinking, self._breaks_left = Thinking.OFF, _BREAKS_AFTER_CLOSER
+            self._thinking, self._breaks_left = Thinking.OFF, self._breaks
         return len(text) - len(after)

@@ -108,7 +108,7 @@ def _check_unicode(text: str) -> None:
 
 
 def _is_tag(name: str) -> bool:
-    return name.startswith("<") and name.endswith(">")
+    return re.fullmatch(r"<.*>|\[/?[A-Z_]+]", name, re.DOTALL) is not None
 
 
 def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:

@@ -22,7 +22,6 @@ from octavo._server.protocol.generation import Conversation, Delivery, Generatio
 from octavo._server.protocol.order import Order
 from octavo._server.protocol.prompter import Prompter
 from octavo._text import lark
-from octavo._text.thoughts import THINK_CLOSER, THINK_OPENER, Thinking
 
 
 class Planner:
@@ -139,9 +138,9 @@ class Planner:
 
 
 def _limit_thought(tokens: int | None, layout: Layout) -> ThoughtBudget | None:
-    if tokens is None or tokens < 0 or layout.thinking is Thinking.OFF:
+    if tokens is None or tokens < 0 or layout.thought_marks is None:
         return None
-    return ThoughtBudget(tokens, THINK_OPENER, THINK_CLOSER, layout.thinking is Thinking.HAS_BEGUN)
+    return ThoughtBudget(tokens, *layout.thought_marks, layout.thought_has_begun)
 
 
 def _tools(given: Sequence[Json]) -> list[Tool]:
