@@ -170,8 +170,8 @@ class Speaker:
 
 
 @functools.cache
-def speaker_of(name):
-    return Speaker(FAMILIES[name])
+def speaker_of(name, **changes):
+    return Speaker(FAMILIES[name]._replace(**changes))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 
 import pytest
 from checkpoints import EOS
@@ -155,7 +156,7 @@ WRITE = record(
 ) | {"$defs": {"edit": EDIT}}
 
 
-# Older Mistral templates add an id, and Python's strings must have JSON's quotes.
+# Older Mistral templates add an id, which the grammar has no need of.
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "mistral with a list"])
 def test_the_grammar_allows_what_the_template_writes(name):
     speaker = speaker_of(name)
@@ -169,7 +170,9 @@ def test_the_grammar_allows_what_the_template_writes(name):
 
     def allowed(*parts, **changes):
         said = written(name, *parts, calls=[("write", good | changes)])
-        return allows(name, layout, said.replace("'", '"'))
+        # Inside a list or a dict, Python's strings must have JSON's quotes.
+        said = re.sub(r"\{'.*?}", lambda found: found[0].replace("'", '"'), said)
+        return allows(name, layout, said.replace("mode='w'", 'mode="w"'))
 
     assert allowed() and allowed(thought, text) and allowed(count="3 or so", note="", text="")
     assert not any([allowed(mode="x"), allowed(sure=1), allowed(edits=[{}]), allowed(more=1)])

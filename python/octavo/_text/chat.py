@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
@@ -83,7 +83,7 @@ class ChatTemplate:
         if options.continue_final_message:
             plain[-1] = {**plain[-1], "content": f"{plain[-1]['content']}{_END_MARK} "}
 
-        variables = {"tools": options.tools, **options.variables}
+        variables = {"tools": template.habits.fit_tools(options.tools), **options.variables}
         fitted = template.habits.fit(plain)
         if not options.special_tokens_in_messages:
             fitted, variables = self._quoted(template, fitted, variables)
@@ -146,7 +146,11 @@ class _Compiled:
         self._defaults = {**named_tokens, "documents": None}
         trial = {"tools": probing.TOOLS, "add_generation_prompt": False}
         render = functools.partial(self.render, variables=trial)
-        self.habits = probing.learn_habits(source, render)
+        bare = functools.partial(self.render, variables=trial | {"tools": probing.BARE_TOOLS})
+        self.habits = replace(
+            probing.learn_habits(source, render),
+            needs_whole_tools=probing.needs_whole_tools(render, bare),
+        )
         self.loose_openers = loose_openers(source)
         self._picks_messages = probing.shows_no_message(render)
         if self._picks_messages:

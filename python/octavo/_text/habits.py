@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from octavo._text import turns
 from octavo._text.messages import Message, function_of, with_function
 
 
@@ -32,9 +33,28 @@ class Habits:
     """The system message is shown only if the user has the last word."""
     needs_text: bool = False
     """An assistant's message may not be empty."""
+    one_system: bool = False
+    """Only one system message may begin a conversation."""
+    later_systems: Literal["shown", "not after results", "never"] = "shown"
+    """Where it shows a system message after the start. Elsewhere the user says it."""
+    joins_users: bool = False
+    """The user may not speak twice in a row."""
+    answers_results: bool = False
+    """Nor twice with only calls and their results between."""
+    thought_as_part: bool = False
+    """It reads a thought from a message's content, as a part of type `thinking`."""
+    needs_whole_tools: bool = False
+    """A tool must have a description and parameters."""
 
     def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
         messages = [self._fit_message(message) for message in messages]
+        if self.one_system:
+            messages = turns.one_system_first(messages)
+        if self.later_systems != "shown":
+            is_partial = self.later_systems == "not after results"
+            messages = turns.later_systems_as_user(messages, only_after_results=is_partial)
+        if self.joins_users:
+            messages = list(turns.users_joined(messages))
         if self.call_as_text is not None:
             messages = [_calls_in_text(message, self.call_as_text) for message in messages]
         if self.one_call:
@@ -43,7 +63,14 @@ class Habits:
             messages = list(_text_apart(messages))
         if self.text_of_calls == "gathered":
             messages = list(_text_gathered(messages))
+        if self.answers_results:
+            messages = list(turns.results_answered(messages, " " if self.needs_text else ""))
+        if self.thought_as_part:
+            messages = list(map(_thought_in_content, messages))
         return _system_in_user(messages) if self.system_needs_user else messages
+
+    def fit_tools(self, tools: Sequence[Message] | None) -> Sequence[Message] | None:
+        return list(map(_whole_tool, tools)) if tools and self.needs_whole_tools else tools
 
     def _fit_message(self, message: Message) -> Message:
         fitted = dict(message)
@@ -66,6 +93,21 @@ class Habits:
             case "text", dict(arguments):
                 return with_function(call, arguments=json.dumps(arguments, ensure_ascii=False))
         return call
+
+
+def _whole_tool(tool: Message) -> Message:
+    if not isinstance(tool, Mapping):
+        return tool
+    blanks = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    function = function_of(tool)
+    return with_function(tool, **{k: v for k, v in blanks.items() if function.get(k) is None})
+
+
+def _thought_in_content(message: Message) -> Message:
+    if message["role"] != "assistant" or not message.get("thinking"):
+        return message
+    text = [{"type": "text", "text": message["content"]}] if message["content"] else []
+    return {**message, "content": [{"type": "thinking", "thinking": message["thinking"]}, *text]}
 
 
 def _short_id(id_: object) -> str:

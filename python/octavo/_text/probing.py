@@ -7,7 +7,7 @@ from typing import Any
 
 from octavo._checks import BadInput
 from octavo._text.habits import Habits
-from octavo._text.messages import Message, function_of, with_function
+from octavo._text.messages import Message, function_of, plain_messages, with_function
 
 Render = Callable[[Sequence[Message]], str]
 """Raises `BadInput` if the template does."""
@@ -21,6 +21,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "F.", "parameters": _PARAMETERS}}
 ]
 """What `learn_habits` calls."""
+BARE_TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 _USUAL_ROLES = ("system", "user", "assistant")
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "a"} for role in _USUAL_ROLES)
@@ -84,8 +85,29 @@ def learn_habits(source: str, render: Render) -> Habits:
     adopt([_USER, *_round(calls=2)], {"one_call": True})
     two_rounds = [_USER, *_round(text="a"), *_round(text="a"), _ASSISTANT, _USER]
     adopt(two_rounds, {"text_of_calls": "apart"}, {"text_of_calls": "gathered"})
+    if habits.text_of_calls == "beside" and _shows_text_after_result(habits, render):
+        habits = replace(habits, text_of_calls="apart")
+
+    adopt([_USER, _USER], {"joins_users": True})
+    adopt([_USER, *_round(), _USER], {"answers_results": True})
+    adopt([_SYSTEM, _SYSTEM, _USER], {"one_system": True})
+    adopt([_SYSTEM, _USER, _SYSTEM, _ASSISTANT, _USER], {"later_systems": "never"})
+    adopt([_USER, *_round(), _SYSTEM], {"later_systems": "not after results"})
+    as_part = replace(habits, thought_as_part=True)
+    if (
+        "thinking" in source
+        and not _shows_thought(habits, render)
+        and _shows_thought(as_part, render)
+    ):
+        habits = as_part
     either = replace(habits, arguments="either")
     return either if habits.arguments == "object" and _shows_text(either, render) else habits
+
+
+def needs_whole_tools(with_tools: Render, with_bare_tools: Render) -> bool:
+    """They render with `TOOLS` and with `BARE_TOOLS`."""
+    whole, bare = (_shown([_USER], Habits(), each) for each in (with_tools, with_bare_tools))
+    return bool(whole) and not bare
 
 
 def one_call() -> list[Message]:
@@ -95,10 +117,29 @@ def one_call() -> list[Message]:
 def _shows_text(habits: Habits, render: Render) -> bool:
     """Whether arguments that are no JSON are shown as they are."""
     broken = f'{{"a": "{_LABEL}'
+    return broken in _shown([_USER, *_round(arguments=broken)], habits, render)
+
+
+def _shows_text_after_result(habits: Habits, render: Render) -> bool:
+    """Gemma 4's does, and then ends the turn, which leaves the model nothing to go on from."""
+    call, result = _round(text=f"{_LABEL}1")
+    text = _shown([_USER, call, {**result, "content": f"{_LABEL}2"}], habits, render)
+    return 0 <= text.find(f"{_LABEL}2") < text.find(f"{_LABEL}1")
+
+
+def _shows_thought(habits: Habits, render: Render) -> bool:
+    """A template that prints a list of parts as Python does has not read it."""
+    call, result = _round()
+    (call,) = plain_messages([{**call, "thinking": _LABEL}])
+    text = _shown([_USER, call, result], habits, render)
+    return _LABEL in text and not re.search(f"""['"]{_LABEL}""", text)
+
+
+def _shown(messages: Sequence[Message], habits: Habits, render: Render) -> str:
     try:
-        return broken in render(habits.fit([_USER, *_round(arguments=broken)]))
+        return render(habits.fit(messages))
     except BadInput:
-        return False
+        return ""
 
 
 def _round(calls: int = 1, text: str = "", arguments: object = None) -> list[Message]:

@@ -14,6 +14,7 @@ from octavo._text.schema_facts import ALL_KINDS
 from octavo._text.schema_strings import strings_of
 
 _BEYOND_REACH = ("patternProperties", "minProperties", "maxProperties")
+_NARROW_STRINGS = ("const", "enum", "minLength", "maxLength", "pattern", "format", "oneOf")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,12 @@ class ToolGrammar:
         if any(branch.all("oneOf") for branch in branches):
             self.leave_out("oneOf")
         return either(strings_of(branch, self.leave_out) for branch in branches)
+
+    def allows_any_string(self, schemas: Schemas) -> bool:
+        return any(
+            "string" in branch.kinds and not any(map(branch.all, _NARROW_STRINGS))
+            for branch in branches_of(self.root, schemas, self.rules.spend)
+        )
 
     def python_constants(self, schemas: Schemas) -> Iterator[str]:
         for branch in branches_of(self.root, schemas, self.rules.spend):

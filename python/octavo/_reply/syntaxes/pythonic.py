@@ -13,6 +13,8 @@ from octavo._reply.writer import EventWriter
 from octavo._text import lark
 from octavo._text.schema_branches import Schemas
 
+_SINGLE_QUOTED = r"""/'([^'\\\n]|\\[\\'"nrt])*'/"""
+
 
 class Pythonic(CallSyntax):
     SAMPLE = r"\[f\(a="
@@ -49,5 +51,6 @@ def _read_call(tape: Tape, out: EventWriter, parts: Parts) -> Reading[bool]:
 
 def _member(tool: ToolGrammar, key: str, _: str | None, schemas: Schemas) -> str | None:
     """JSON is Python but for its constants, and the reader takes both."""
-    value = either([tool.json(schemas), *tool.python_constants(schemas)])
+    single = _SINGLE_QUOTED if tool.allows_any_string(schemas) else None
+    value = either([tool.json(schemas), single, *tool.python_constants(schemas)])
     return value and tool.rules.rule(f'{key} "=" {value}')
