@@ -76,6 +76,16 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def scripted(tiny_model, tmp_path_factory):
+    """A server whose model says what a test tells it to. Chat has parsers, as the others do."""
+    from scripted import serve_scripted
+
+    flags = ("--tool-call-parser", "auto", "--reasoning-parser", "auto")
+    with serve_scripted(tiny_model, tmp_path_factory.mktemp("scripted"), *flags) as running:
+        yield running
+
+
 @pytest.fixture
 def model_copy(tiny_model, tmp_path):
     return Path(shutil.copytree(tiny_model, tmp_path / "model"))

@@ -18,6 +18,7 @@ prometheus = pytest.importorskip("prometheus_client.parser")
 
 PATIENCE = 120
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "the cat"}]
 # With these, ENDLESS runs for minutes: until a test ends it.
 ROOMY = (
@@ -27,6 +28,13 @@ ROOMY = (
     25000,
 )
 ENDLESS = {"prompt": "the", "max_tokens": 390_000, "ignore_eos": True}
+
+
+def conversing(path, messages=HELLO, max_tokens=8, **fields):
+    """The same request for chat, Responses or Messages."""
+    if path == RESPONSES:
+        return {"input": messages, "max_output_tokens": max_tokens, **fields}
+    return {"messages": messages, "max_tokens": max_tokens, **fields}
 
 
 def wait_for(condition):
@@ -39,6 +47,11 @@ def wait_for(condition):
 
 def events(data):
     """A whole stream's events, parsed."""
+    if data.startswith(b"event: "):
+        named = re.findall(rb"event: (.*)\ndata: (.*)\n\n", data)
+        assert b"".join(b"event: %b\ndata: %b\n\n" % each for each in named) == data
+        assert all(json.loads(fields)["type"] == name.decode() for name, fields in named)
+        return [json.loads(fields) for _, fields in named]
     *parts, done, rest = data.split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
     return [json.loads(part.removeprefix(b"data: ")) for part in parts]
@@ -75,9 +88,14 @@ class Client:
     def refusal(self, path, body=None, headers=None):
         status, data = self.fetch(path, body, headers)
         error = json.loads(data)["error"]
+        if path.startswith(MESSAGES):
+            assert json.loads(data)["type"] == "error" and set(error) == {"message", "type"}
+            return status, error["message"]
         assert set(error) == {"message", "type", "param", "code"}
         is_too_long = "maximum context length" in error["message"]
-        assert error["code"] == ("context_length_exceeded" if is_too_long else status)
+        code = "context_length_exceeded" if is_too_long else status
+        is_forgotten = "--max-stored-bytes" in error["message"]
+        assert error["code"] == ("previous_response_not_found" if is_forgotten else code)
         return status, error["message"]
 
     def metrics(self):

@@ -10,7 +10,19 @@ from pathlib import Path
 import pytest
 import replicas
 from running import one_line_error
-from serving import COMPLETIONS, ENDLESS, ROOMY, Client, prometheus, serve, wait_for
+from serving import (
+    COMPLETIONS,
+    ENDLESS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    ROOMY,
+    Client,
+    conversing,
+    prometheus,
+    serve,
+    wait_for,
+)
 
 import octavo
 
@@ -75,6 +87,7 @@ def cluster(tiny_model):
         "http_options": {"host": "127.0.0.1", "port": http_port},
         "applications": [
             application("pair", tiny_model, {"num_replicas": 2}, max_body_bytes="10K"),
+            application("keyed", tiny_model, {}, api_key="one"),
             application(
                 "elastic",
                 tiny_model,
@@ -111,7 +124,7 @@ def cluster(tiny_model):
             *("--address", f"127.0.0.1:{gcs_port}"),
         )
         try:
-            for name in ("pair", "elastic"):
+            for name in ("pair", "keyed", "elastic"):
                 wait_for(lambda name=name: replicas.is_up(Client(http_port, f"/{name}")))
             yield head, http_port
             assert replicas.addresses(head) == {"127.0.0.1"}
@@ -164,9 +177,54 @@ def test_the_answers_are_the_servers(pair, server):
     assert pair.refusal(COMPLETIONS, {"prompt": "a" * 11_000})[0] == 413
 
 
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_responses_and_messages_are_the_servers(pair, server, path):
+    def text(client):
+        events = client.ask(path, conversing(path, seed=1, ignore_eos=True, stream=True))
+        deltas = [each["delta"] for each in events if "delta" in each]
+        return "".join(each if path == RESPONSES else each.get("text", "") for each in deltas)
+
+    before = pair.metrics()["generation_tokens_total"]
+    assert text(pair) == text(server) != ""
+    assert pair.metrics()["generation_tokens_total"] == before + 8
+    bad = conversing(path, top_p=7)
+    assert pair.refusal(path, bad) == server.refusal(path, bad)
+    assert pair.refusal(path, conversing(path, user="a" * 11_000))[0] == 413
+
+
+def test_any_replica_goes_on_from_a_stored_response(pair):
+    first = pair.ask(RESPONSES, conversing(RESPONSES, seed=1))
+    whole = conversing(RESPONSES, [*HELLO, *first["output"], *HELLO])
+    tokens = len(pair.ask(f"{RESPONSES}/render", whole)["token_ids"])
+    linked = conversing(RESPONSES, previous_response_id=first["id"])
+    assert pair.ask(RESPONSES, linked)["usage"]["input_tokens"] == tokens
+    endless = linked | {"max_output_tokens": 390_000, "ignore_eos": True, "stream": True}
+    with contextlib.ExitStack() as held:
+        for _ in range(30):
+            connection = held.enter_context(contextlib.closing(pair.start(RESPONSES, endless)))
+            response = held.enter_context(connection.getresponse())
+            assert response.readline() == b"event: response.created\n"
+            if all(loads_of(pair, 2).values()):
+                break
+        assert all(loads_of(pair, 2).values())
+    wait_for(lambda: sum(loads_of(pair, 2).values()) == 0)
+    assert pair.refusal(RESPONSES, linked | {"previous_response_id": "resp_0"})[0] == 400
+
+
+def test_a_replica_checks_keys(cluster):
+    keyed = Client(cluster[1], "/keyed")
+    for path in (RESPONSES, MESSAGES):
+        assert keyed.refusal(path, conversing(path))[0] == 401
+        for header in ({"x-api-key": "one"}, {"Authorization": "Bearer one"}):
+            assert keyed.fetch(path, conversing(path), header)[0] == 200
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_aborts(pair, stream):
-    with contextlib.closing(pair.start(COMPLETIONS, ENDLESS | {"stream": stream})):
+@pytest.mark.parametrize("path", [COMPLETIONS, RESPONSES, MESSAGES])
+def test_a_disconnect_aborts(pair, path, stream):
+    endless = conversing(path, max_tokens=390_000, ignore_eos=True)
+    body = ENDLESS if path == COMPLETIONS else endless
+    with contextlib.closing(pair.start(path, body | {"stream": stream})):
         wait_for(lambda: sum(loads_of(pair, 2).values()) == 1)
     wait_for(lambda: sum(loads_of(pair, 2).values()) == 0)
 

@@ -8,7 +8,18 @@ import time
 
 import pytest
 from checkpoints import VOCAB_SIZE
-from serving import CHAT, COMPLETIONS, ENDLESS, HELLO, ROOMY, events, serve, wait_for
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    ROOMY,
+    events,
+    serve,
+    wait_for,
+)
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +185,10 @@ def test_every_route_but_four_needs_the_key(tiny_model):
     with serve(tiny_model, "--api-key", "one", "two") as server:
         for path in ("/health", "/live", "/version", "/metrics"):
             assert server.fetch(path)[0] == 200
-        for path in (COMPLETIONS, CHAT, "/tokenize", "/detokenize", "/v1/models", "/health/", "/x"):
+        generating = (COMPLETIONS, CHAT, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens")
+        for path in (*generating, "/tokenize", "/detokenize", "/v1/models", "/health/", "/x"):
+            assert server.refusal(path, {}, {"x-api-key": "on"})[0] == 401
+            assert server.refusal(path, {}, {"x-api-key": "one"})[0] != 401
             for key in ("", "Bearer", "Bearer on", "Bearer onee", "Basic one", "Bearer é"):
                 assert server.refusal(path, {}, {"Authorization": key})[0] == 401
         for key in ("Bearer one", "bearer two"):

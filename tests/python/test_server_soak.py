@@ -12,7 +12,7 @@ import random
 import aiohttp
 from checkpoints import VOCAB_SIZE
 from running import ids, load
-from serving import CHAT, COMPLETIONS, PATIENCE, events, serve
+from serving import CHAT, COMPLETIONS, MESSAGES, PATIENCE, RESPONSES, events, serve
 
 import octavo
 
@@ -34,21 +34,31 @@ def make_request(draw):
     }
     body = params | {"stream": draw.random() < 0.5, "return_token_ids": True}
     body["cache_salt"] = draw.choice(["a", "b"])
-    if draw.random() < 0.5:
-        content = " ".join(draw.choices(WORDS, k=draw.randint(1, 15)))
-        return CHAT, body | {"messages": [{"role": "user", "content": content}]}, params
+    path = draw.choice([COMPLETIONS, CHAT, RESPONSES, MESSAGES])
+    content = " ".join(draw.choices(WORDS, k=draw.randint(1, 15)))
+    messages = [{"role": "user", "content": content}]
+    if path in (RESPONSES, MESSAGES):
+        del body["n"], body["return_token_ids"], params["n"]
+    if path == RESPONSES:
+        body["max_output_tokens"] = body.pop("max_tokens")
+        return path, body | {"input": messages}, params
+    if path != COMPLETIONS:
+        return path, body | {"messages": messages}, params
     prefix = [draw.randrange(2, 6)] * draw.choice([0, 32, 64])
     prompt = prefix + draw.choices(range(VOCAB_SIZE), k=draw.randint(1, 60))
     params["logprobs"] = draw.choice([None, 1])
     return COMPLETIONS, body | params | {"prompt": prompt}, params
 
 
-def answer_alone(llm, body, params):
+def answer_alone(llm, path, body, params):
     params = octavo.SamplingParams(**params)
-    if "messages" in body:
-        (output,) = llm.chat(body["messages"], params, use_tqdm=False)
-    else:
+    if path == COMPLETIONS:
         (output,) = llm.generate(ids(body["prompt"]), params, use_tqdm=False)
+    else:
+        (output,) = llm.chat(body.get("input") or body["messages"], params, use_tqdm=False)
+    if path in (RESPONSES, MESSAGES):
+        (only,) = output.outputs
+        return only.text, len(only.token_ids), only.finish_reason == "length"
     return {
         each.index: [
             each.text,
@@ -60,7 +70,23 @@ def answer_alone(llm, body, params):
     }
 
 
-def joined(parts):
+def joined_response(parts):
+    response = parts[-1].get("response", parts[0])
+    text = "".join(item["content"][0]["text"] for item in response["output"])
+    assert len(parts) == 1 or text == "".join(part.get("delta", "") for part in parts)
+    return text, response["usage"]["output_tokens"], response["status"] == "incomplete"
+
+
+def joined_message(parts):
+    if len(parts) == 1:
+        blocks, end = parts[0]["content"], parts[0]
+    else:
+        blocks, end = [part.get("delta", {}) for part in parts], parts[-2] | parts[-2]["delta"]
+    text = "".join(block.get("text", "") for block in blocks)
+    return text, end["usage"]["output_tokens"], end["stop_reason"] == "max_tokens"
+
+
+def joined_choices(parts):
     answers = collections.defaultdict(lambda: ["", [], [], None])
     for choice in (choice for part in parts for choice in part["choices"]):
         message, answer = choice.get("delta") or choice.get("message"), answers[choice["index"]]
@@ -88,7 +114,8 @@ async def play_round(url, seeds, tally):
             if fate == "bad":
                 assert (await post(session, path, body | draw.choice(SPOILERS)))[0] == 400
             elif fate == "rude":
-                long = body | {"max_tokens": 150, "ignore_eos": True, "stop": None}
+                limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
+                long = body | {limit: 150, "ignore_eos": True, "stop": None}
                 try:
                     await asyncio.wait_for(post(session, path, long), draw.uniform(0, 0.5) ** 2)
                 except asyncio.TimeoutError:
@@ -97,7 +124,8 @@ async def play_round(url, seeds, tally):
                 status, data = await post(session, path, body)
                 assert status == 200, data
                 parts = events(data) if body["stream"] else [json.loads(data)]
-                answered.append((body, params, joined(parts)))
+                join = {RESPONSES: joined_response, MESSAGES: joined_message}
+                answered.append((path, body, params, join.get(path, joined_choices)(parts)))
             tally[fate] += 1
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(PATIENCE)) as session:
@@ -108,12 +136,13 @@ async def play_round(url, seeds, tally):
 def test_soak(tiny_model):
     alone = load(tiny_model, kv_cache_dtype="fp8", enable_prefix_caching=False, max_num_seqs=1)
     flags = ("--num-gpu-blocks-override", PAGES, "--max-num-batched-tokens", 48)
+    flags += ("--max-stored-bytes", "20K")  # So that it is full early on.
     tally, resident = collections.Counter(), []
     with serve(tiny_model, *flags, "--kv-cache-dtype", "fp8") as server:
         for first in range(ROUNDS):
             seeds = iter(range(first, REQUESTS, ROUNDS))
-            for body, params, answer in asyncio.run(play_round(server.url, seeds, tally)):
-                assert answer == answer_alone(alone, body, params), body
+            for path, body, params, answer in asyncio.run(play_round(server.url, seeds, tally)):
+                assert answer == answer_alone(alone, path, body, params), body
             server.wait_for_load(0, 0)
             resident.append(round(server.metrics()["process_resident_memory_bytes"] / 2**20, 1))
         preemptions = server.metrics()["num_preemptions_total"]
