@@ -188,6 +188,7 @@ def test_errors_have_anthropics_form(scripted):
         ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "'web_search_20250305'"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
         ({"tools": [WEATHER] * 2}, "two tools"),
+        ({"tools": [WEATHER] * 4097}, "4096"),
         ({"tool_choice": {"type": "tool"}}, "name"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_use"}]}]}, "messages[0]"),

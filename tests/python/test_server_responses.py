@@ -127,7 +127,7 @@ def test_the_other_items_that_codex_sends_reach_the_prompt(scripted):
         return {"type": kind, "text": text}
 
     items = [
-        {"type": "additional_tools", "role": "developer", "tools": [PATCH]},
+        {"type": "additional_tools", "role": "developer", "tools": [PATCH, SEARCH]},
         {"type": "message", "role": "developer", "content": [part("input_text", "Rule.")]},
         {"type": "agent_message", "content": [part("input_text", "Task.")]},
         {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "unreadable"},
@@ -248,6 +248,7 @@ def test_a_failure_in_a_stream_is_reported_and_the_client_raises(scripted):
         ({"tools": [{"type": "function"}]}, "a type and a name"),
         ({"tools": [MAPS | {"name": "a" * 129}]}, "128"),
         ({"tools": [WEATHER] * 2}, "two tools"),
+        ({"tools": [MAPS] * 2049}, "more than 4096 tools"),
         ({"tools": [WEATHER], "tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "'item_reference'"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),

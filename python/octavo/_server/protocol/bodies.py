@@ -66,6 +66,9 @@ class _Sampling(Body, kw_only=True):
     skip_special_tokens: bool | None = None
 
 
+_SAMPLING_FIELDS = [name for name in _Sampling.__struct_fields__ if name != "model"]
+
+
 class GeneratingBody(_Sampling, kw_only=True):
     structured_outputs: Json | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
@@ -82,8 +85,8 @@ class GeneratingBody(_Sampling, kw_only=True):
     ) -> Generation:
         """With the dialect's own `sampling`, and its `form` beside the name of that field."""
         structure, unenforced = self._structure(*form)
-        shared = {name: getattr(self, name) for name in _Sampling.__struct_fields__[1:]}
-        values = [*shared.items(), *sampling.items(), ("structured_outputs", structure)]
+        shared = [(name, getattr(self, name)) for name in _SAMPLING_FIELDS]
+        values = [*shared, *sampling.items(), ("structured_outputs", structure)]
         kept = self.truncate_prompt_tokens
         return Generation(
             input=input,

@@ -10,6 +10,8 @@ from octavo._text.messages import Message
 
 Json = dict[str, Any]
 MAX_MESSAGES = 16384
+MAX_TOOLS = 4096
+"""Where a dialect rewrites tools, which can make a prompt far longer than its body."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from octavo._server.dialects.transcript import Transcript
 from octavo._server.protocol.errors import ApiError
-from octavo._server.protocol.generation import Json, function_tool
+from octavo._server.protocol.generation import MAX_TOOLS, Json, function_tool
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 """Claude Code begins with it. It differs in each request, and so would defeat the prefix cache."""
@@ -69,6 +69,8 @@ class BlockReader:
     def _define(self, tool: Json) -> None:
         name = tool["function"]["name"]
         place = self._places.setdefault(name, len(self._tools))
+        if place == MAX_TOOLS:
+            raise ApiError(400, f"the request declares more than {MAX_TOOLS} tools", "tools")
         self._tools[place : place + 1] = [tool]
         self._removed.discard(name)
 

@@ -8,7 +8,7 @@ from octavo._reply.tools import ToolChoice
 from octavo._server.dialects.messages.blocks import BlockReader
 from octavo._server.protocol.bodies import Count, Effort, Format, GeneratingBody, Section, Stops
 from octavo._server.protocol.errors import ApiError
-from octavo._server.protocol.generation import MAX_MESSAGES, Conversation, Json
+from octavo._server.protocol.generation import MAX_MESSAGES, MAX_TOOLS, Conversation, Json
 
 
 class _Message(Struct):
@@ -45,7 +45,7 @@ class MessagesBody(GeneratingBody, kw_only=True):
     system: str | list[Json] = ""
     max_tokens: Count | None = None
     stop_sequences: Stops | None = None
-    tools: list[Json] = []
+    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: _ToolChoice = field(default_factory=lambda: _ToolChoice(type="auto"))
     thinking: _Thinking | None = None
     output_config: _OutputConfig = field(default_factory=_OutputConfig)

@@ -1,10 +1,11 @@
 """Responses' tools, as the plain functions that models know."""
 
+import itertools
 from typing import Literal, NamedTuple
 
 from octavo._reply.tools import ToolChoice
 from octavo._server.protocol.errors import ApiError
-from octavo._server.protocol.generation import Json, function_tool
+from octavo._server.protocol.generation import MAX_TOOLS, Json, function_tool
 
 TOOL_SEARCH = "tool_search"
 _LONGEST_NAMESPACE = 128  # It is repeated in the name of each of its tools.
@@ -32,6 +33,7 @@ class Tools:
         self.callees: dict[str, Callee] = {}
         """By the name that the model uses."""
         self.unenforced: list[str] = []
+        self._count = 0
 
     def offer(self, tools: object, where: str) -> None:
         self.listed += self._functions(tools, where, None)
@@ -55,13 +57,10 @@ class Tools:
 
     def _new_functions(self, tools: object, where: str) -> tuple[list[Json], list[Json]]:
         """All of them, and those that were not known."""
-        known = self.callees
-        self.callees = {}
+        known = len(self.callees)
         functions = self._functions(tools, where, None)
-        new = [each for each in functions if each["function"]["name"] not in known]
-        known.update(self.callees)
-        self.callees = known
-        return functions, new
+        new = set(itertools.islice(reversed(self.callees), len(self.callees) - known))
+        return functions, [each for each in functions if each["function"]["name"] in new]
 
     def _functions(self, tools: object, where: str, namespace: str | None) -> list[Json]:
         if not isinstance(tools, list):
@@ -99,7 +98,10 @@ class Tools:
             case _:
                 raise ApiError(400, f"{where} must be a tool with a type and a name", "tools")
         name = model_name(callee.name, callee.namespace)
-        self.callees[name] = callee
+        self.callees.setdefault(name, callee)
+        self._count += 1
+        if self._count > MAX_TOOLS:
+            raise ApiError(400, f"the request declares more than {MAX_TOOLS} tools", "tools")
         about = rest.get("description")
         if callee.kind != "custom":
             return function_tool(name, about, rest.get("parameters"), bool(rest.get("strict")))
