@@ -112,6 +112,7 @@ NEXT = "<|end|><|start|>assistant"
             ("Hm.", "So.\nYes.", ()),
         ),
         ("harmony", f"<|channel|>analysis<|message|>Hm.{NEXT}<|channel|>fi", ("Hm.", "", ())),
+        ("harmony", "<|channel|>final It is so.", ("", "<|channel|>final It is so.", ())),
         ("harmony", "today, with no header", ("", "today, with no header", ())),
     ],
 )

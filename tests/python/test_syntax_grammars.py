@@ -48,7 +48,11 @@ def matcher_of(name, layout, content=None):
 
 def allows(name, layout, text, content=None):
     matcher = matcher_of(name, layout, content)
-    return all(map(matcher.consume_token, speaker_of(name).tokens(text))) and matcher.is_accepting()
+    for token in speaker_of(name).tokens(text):
+        matcher.compute_bitmask()  # It fails the matcher if it is too much work.
+        if not matcher.consume_token(token):
+            return False
+    return matcher.is_accepting()
 
 
 def random_replies(name, layout, count, content=None):
@@ -179,6 +183,23 @@ def test_the_grammar_allows_what_the_template_writes(name):
     assert allows(name, layout, written(name, thought, "Only text."))
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "gemma4"])
+@pytest.mark.parametrize("value", [None, "a\nb", "null or so"])
+def test_a_string_with_a_large_limit_can_end(name, value):
+    schema = record(a={"type": ["string", "null", "array"], "minLength": 1, "maxLength": 10**6})
+    layout = speaker_of(name).layout([Tool("f", schema, strict=True)])
+    assert allows(name, layout, written(name, calls=[("f", {"a": value})]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "gemma4"])
+def test_patterns_that_would_stall_the_compiler_are_refused(name):
+    patterns = [{"pattern": "abcdefgh|^z"}, {"pattern": "^[^h]*$"}]
+    with pytest.raises(ValueError, match="too much work"):
+        speaker_of(name).layout(
+            [Tool("f", record(a=string(maxLength=10**6, allOf=patterns)), True)]
+        )
+
+
 @pytest.mark.parametrize("name", NOT_JSON)
 def test_what_a_syntax_cannot_enforce_is_refused_if_strict_and_else_reported(name):
     schema = {"additionalProperties": SMALL, "maxProperties": 2}
@@ -199,6 +220,7 @@ EITHER = {"anyOf": [string(minLength=1), string(maxLength=9)]}
         (record(a={"$ref": "#/nowhere"}), "names no schema"),
         (record(a=False), "no arguments can satisfy"),
         (record(a={"allOf": [EITHER] * 40}), "steps"),
+        (record(a={"allOf": [{"enum": [*map(str, range(9999))]}, *[EITHER] * 10]}), "steps"),
         ({"properties": [1]}, "malformed"),
         ({"properties": {"a": 1}}, "malformed"),
         (record(a={"anyOf": 3}), "malformed"),

@@ -11,6 +11,7 @@ from octavo._reply.syntaxes import Syntaxes
 from octavo._reply.syntaxes.bases import ReplySyntax
 from octavo._reply.tools import BadTools, Tool, ToolChoice
 from octavo._text import grammar_limits
+from octavo._text.first_bytes import check_first_bytes
 from octavo._text.markup import PLAIN, Markup
 from octavo._text.schema_kinds import argument_kinds
 from octavo._text.thoughts import Thinking
@@ -101,4 +102,5 @@ def write_call_rules(layout: Layout) -> Rules:
     rules = Rules()
     if layout.functions:
         rules.define("calls", layout.syntax.calls_rule(rules, layout))
+        check_first_bytes(rules.terminals())
     return rules

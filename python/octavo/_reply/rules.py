@@ -35,6 +35,9 @@ class Rules:
         """Only a terminal can hold `&` and `~`. It cannot hold a token or a rule."""
         return self._name("TERM", expression)
 
+    def terminals(self) -> dict[str, str]:
+        return {name: expression for name, expression in self.named.items() if name.isupper()}
+
     def spend(self, steps: int) -> None:
         """Counts the work of expanding schemas, which can be exponential in their size."""
         self._steps += steps

@@ -12,6 +12,9 @@ from octavo._text import grammar_limits
 from octavo._text.schemas import fit_schema
 
 ANY_TEXT = r"/(.|\n)*/"
+ANY_BYTES = r"(~/[^\s\S]/)"
+"""For use under `~`. llguidance sees at once that nothing is left, which with `ANY_TEXT` takes it
+a search that can use up a mask's budget."""
 
 # Without a bound, a model that may not write what it wants tends to write spaces for ever.
 _JSON_STYLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
@@ -60,7 +63,7 @@ def json_value(schema: Mapping[str, Any]) -> str:
 
 def text_without(word: str) -> str:
     """Only a terminal, whose name is in capitals, may hold this."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(word)} {ANY_TEXT})"
+    return f"{ANY_TEXT} & ~({ANY_BYTES} {literal(word)} {ANY_BYTES})"
 
 
 def literal(text: str) -> str:

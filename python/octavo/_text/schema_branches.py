@@ -19,6 +19,11 @@ _SHAPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
     **{"properties": (dict,), "type": (str, list)},
 }
+_LEFT_BEHIND = frozenset({"$defs", "definitions", "$id", "$schema", "title", "description"})
+_HOLD_SCHEMAS = frozenset(
+    {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
+)
+_HOLD_ANY = _HOLD_SCHEMAS | {"properties", "patternProperties"}
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,12 @@ def branches_of(root: Schema, schemas: Schemas, spend: Callable[[int], None]) ->
         spend(1 + len(branch.nodes) + len(rest))
         match rest:
             case ():
+                spend(sum(map(_size, branch.nodes)))
                 found.append(branch)
             case (_AnyOf(options), *later):
                 unfinished += [(branch, (option, *later)) for option in reversed(options)]
             case (dict(node), *later) if not any(node is seen for seen in branch.nodes):
+                spend(_size(node))
                 _check_shapes(node)
                 if kinds := branch.kinds & own_kinds(node):
                     more = [*node.get("allOf", ())]
@@ -88,6 +95,12 @@ def branches_of(root: Schema, schemas: Schemas, spend: Callable[[int], None]) ->
             case (other, *_) if other is not False:
                 raise BadInput(f"its schema is malformed: {reprlib.repr(other)} is no schema")
     return found
+
+
+def _size(node: Schema) -> int:
+    """In steps, of the keywords that are read again for each branch."""
+    own = [node[keyword] for keyword in ("const", "enum", "pattern", "required") if keyword in node]
+    return len(repr(own)) // 16
 
 
 def _check_shapes(node: Schema) -> None:
@@ -134,10 +147,3 @@ def standalone(root: Schema, schemas: Schemas) -> Schema:
     # Copying a target can add more of them.
     definitions = {str(place): copy(each) for place, each in enumerate(targets)}
     return {**whole, "$defs": definitions} if definitions else whole
-
-
-_LEFT_BEHIND = frozenset({"$defs", "definitions", "$id", "$schema", "title", "description"})
-_HOLD_SCHEMAS = frozenset(
-    {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
-)
-_HOLD_ANY = _HOLD_SCHEMAS | {"properties", "patternProperties"}

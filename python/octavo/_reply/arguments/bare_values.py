@@ -15,12 +15,13 @@ _KIND_BY_FIRST_LETTER = {
     **{word[0]: "null" if value == "null" else "boolean" for word, value in CONSTANTS.items()},
 }
 # The texts that may be read as each kind, and those whose first line may.
+_LINE_END = rf'/[ \t\r]*/ ("\n" {lark.ANY_BYTES})?'
 _LOOKALIKES = {
-    "object": r"\{(?s:.*)",
-    "array": r"\[(?s:.*)",
-    "number": NUMBER,
-    "null": "null|None",
-    "boolean": "true|false|True|False",
+    "object": f'"{{" {lark.ANY_BYTES}',
+    "array": f'"[" {lark.ANY_BYTES}',
+    "number": f"/{NUMBER}/ {_LINE_END}",
+    "null": f"/null|None/ {_LINE_END}",
+    "boolean": f"/true|false|True|False/ {_LINE_END}",
 }
 
 
@@ -78,8 +79,7 @@ def bare_value_options(
     strings = tool.strings(schemas)
     # A string must not be read back as a value of another kind, which the schema might not allow.
     if strings and (rivals := sorted(tool.kinds.of(key) - {"string"})):
-        first_line = "|".join(_LOOKALIKES[kind] for kind in rivals)
-        lookalike = lark.regex(rf"[ \t\r\n]*({first_line})[ \t\r]*(\n(?s:.*))?")
-        strings = f"{strings} & ~{lookalike}"
+        lookalike = rf"/[ \t\r\n]*/ {either(_LOOKALIKES[kind] for kind in rivals)}"
+        strings = f"{strings} & ~{tool.rules.terminal(lookalike)}"
     others = [tool.json(schemas, ALL_KINDS - {"string"}), *tool.python_constants(schemas)]
     return strings, either(others)

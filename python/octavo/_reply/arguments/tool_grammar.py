@@ -50,8 +50,9 @@ class ToolGrammar:
             raise self._refusal(str(error)) from None
         return self.rules.rule(members)
 
-    def branches(self, schemas: Schemas) -> list[Branch]:
-        branches = branches_of(self.root, schemas, self.rules.spend)
+    def branches(self, schemas: Schemas, kinds: frozenset[str] = ALL_KINDS) -> list[Branch]:
+        """Those that allow one of `kinds`, for values whose grammar is not left to llguidance."""
+        branches = [b for b in branches_of(self.root, schemas, self.rules.spend) if b.kinds & kinds]
         if any(branch.all("oneOf") for branch in branches):
             self.leave_out("oneOf")
         return branches
@@ -71,10 +72,7 @@ class ToolGrammar:
 
     def strings(self, schemas: Schemas) -> str | None:
         """For a terminal."""
-        branches = branches_of(self.root, schemas, self.rules.spend)
-        branches = [branch for branch in branches if "string" in branch.kinds]
-        if any(branch.all("oneOf") for branch in branches):
-            self.leave_out("oneOf")
+        branches = self.branches(schemas, frozenset({"string"}))
         return either(strings_of(branch, self.leave_out) for branch in branches)
 
     def allows_any_string(self, schemas: Schemas) -> bool:

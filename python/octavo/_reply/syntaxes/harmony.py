@@ -23,6 +23,7 @@ _END = "<|end|>"
 _ALL_ENDS = (_END, "<|call|>", "<|return|>")
 _ENDS = tuple(FLAG + name for name in _ALL_ENDS)
 _HEADER_STARTS = (FLAG + _START, FLAG + _CHANNEL, FLAG + _MESSAGE, "to=")
+_WORDS_AFTER_A_MARKER = 2  # The most in a header, as in `commentary to=functions.f`.
 _RECIPIENT = re.compile(rf"\bto=([^\s{FLAG}]+)")
 
 
@@ -114,14 +115,17 @@ class Harmony(ReplySyntax):
 
 
 def _read_header(tape: Tape) -> Reading[str]:
-    """Takes it, with its `<|message|>`. Nothing, if there is none or it is cut short."""
+    """Takes it, with its `<|message|>`. One that lacks that is text, unless it is cut short."""
     for word in _HEADER_STARTS:
         if (yield from tape.skip_spaced(word)):
             tape.rewind()
-            _, end = yield from tape.text_to(FLAG + _MESSAGE, *_ENDS)
-            has_body = yield from tape.skip_word(FLAG + _MESSAGE)
-            header = tape.take()
-            return header if end and has_body else ""
+            text, end = yield from tape.text_to(FLAG + _MESSAGE, *_ENDS)
+            if (yield from tape.skip_word(FLAG + _MESSAGE)):
+                return tape.take()
+            if not end and len(text.rpartition(FLAG)[2].split()) <= _WORDS_AFTER_A_MARKER:
+                tape.take()
+            tape.rewind()
+            break
     return ""
 
 
