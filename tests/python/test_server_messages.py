@@ -67,6 +67,15 @@ def test_a_call_that_is_cut_short_has_no_input_and_does_not_ask_to_be_run(script
     assert (message.content[0].input, message.stop_reason) == ({}, "max_tokens")
 
 
+def test_the_client_keeps_the_complete_values_of_a_streamed_call_that_is_cut_short(scripted):
+    scripted.says(call("weather", days=2, city="Oslo").partition("lo")[0])
+    whole = scripted.anthropic.messages.create(**USUAL, tools=[WEATHER])
+    with scripted.anthropic.messages.stream(**USUAL, tools=[WEATHER]) as stream:
+        streamed = stream.get_final_message()
+    assert (whole.content[0].input, streamed.content[0].input) == ({}, {"days": 2})
+    assert whole.stop_reason == streamed.stop_reason == "max_tokens"
+
+
 def test_the_end_of_the_context_has_anthropics_words(tiny_model):
     with serve(tiny_model) as server:
         answer = server.ask(MESSAGES, conversing(MESSAGES, max_tokens=999, ignore_eos=True))
