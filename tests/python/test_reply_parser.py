@@ -1,4 +1,4 @@
-"""Reasoning, content and tool calls, found in a model's text however that text is cut."""
+"""Thoughts, text and calls in JSON that are given whole, however a model's text is cut."""
 
 import itertools
 import json
@@ -11,10 +11,16 @@ pytest.importorskip("hypothesis")
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo._server.protocol.reply.layout import CALL_FORMATS, Layout
-from octavo._server.protocol.reply.parser import ReplyParser
+from octavo._reply.events import Arguments, CallBegun, Reasoning, Text
+from octavo._reply.layout import Layout
+from octavo._reply.parser import ReplyParser
+from octavo._reply.syntaxes.hermes import Hermes
+from octavo._reply.syntaxes.llama3_json import Llama3Json
+from octavo._reply.syntaxes.tagged import Tagged
+from octavo._reply.syntaxes.thoughts import Qwen3Thoughts
 from octavo._text.thoughts import Thinking
 
+CALL_FORMATS = {"hermes": Hermes, "llama3_json": Llama3Json}
 F = '{"name": "f", "arguments": {"a": 1}}'
 G = '{"name": "g", "parameters": {"s": "}</tool_call>\\"{"}}'
 CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", '{"s": "}</tool_call>\\"{"}')
@@ -22,9 +28,9 @@ CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", '{"s": "}</tool_call>\\"{"}')
 
 def layout(name, thinking=Thinking.MAY_BEGIN):
     functions = {"f": None, "g": None} if name else {}
-    return Layout(
-        thinking=thinking, call_format=CALL_FORMATS[name or "hermes"], functions=functions
-    )
+    thoughts = Qwen3Thoughts({"<think>": 0, "</think>": 1})
+    syntax = Tagged(CALL_FORMATS[name or "hermes"]({}), thoughts)
+    return Layout(syntax=syntax, thinking=thinking, functions=functions, whole_calls=True)
 
 
 def tagged(text):
@@ -33,14 +39,14 @@ def tagged(text):
 
 def parse(layout, pieces):
     parser = ReplyParser(layout)
-    deltas = [parser.feed(piece, is_last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
-    calls = [call for delta in deltas for call in delta.calls]
-    assert [call.position for call in calls] == list(range(len(calls)))
-    return (
-        "".join(delta.reasoning for delta in deltas),
-        "".join(delta.content for delta in deltas),
-        [(call.name, call.arguments) for call in calls],
-    )
+    events = [e for i, p in enumerate(pieces, 1) for e in parser.feed(p, is_last=i == len(pieces))]
+    names = [event.name for event in events if isinstance(event, CallBegun)]
+    arguments = [event.text for event in events if isinstance(event, Arguments)]
+    return joined(events, Reasoning), joined(events, Text), list(zip(names, arguments, strict=True))
+
+
+def joined(events, kind):
+    return "".join(event.text for event in events if isinstance(event, kind))
 
 
 def parse_every_way(layout, text, cuts=()):
@@ -111,7 +117,7 @@ def test_a_call_nested_too_deeply_is_content():
 def test_text_is_held_back_only_while_it_may_be_a_marker():
     parser = ReplyParser(layout("hermes"))
     pieces = ["Hi", " <", "b>\n", "<tool", "s"]
-    sent = [parser.feed(piece, is_last=False).content for piece in pieces]
+    sent = [joined(parser.feed(piece, is_last=False), Text) for piece in pieces]
     assert sent == ["Hi", " ", "<b>", "", "\n<tools"]
 
 
@@ -147,7 +153,7 @@ CALLS = st.lists(
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(CALL_FORMATS)), st.text(max_size=8), CALLS, CUTS)
 def test_what_a_model_meant_is_what_comes_out(name, thought, calls, cuts):
-    key, separator = CALL_FORMATS[name].arguments_key, CALL_FORMATS[name].separator
+    key, separator = ("arguments", "\n") if name == "hermes" else ("parameters", "; ")
     written = [f'{{"name": "{function}", "{key}": {arguments}}}' for function, arguments in calls]
     reply = separator.join(map(tagged, written) if name == "hermes" else written)
     text = f"<think>\n{thought}\n</think>\n\n{reply}"

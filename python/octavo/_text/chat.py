@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
@@ -83,7 +83,7 @@ class ChatTemplate:
         if options.continue_final_message:
             plain[-1] = {**plain[-1], "content": f"{plain[-1]['content']}{_END_MARK} "}
 
-        variables = {"tools": options.tools, **options.variables}
+        variables = {"tools": template.habits.fit_tools(options.tools), **options.variables}
         fitted = template.habits.fit(plain)
         if not options.special_tokens_in_messages:
             fitted, variables = self._quoted(template, fitted, variables)
@@ -98,6 +98,18 @@ class ChatTemplate:
                 f"place, or {options.how_to_replace}"
             )
         return self._quoter.without_idle_marks(text)
+
+    def all_source(self, replacement: str | None) -> str:
+        """The Jinja of every template that may be used, for telling which syntax it teaches."""
+        return replacement or "\n".join(self._sources.values())
+
+    def sample_call(self, replacement: str | None) -> str:
+        """A prompt in which the assistant calls `f` with an argument `a`, if there can be one."""
+        try:
+            options = ChatOptions(replacement, add_generation_prompt=False, tools=probing.TOOLS)
+            return self.render(probing.one_call(), options)
+        except BadInput:
+            return ""
 
     def _source(self, options: ChatOptions) -> str:
         name = "tool_use" if options.tools and "tool_use" in self._sources else "default"
@@ -134,7 +146,11 @@ class _Compiled:
         self._defaults = {**named_tokens, "documents": None}
         trial = {"tools": probing.TOOLS, "add_generation_prompt": False}
         render = functools.partial(self.render, variables=trial)
-        self.habits = probing.learn_habits(source, render)
+        bare = functools.partial(self.render, variables=trial | {"tools": probing.BARE_TOOLS})
+        self.habits = replace(
+            probing.learn_habits(source, render),
+            needs_whole_tools=probing.needs_whole_tools(render, bare),
+        )
         self.loose_openers = loose_openers(source)
         self._picks_messages = probing.shows_no_message(render)
         if self._picks_messages:

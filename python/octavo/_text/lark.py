@@ -12,6 +12,9 @@ from octavo._text import grammar_limits
 from octavo._text.schemas import fit_schema
 
 ANY_TEXT = r"/(.|\n)*/"
+ANY_BYTES = r"(~/[^\s\S]/)"
+"""For use under `~`. llguidance sees at once that nothing is left, which with `ANY_TEXT` takes it
+a search that can use up a mask's budget."""
 
 # Without a bound, a model that may not write what it wants tends to write spaces for ever.
 _JSON_STYLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
@@ -38,14 +41,19 @@ def whole_answer(params: StructuredOutputsParams) -> str:
 def answer(params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         grammar_limits.check_regex(params.regex)
-        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:  # llguidance would drop it.
-            raise BadInput("the regex ends in a lone backslash; double it, or leave it out")
-        return f"/{_llguidance().regex_to_lark(params.regex, use_ascii='d')}/"
+        return regex(params.regex)
     if params.choice is not None:
         grammar_limits.check_source("|".join(params.choice))  # Before the slow part.
         return f"/{'|'.join(map(_escaped, params.choice))}/"
     schema = params.json if isinstance(params.json, Mapping) else {"type": "object"}
     return json_value(fit_schema(schema, strict=True).schema)
+
+
+def regex(source: str) -> str:
+    """`source` is in the syntax of Rust's `regex` crate, but `\\d` is 0 to 9."""
+    if (len(source) - len(source.rstrip("\\"))) % 2:  # llguidance would drop it.
+        raise BadInput("the regex ends in a lone backslash; double it, or leave it out")
+    return f"/{_llguidance().regex_to_lark(source, use_ascii='d')}/"
 
 
 def json_value(schema: Mapping[str, Any]) -> str:
@@ -55,7 +63,7 @@ def json_value(schema: Mapping[str, Any]) -> str:
 
 def text_without(word: str) -> str:
     """Only a terminal, whose name is in capitals, may hold this."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(word)} {ANY_TEXT})"
+    return f"{ANY_TEXT} & ~({ANY_BYTES} {literal(word)} {ANY_BYTES})"
 
 
 def literal(text: str) -> str:
