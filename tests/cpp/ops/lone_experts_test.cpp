@@ -94,8 +94,8 @@ class LoneToken : public ExpertsTest {
     const TensorView x = activations(values, 1, hidden);
     const ScratchNeed linear_need = ops->linear_need(*mixer, 1);
     Scratch& mixer_scratch = scratch_for(linear_need);
-    Scratch& scratch = scratch_for(ops->experts_need(experts, 1) + linear_need);
-    const auto run = [&](bool in_one) {
+    const ScratchNeed need = ops->experts_need(experts, 1) + linear_need;
+    const auto run = [&](bool in_one, Scratch& scratch) {
       driver().copy(residual.data, start.data, hidden * size_of(start.dtype), stream());
       Norm norm = {.residual = residual, .factor = 0.5F, .gains = gains};
       for (int layer = 0; layer < layers; ++layer) {
@@ -112,9 +112,10 @@ class LoneToken : public ExpertsTest {
       }
       ops->norm(norm, {x});
     };
-    run(false);
+    run(false, scratch_for(need));
     const std::vector<float> expected = read(residual);
-    const auto graph = driver().capture(stream(), [&] { run(true); });
+    Scratch& scratch = scratch_for(need);
+    const auto graph = driver().capture(stream(), [&] { run(true, scratch); });
     for (int replay = 0; replay < layers; ++replay) {
       graph(stream());
       ASSERT_TRUE(read(residual) == expected) << "replay " << replay;
