@@ -1,7 +1,8 @@
 """Prompt and generation speed on the CPU in Octavo and in llama.cpp, on the same weights and cores.
 
-Needs the `gguf` package and llama.cpp's `llama-batched-bench`. The two engines take turns, and each
-figure is the best of its runs. The status is 1 if a target for 16-bit weights is missed.
+Needs the `gguf` and `safetensors` packages, and llama.cpp's `llama-batched-bench`. The two engines
+take turns, and each figure is the best of its runs. The status is 1 if a target for 16-bit weights
+is missed.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from write_gguf import write_gguf
+from write_int4 import write_int4
 
 from octavo import LLM, SamplingParams
 from octavo._requests.batch import make_batch, run_batch
@@ -46,7 +48,7 @@ WORKLOADS = (
     Workload("1 stream", streams=1, prompt_tokens=32, decode_steps=32, target=1),
     Workload("16 streams", streams=16, prompt_tokens=32, decode_steps=32, target=1.2),
 )
-WIDTHS = {16: Width(None, ("BF16", "F16")), 8: Width("fp8", ("Q8_0",))}
+WIDTHS = {16: Width(None, ("BF16", "F16")), 8: Width("fp8", ("Q8_0",)), 4: Width(None, ("Q4_0",))}
 
 Runner = Callable[[Workload], float]
 """Runs a workload once, and returns its tokens a second."""
@@ -126,6 +128,15 @@ def race(
             return *best(leaders[0]), leaders[0]
 
 
+def load_octavo(model: str, bits: int, group_size: int, pack_head: bool) -> LLM:
+    options = {"device": "cpu", "enable_prefix_caching": False}
+    if bits != 4:
+        return LLM(model, quantization=WIDTHS[bits].quantization, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        write_int4(model, Path(folder) / "int4", group_size, pack_head)
+        return LLM(Path(folder) / "int4", **options)
+
+
 def describe(program: str) -> str:
     done = subprocess.run([program, "--version"], capture_output=True, text=True, check=True)
     lines = (done.stdout + done.stderr).splitlines()
@@ -138,6 +149,8 @@ def main() -> int:
     parser.add_argument("--program", default="llama-batched-bench", help="its name or path")
     parser.add_argument("--bits", type=int, nargs="+", choices=WIDTHS, default=list(WIDTHS))
     parser.add_argument("--seconds", type=float, default=6, help="the least for each row")
+    parser.add_argument("--group-size", type=int, default=32, help="of Octavo's 4-bit weights")
+    parser.add_argument("--wide-head", action="store_true", help="leave their head in 16 bits")
     args = parser.parse_args()
     if shutil.which(args.program) is None:
         parser.error(f"{args.program} was not found; install llama.cpp, or give --program")
@@ -149,9 +162,7 @@ def main() -> int:
     is_met = True
     for bits in args.bits:
         width = WIDTHS[bits]
-        llm = LLM(
-            args.model, device="cpu", quantization=width.quantization, enable_prefix_caching=False
-        )
+        llm = load_octavo(args.model, bits, args.group_size, pack_head=not args.wide_head)
         ours = functools.partial(run_octavo, llm)
         info = llm._model.engine.info()
         print(f"\n{bits}-bit weights: {info.kernels} on {info.device_name}\n")
