@@ -58,6 +58,14 @@ def test_a_system_message_stays_in_its_place_and_keeps_its_role_if_it_can(templa
     assert render(AGENT, template) == expected.replace("CALL", "[assistant](f)[tool]r")
 
 
+def test_a_later_system_message_is_left_alone_in_a_conversation_that_the_template_takes():
+    template = refusing("m.role == 'assistant' and loop.previtem.role == 'system'")
+    messages = [said("user", "u1"), said("system", "s"), said("user", "u2")]
+    assert render(messages, template) == "[user]u1[system]s[user]u2"
+    messages.insert(2, said("assistant", "a"))
+    assert render(messages, template) == "[user]u1[user]s[assistant]a[user]u2"
+
+
 def test_turns_are_made_to_alternate_where_they_must():
     prompt = render(AGENT, LIKE_MISTRAL)
     assert prompt.count("[ask]") == 2 and "[ask]u1\n\ns3[/ask]" in prompt

@@ -14,7 +14,8 @@ from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
 from octavo._checks import BadInput
 from octavo._files import read_utf8
-from octavo._text import probing
+from octavo._text import probing, turns
+from octavo._text.habits import Habits
 from octavo._text.messages import Message, plain_messages
 from octavo._text.quoting import Quoter, loose_openers, unquote
 from octavo._text.sandbox import compile_template
@@ -84,14 +85,16 @@ class ChatTemplate:
             plain[-1] = {**plain[-1], "content": f"{plain[-1]['content']}{_END_MARK} "}
 
         variables = {"tools": template.habits.fit_tools(options.tools), **options.variables}
-        fitted = template.habits.fit(plain)
+        ending = {"add_generation_prompt": options.add_generation_prompt}
+        habits = template.habits_for(plain, ending | variables)
+        fitted = habits.fit(plain)
         if not options.special_tokens_in_messages:
             fitted, variables = self._quoted(template, fitted, variables)
-        variables = {"add_generation_prompt": options.add_generation_prompt} | variables
+        variables = ending | variables
         text = template.render(fitted, variables)
         if options.continue_final_message:
             text = _up_to_mark(text)
-        if lost := template.lost_messages(plain, variables):
+        if lost := template.lost_messages(plain, habits, variables):
             raise BadInput(
                 f"the chat template would leave message {lost[0]}, with the role "
                 f"{plain[lost[0]]['role'][:100]!r}, out of the prompt; change its role or its "
@@ -164,12 +167,20 @@ class _Compiled:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise _failure(error) from None
 
+    def habits_for(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Habits:
+        """Some templates show a later system message in some conversations. There it stays one."""
+        if self.habits.later_systems != "shown" and turns.has_later_system(messages):
+            as_given = replace(self.habits, later_systems="shown")
+            if self.lost_messages(messages, as_given, variables) == []:
+                return as_given
+        return self.habits
+
     def lost_messages(
-        self, messages: Sequence[Message], variables: Mapping[str, Any]
+        self, messages: Sequence[Message], habits: Habits, variables: Mapping[str, Any]
     ) -> list[int] | None:
         render = functools.partial(self.render, variables=variables)
         find = probing.lost_to_their_roles if self._picks_messages else probing.lost_messages
-        return find(messages, self.habits, render)
+        return find(messages, habits, render)
 
 
 def _failure(error: Exception) -> BadInput:

@@ -16,6 +16,10 @@ def one_system_first(messages: Sequence[Message]) -> list[Message]:
     return [_joined(messages[:leading]), *messages[leading:]] if leading else [*messages]
 
 
+def has_later_system(messages: Sequence[Message]) -> bool:
+    return any(each["role"] in _SYSTEM_ROLES for each in messages[_leading_systems(messages) :])
+
+
 def later_systems_as_user(
     messages: Sequence[Message], *, only_after_results: bool
 ) -> list[Message]:
