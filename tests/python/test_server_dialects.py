@@ -6,7 +6,18 @@ import json
 import pytest
 import templates
 from scripted import CITY, call, serve_scripted, think
-from serving import CHAT, HELLO, MESSAGES, RESPONSES, ROOMY, conversing, serve
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    ROOMY,
+    conversing,
+    events,
+    serve,
+)
 
 NEW_ROUTES = [RESPONSES, MESSAGES]
 FUNCTION = {"name": "weather", "description": "Now.", "parameters": CITY}
@@ -121,6 +132,36 @@ def test_chat_streams_a_hermes_calls_arguments_only_with_the_flag(scripted, tiny
         assert cut_short(streaming) == (None, [content[content.index('{"city"') :]])
         body = conversing(CHAT, max_tokens=200, tools=TOOLS[CHAT], stop="777")
         assert streaming.server.ask(CHAT, body)["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_stream_that_waits_long_is_opened_and_kept_alive(tiny_model, tmp_path):
+    with serve_scripted(tiny_model, tmp_path, "--max-num-seqs", 1) as scripted:
+        server, ask = scripted.server, {"model": "tiny", "messages": HELLO, "max_tokens": 9}
+        scripted.says({"the cat": "Yes."})
+        server.ask(MESSAGES, ask)
+        with (
+            contextlib.closing(server.start(COMPLETIONS, ENDLESS)) as in_the_only_seat,
+            contextlib.ExitStack() as held,
+        ):
+            server.wait_for_load(1, 0)
+            enter = held.enter_context
+            chat = enter(contextlib.closing(server.start(CHAT, ask | {"stream": True})))
+            raw = enter(contextlib.closing(server.start(MESSAGES, ask | {"stream": True})))
+            message = enter(scripted.anthropic.messages.stream(**ask))
+            response = enter(scripted.openai.responses.stream(model="tiny", input=HELLO))
+            early = [next(response).type for _ in range(3)]
+            assert early == ["response.created", *["response.in_progress"] * 2]
+            assert next(message).type == "message_start"
+            server.wait_for_load(1, 4)
+            in_the_only_seat.close()
+
+            assert response.get_final_response().output_text == "Yes."
+            final = message.get_final_message()
+            assert final.content[0].text == "Yes." and final.usage.cache_read_input_tokens == 16
+            assert final.usage == scripted.anthropic.messages.create(**ask).usage
+            kinds = [event["type"] for event in events(raw.getresponse().read())]
+            assert kinds[:2] == ["message_start", "ping"] and kinds.count("message_start") == 1
+            assert events(chat.getresponse().read())[0]["choices"][0]["delta"]["role"]
 
 
 @pytest.fixture(scope="module")

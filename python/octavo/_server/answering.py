@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ _T = TypeVar("_T")
 
 _LONG_BODY_BYTES = 2**15
 _UNENFORCED_LOGGED = 20
+_KEEP_ALIVE_SECONDS = 5.0
 
 
 class Answering:
@@ -86,6 +88,7 @@ class Answering:
             answer = render(order, exchange.id)
             held.callback(answer.abandon)
             if delivery.stream:
+                held.enter_context(job.waking_every(_KEEP_ALIVE_SECONDS / 2))
                 await self._stream(exchange, order, job, answer, ticket)
             else:
                 await self._send(exchange, order, job, answer)
@@ -137,7 +140,7 @@ class Answering:
         choices = Choices(order)
         await exchange.begin("text/event-stream")
         try:
-            is_over = False
+            is_over, written_at = False, time.monotonic()
             while not is_over:
                 await job.progress()
                 is_over, deltas = not job.unfinished, choices.take_deltas()
@@ -146,8 +149,11 @@ class Answering:
                     events = await self._writing.run(partial(answer.events, deltas, usage))
                 else:
                     events = answer.events(deltas, usage)
+                if not events and time.monotonic() - written_at >= _KEEP_ALIVE_SECONDS:
+                    events = answer.keep_alive()
                 if events:
                     await exchange.write_all(events)
+                    written_at = time.monotonic()
                 if order.cost.scores:
                     ticket.shrink(order.cost.scores * sum(len(d.token_ids) for d in deltas))
                 if exchange.stream_interval and not is_over:

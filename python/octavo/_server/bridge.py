@@ -44,6 +44,22 @@ class Job:
         if self.error is not None:
             raise self.error
 
+    @contextlib.contextmanager
+    def waking_every(self, seconds: float) -> Iterator[None]:
+        """Meanwhile, `progress` also returns this often with nothing new."""
+        loop = asyncio.get_running_loop()
+
+        def wake() -> None:
+            nonlocal timer
+            self.changed.set()
+            timer = loop.call_later(seconds, wake)
+
+        timer = loop.call_later(seconds, wake)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     def fail(self, error: ApiError) -> None:
         self.error = self.error or error
         self.changed.set()

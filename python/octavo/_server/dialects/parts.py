@@ -32,6 +32,7 @@ class PartsAnswer(Answer):
         self._is_streamed = order.delivery.stream
         self._finish_reason: str | None = None
         self._stop_reason: int | str | None = None
+        self._has_begun = False
         self._num_parts = 0
         self._part: Part | None = None
         self._unsent: list[bytes] = []
@@ -42,8 +43,7 @@ class PartsAnswer(Answer):
 
     def events(self, deltas: Sequence[Delta], usage: Usage | None) -> list[bytes]:
         for delta in deltas:
-            if delta.is_first:
-                self._begin(delta)
+            self._begin_once(delta.choice.completion.num_cached_tokens)
             for event in self._while_wanted(self._reply(delta)):
                 self._take(event)
             if delta.finish_reason is not None:
@@ -51,12 +51,20 @@ class PartsAnswer(Answer):
                 self._close_part(is_whole=delta.finish_reason != "length")
         return self._take_unsent()
 
+    def keep_alive(self) -> list[bytes]:
+        self._begin_once()
+        self._ping()
+        return self._take_unsent()
+
     def last_events(self, usage: Usage) -> list[bytes]:
         self._end(usage)
         return self._take_unsent()
 
     @abc.abstractmethod
-    def _begin(self, first: Delta) -> None: ...
+    def _begin(self, cached_tokens: int) -> None: ...
+
+    @abc.abstractmethod
+    def _ping(self) -> None: ...
 
     @abc.abstractmethod
     def _open(self, part: Part) -> None: ...
@@ -70,6 +78,12 @@ class PartsAnswer(Answer):
     @abc.abstractmethod
     def _end(self, usage: Usage) -> Json:
         """Emits the last events, and returns the whole body."""
+
+    def _begin_once(self, cached_tokens: int = 0) -> None:
+        """The cached tokens are known only once the first token has come."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin(cached_tokens)
 
     def _emit(self, kind: str, fields: Json) -> None:
         if self._is_streamed:

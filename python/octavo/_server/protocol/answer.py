@@ -37,6 +37,10 @@ class Answer(abc.ABC):
     def events(self, deltas: Sequence[Delta], usage: Usage | None) -> list[bytes]:
         """A stream's next events. It gets `usage` only if `usage_in_every_event`."""
 
+    def keep_alive(self) -> list[bytes]:
+        """Events that add nothing to the reply, for a stream that has long been silent."""
+        return []
+
     @abc.abstractmethod
     def last_events(self, usage: Usage) -> list[bytes]: ...
 

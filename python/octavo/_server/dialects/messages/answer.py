@@ -6,7 +6,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from octavo._server.dialects.parts import Part, PartsAnswer
-from octavo._server.protocol.choices import Delta, Usage
+from octavo._server.protocol.choices import Usage
 from octavo._server.protocol.errors import ApiError
 from octavo._server.protocol.generation import Json
 from octavo._server.protocol.order import Order
@@ -44,10 +44,13 @@ class MessageAnswer(PartsAnswer):
     def error_events(self, error: ApiError) -> bytes:
         return b"event: error\ndata: %b\n\n" % error_body(error)
 
-    def _begin(self, first: Delta) -> None:
-        prompt, completion = first.choice.request.prompt, first.choice.completion
-        usage = _usage(Usage(len(prompt.token_ids), completion.num_cached_tokens, 0, 0))
+    def _begin(self, cached_tokens: int) -> None:
+        (request,) = self._order.requests
+        usage = _usage(Usage(len(request.prompt.token_ids), cached_tokens, 0, 0))
         self._emit("message_start", {"message": self._message | {"usage": usage}})
+
+    def _ping(self) -> None:
+        self._emit("ping", {})
 
     def _open(self, part: Part) -> None:
         block: Json

@@ -14,7 +14,7 @@ from octavo._server.dialects.parts import Part, PartsAnswer
 from octavo._server.dialects.responses.output import CALLS, OutputItem, Prose
 from octavo._server.dialects.responses.store import Store
 from octavo._server.dialects.responses.tools import Callee
-from octavo._server.protocol.choices import Delta, Usage
+from octavo._server.protocol.choices import Usage
 from octavo._server.protocol.errors import ApiError
 from octavo._server.protocol.generation import Json
 from octavo._server.protocol.order import Order
@@ -38,7 +38,6 @@ class ResponseAnswer(PartsAnswer):
         super().__init__(order, include_reasoning=setting.include_reasoning)
         self._setting = setting
         self._sequence = itertools.count()
-        self._has_begun = False
         self._item: OutputItem | None = None
         self._output: list[Json] = []
         # It opens the stored conversation, so it is not the request's id, which is no secret.
@@ -61,8 +60,7 @@ class ResponseAnswer(PartsAnswer):
 
     def error_events(self, error: ApiError) -> bytes:
         """Codex reads the first of these two, and OpenAI's client raises at the second."""
-        if not self._has_begun:
-            self._announce()
+        self._begin_once()
         failure = {"code": "server_error" if error.status >= 500 else "invalid_prompt"}
         failure["message"] = str(error)
         response = self._response | {"status": "failed", "error": failure}
@@ -73,13 +71,13 @@ class ResponseAnswer(PartsAnswer):
     def _emit(self, kind: str, fields: Json) -> None:
         super()._emit(kind, {"sequence_number": next(self._sequence), **fields})
 
-    def _begin(self, first: Delta) -> None:
-        self._announce()
-
-    def _announce(self) -> None:
-        self._has_begun = True
+    def _begin(self, cached_tokens: int) -> None:
         for kind in ("response.created", "response.in_progress"):
             self._emit(kind, {"response": self._response})
+
+    def _ping(self) -> None:
+        """An event, since a client that times its events would never see an SSE comment."""
+        self._emit("response.in_progress", {"response": self._response})
 
     def _open(self, part: Part) -> None:
         if part.kind == "call":
