@@ -138,6 +138,14 @@ def test_every_kind_of_block_reaches_the_prompt_in_order(scripted):
     )
 
 
+def test_a_message_with_no_blocks_keeps_its_turn(scripted):
+    """The first is what the server itself returns for an empty reply."""
+    empty = [{"role": role, "content": []} for role in ("assistant", "user")]
+    assert scripted.prompt(MESSAGES, conversing(MESSAGES, [*HELLO, *empty])) == (
+        "<s>user the cat</s><s>assistant </s><s>user </s><s>assistant "
+    )
+
+
 def test_system_messages_can_add_and_remove_tools(scripted):
     new = {"type": "tool_definition", "definition": WEATHER | {"name": "tide"}}
     changes = [

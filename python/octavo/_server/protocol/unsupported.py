@@ -31,6 +31,7 @@ SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "suffix": ("",),
     "echo": (False,),
+    "bad_words": ([],),
     "logprobs": (False,),
     "top_logprobs": (0,),
     "length_penalty": (1,),

@@ -24,6 +24,8 @@ class BlockReader:
     def read(self, role: str, content: str | list[Json], where: str) -> None:
         """A user's text comes after the results of calls that are beside it."""
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if not blocks and role != "system":  # Left out, it would change whose turn it is.
+            self.transcript.add_text(role, "")
         texts = []
         for block in blocks:
             match role, block:

@@ -21,6 +21,9 @@ class _Text(Section, kw_only=True):
     format: Json | None = field(default_factory=lambda: {"type": "text"})
 
     def answer_format(self) -> Format | None:
+        if self.format and "json_schema" in self.format:
+            message = "text.format has chat's json_schema; give schema and strict beside type"
+            raise ApiError(400, message, "text")
         try:
             return msgspec.convert(self.format, Format) if self.format else None
         except msgspec.ValidationError as error:

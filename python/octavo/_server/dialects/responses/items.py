@@ -19,6 +19,9 @@ class ItemReader:
         transcript, kind = self.transcript, item.get("type") or "message"
         call_id = str(item.get("call_id") or item.get("id") or "")
         match kind, item:
+            case "message", {"tool_calls": [_, *_]}:
+                message = f"{where} has chat's tool_calls; send each as an item of the type"
+                raise ApiError(400, f"{message} function_call", "input")
             case "message", {"role": role, "content": content} if role in _ROLES:
                 transcript.add_text(role, _text(content, where))
             case "agent_message", {"content": content}:  # From another of Codex's agents.
