@@ -1,6 +1,7 @@
 // octavo._core.grammar: grammars for the engine, which follows them through llguidance.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -50,11 +51,13 @@ Grammar* without_runs(const Grammar& base, std::vector<engine::TokenRun> runs) {
 }
 
 Grammar* with_thought_budget(const Grammar& base, int tokens, engine::TokenRun opener,
-                             engine::TokenRun closer, bool has_begun) {
+                             engine::TokenRun closer, bool has_begun,
+                             std::optional<std::vector<std::int32_t>> lead_in) {
   return new Grammar{engine::with_thought_budget(base.shared, {.tokens = tokens,
                                                                .opener = std::move(opener),
                                                                .closer = std::move(closer),
-                                                               .has_begun = has_begun})};
+                                                               .has_begun = has_begun,
+                                                               .lead_in = std::move(lead_in)})};
 }
 
 void compile(Grammar& grammar) {
@@ -74,7 +77,8 @@ void bind_grammar(const nb::module_& module) {
       .def_static("any_tokens", any_tokens, "vocab_size"_a)
       .def("without_runs", without_runs, "runs"_a, "src/engine/token_rules.h explains it.")
       .def("with_thought_budget", with_thought_budget, "tokens"_a, nb::kw_only(), "opener"_a,
-           "closer"_a, "has_begun"_a, "src/engine/token_rules.h explains it.")
+           "closer"_a, "has_begun"_a, "lead_in"_a = nb::none(),
+           "src/engine/token_rules.h explains it.")
       .def("compile", compile, nb::call_guard<WithoutGil>(),
            "Raises ValueError if the grammar is bad. It does its work once.")
       .def("is_compiled", [](const Grammar& grammar) { return grammar.is_compiled.load(); })

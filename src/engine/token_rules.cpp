@@ -68,12 +68,7 @@ struct LimitedThought {
   }
 
   void narrow(Tokens answer, Bits mask) {
-    if (!is_open) {
-      is_open = ends_with(answer, budget.opener);
-    } else if (!answer.empty()) {
-      is_open = !ends_with(answer, budget.closer);
-      ++spent;
-    }
+    if (!answer.empty()) follow(answer);
     if (!is_open || spent < budget.tokens) return;
     const Tokens closer = budget.closer;
     std::size_t written = closer.size() - 1;
@@ -84,8 +79,21 @@ struct LimitedThought {
     mask[next / 32] = bit_of(next);
   }
 
+  void follow(Tokens answer) {
+    if (is_open) {
+      is_open = !ends_with(answer, budget.closer);
+      // A model whose replies all begin in a thought may write the opener all the same.
+      if (is_open && !std::ranges::equal(answer, budget.opener)) ++spent;
+      may_open = !budget.lead_in;
+    } else if (may_open) {
+      is_open = ends_with(answer, budget.opener);
+      may_open = !budget.lead_in || std::ranges::count(*budget.lead_in, answer.back()) > 0;
+    }
+  }
+
   ThoughtBudget budget;
   bool is_open = false;
+  bool may_open = true;
   int spent = 0;
 };
 

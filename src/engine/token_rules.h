@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/grammar.h"
@@ -17,6 +18,9 @@ struct ThoughtBudget {
   TokenRun opener = {};
   TokenRun closer = {};
   bool has_begun = false;  ///< whether the prompt has opened a thought
+  /// If set, a thought can only begin the answer, after no tokens but these. A later opener is
+  /// then text. If not, thoughts may open anywhere, and share the budget.
+  std::optional<std::vector<std::int32_t>> lead_in = {};
 };
 
 /// Allows every token, for rules to narrow where a request has no grammar of its own.

@@ -6,7 +6,7 @@ import checkpoints
 import pytest
 from running import complete, load, one_line_error
 from schemas import FLAG, record
-from scripted import call, think
+from scripted import call, serve_scripted, think
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, conversing, serve
 
 import octavo
@@ -38,6 +38,8 @@ def test_an_unknown_field_is_accepted_and_named_once(scripted):
         (CHAT, {"stpo": "a"}, "did you mean stop?"),
         (MESSAGES, {"stop_sequence": ["a"]}, "did you mean stop_sequences?"),
         (RESPONSES, {"text": {"formt": {}}}, "did you mean text.format?"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "json_schema": {}}}}, "beside"),
+        (RESPONSES, {"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "item"),
         (RESPONSES, {"max_tokens": 1}, "max_tokens is not supported"),
         (CHAT, {"system": "a"}, "system is not supported"),
         (CHAT, {"priority": 1}, "priority is not supported"),
@@ -52,6 +54,11 @@ def test_an_unknown_field_is_accepted_and_named_once(scripted):
 def test_a_misspelt_or_unsupported_field_is_refused(scripted, path, fields, words):
     status, message = scripted.server.refusal(path, conversing(path) | fields)
     assert status == 400 and words in message, message
+
+
+def test_a_route_without_bad_words_takes_an_empty_list_of_them(scripted):
+    ask = scripted.server.ask
+    assert ask("/tokenize", {"prompt": "a", "bad_words": []}) == ask("/tokenize", {"prompt": "a"})
 
 
 def test_strict_fields_refuses_the_unknown_but_not_those_without_effect(tiny_model):
@@ -95,6 +102,26 @@ def test_a_thought_within_its_budget_is_left_alone(scripted):
     scripted.says(think("Hm.") + "123456789")
     for budget in (-1, 6, 10**30):
         assert chat(scripted, thinking_token_budget=budget)["choices"] == chat(scripted)["choices"]
+
+
+@pytest.mark.parametrize("before", [think("Hm."), "A", ""])
+def test_a_budget_leaves_alone_an_opener_in_the_answer(scripted, before):
+    scripted.says(f"{before}So <think> is a tag, 123456789")
+    assert chat(scripted, thinking_token_budget=6)["choices"] == chat(scripted)["choices"]
+
+
+def test_a_budget_holds_for_a_thought_after_whitespace(scripted):
+    scripted.says("\n\n <think>123456789")
+    answer = chat(scripted, thinking_token_budget=2, max_tokens=12)
+    assert answer["choices"][0]["message"]["reasoning"] == "12"
+
+
+def test_an_opener_that_the_model_need_not_write_costs_none_of_the_budget(tiny_model, tmp_path):
+    with serve_scripted(tiny_model, tmp_path, "--reasoning-parser", "deepseek_r1") as scripted:
+        for opener in ("", "<think>"):
+            scripted.says(f"{opener}123456789")
+            answer = chat(scripted, thinking_token_budget=2, max_tokens=6)
+            assert answer["choices"][0]["message"]["reasoning"] == "12"
 
 
 def test_allowed_tools_narrow_the_calls_but_not_the_prompt(scripted):
@@ -152,6 +179,17 @@ def test_bad_words_forbid_only_the_token_that_would_complete_them(tiny_model):
     assert "3" not in complete(llm, "a", bad_words=["3"], **params).text
     with one_line_error(ValueError, "bad_words", "list of strings"):
         octavo.SamplingParams(bad_words="word")
+
+
+def test_bad_words_hold_through_preemption_as_they_do_alone(tiny_model):
+    llm = load(tiny_model, num_gpu_blocks_override=12, enable_prefix_caching=False)
+    (digits,) = llm._model.tokenizer.encode(["123"], add_special_tokens=False)
+    usual = {"allowed_token_ids": digits, "temperature": 50, "max_tokens": 100}
+    params = [octavo.SamplingParams(bad_words=["12", "333"], seed=i, **usual) for i in range(6)]
+    together = [each.outputs[0].text for each in llm.generate(["a"] * 6, params, use_tqdm=False)]
+    assert llm._model.engine.stats().preemptions > 0
+    assert together == [llm.generate("a", p, use_tqdm=False)[0].outputs[0].text for p in params]
+    assert not any("12" in text or "333" in text for text in together)
 
 
 def test_bad_words_hold_together_with_a_grammar(scripted):

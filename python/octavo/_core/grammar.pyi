@@ -16,7 +16,7 @@ class Grammar:
     def without_runs(self, runs: Sequence[Sequence[int]]) -> Grammar:
         """src/engine/token_rules.h explains it."""
 
-    def with_thought_budget(self, tokens: int, *, opener: Sequence[int], closer: Sequence[int], has_begun: bool) -> Grammar:
+    def with_thought_budget(self, tokens: int, *, opener: Sequence[int], closer: Sequence[int], has_begun: bool, lead_in: Sequence[int] | None = None) -> Grammar:
         """src/engine/token_rules.h explains it."""
 
     def compile(self) -> None:

@@ -1,5 +1,6 @@
 """Rules about runs of tokens, which the engine enforces by masks, as it does a grammar."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from octavo._core.grammar import Grammar
 from octavo._model import Model
 
 _MAX_BAD_TOKENS = 8192
+_BLANKS = ["".join(run) for size in (1, 2, 3) for run in itertools.product(" \t\r\n", repeat=size)]
 
 
 class ThoughtBudget(NamedTuple):
@@ -17,6 +19,8 @@ class ThoughtBudget(NamedTuple):
     closer: str
     has_begun: bool
     """Whether the prompt has opened the thought."""
+    is_only_at_start: bool
+    """Whether an opener is text unless it begins the reply, after any whitespace."""
 
 
 def with_rules(
@@ -28,12 +32,20 @@ def with_rules(
     if bad_words:
         narrowed = narrowed.without_runs(_bad_runs(model, bad_words))
     if budget is not None:
-        opener, closer = _encode(model, "thinking_token_budget", [budget.opener, budget.closer])
-        tokens = min(budget.tokens, model.max_model_len)
-        narrowed = narrowed.with_thought_budget(
-            tokens, opener=opener, closer=closer, has_begun=budget.has_begun
-        )
+        narrowed = _with_budget(model, narrowed, budget)
     return narrowed
+
+
+def _with_budget(model: Model, grammar: Grammar, budget: ThoughtBudget) -> Grammar:
+    texts = [budget.opener, budget.closer, *_BLANKS]
+    opener, closer, *blanks = _encode(model, "thinking_token_budget", texts)
+    return grammar.with_thought_budget(
+        min(budget.tokens, model.max_model_len),
+        opener=opener,
+        closer=closer,
+        has_begun=budget.has_begun,
+        lead_in=sorted(set(opener).union(*blanks)) if budget.is_only_at_start else None,
+    )
 
 
 def _bad_runs(model: Model, words: Sequence[str]) -> list[list[int]]:

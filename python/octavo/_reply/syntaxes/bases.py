@@ -17,6 +17,8 @@ from octavo._text.thoughts import Thinking
 class ReplySyntax(abc.ABC):
     """How a model writes a whole reply."""
 
+    THINKS_ONLY_AT_START: ClassVar[bool]
+
     @abc.abstractmethod
     def thinking(self, prompt: str, continued: str | None) -> Thinking: ...
 

@@ -35,6 +35,7 @@ class Harmony(ReplySyntax):
     """Thinking is off, or has begun, only if the prompt ends inside a message."""
 
     TAGS = (_CHANNEL, _MESSAGE)
+    THINKS_ONLY_AT_START = False
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
         markers = required(tokens, _START, _CHANNEL, _CONSTRAIN, _MESSAGE, *_ALL_ENDS)

@@ -15,6 +15,8 @@ from octavo._text.thoughts import Thinking
 
 
 class Tagged(ReplySyntax):
+    THINKS_ONLY_AT_START = True
+
     def __init__(self, calls: CallSyntax, thoughts: ThoughtSyntax | None) -> None:
         self._calls = calls
         self._thoughts_if_any = thoughts

@@ -140,7 +140,9 @@ class Planner:
 def _limit_thought(tokens: int | None, layout: Layout) -> ThoughtBudget | None:
     if tokens is None or tokens < 0 or layout.thought_marks is None:
         return None
-    return ThoughtBudget(tokens, *layout.thought_marks, layout.thought_has_begun)
+    opener, closer = layout.thought_marks
+    only_at_start = layout.syntax.THINKS_ONLY_AT_START
+    return ThoughtBudget(tokens, opener, closer, layout.thought_has_begun, only_at_start)
 
 
 def _tools(given: Sequence[Json]) -> list[Tool]:
