@@ -48,6 +48,7 @@ class Job:
     def waking_every(self, seconds: float) -> Iterator[None]:
         """Meanwhile, `progress` also returns this often with nothing new."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def wake() -> None:
             nonlocal timer
