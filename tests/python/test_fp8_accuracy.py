@@ -3,6 +3,7 @@
 The yardstick is that oracle's own error in BF16. Run with -s to see the ratios.
 """
 
+import json
 import random
 
 import pytest
@@ -58,7 +59,8 @@ def worst_ratio(
         **options,
     )
     rounding = rounding_on(machine, rounding)
-    widens_experts = machine == "ada" and "moe" in (folder / "config.json").read_text()
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    widens_experts = machine == "ada" and "moe" in family
     assert ("widened" in llm._model.engine.weight_kinds()) == (rounding == "none" or widens_experts)
     exact, narrow = (
         Oracle(oracle_folder or folder, dtype, rounding, cache, quantize, widens_experts)
