@@ -3,6 +3,7 @@
 PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
+DIST ?= dist
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,12 +16,13 @@ CUDAARCHS ?= $(or $(patsubst 90,90a,$(filter-out $(OLD_GPU),$(GPU))),80)
 
 BIN := $(CURDIR)/.venv/bin
 GTEST := $(CURDIR)/build/googletest
+WHEEL := $(CURDIR)/build/wheel
 CONFIGURE = "$(BIN)/cmake" -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DOCTAVO_PYTHON=ON \
   -DPython_EXECUTABLE="$(BIN)/python" -DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)" \
   -DCMAKE_PREFIX_PATH="$(GTEST)/usr" $(CMAKE_FLAGS)
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: demo module stubs test lint googletest
+.PHONY: demo module stubs test lint wheel googletest
 .NOTPARALLEL:
 
 demo: module
@@ -60,6 +62,15 @@ else
 	$(SOURCES) '*/cuda/*.cpp' ':!*/stub.cpp' \
 	  | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p build/lint-cuda
 endif
+
+# A manylinux wheel in $(DIST), for every GPU unless CUDAARCHS is given. Built with Python 3.12 or
+# later, it serves all of those.
+wheel:
+	$(PYTHON) -m venv --clear "$(WHEEL)"
+	"$(WHEEL)/bin/pip" install --quiet --disable-pip-version-check 'auditwheel>=6,<7' patchelf
+	CMAKE_ARGS="$(CMAKE_FLAGS)" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  "$(WHEEL)/bin/pip" wheel --verbose --no-deps --wheel-dir "$(WHEEL)/raw" .
+	PATH="$(WHEEL)/bin:$$PATH" auditwheel repair --wheel-dir "$(DIST)" "$(WHEEL)"/raw/*.whl
 
 googletest:
 	@CXX="$(CXX)" sh cmake/get-googletest.sh "$(GTEST)"

@@ -23,8 +23,8 @@ decltype(auto) surviving_exit(const Work& work) {
 
 /// Calls Python with no C++ object on the way, whose destructor would run without the GIL.
 inline nanobind::object call(nanobind::handle function, nanobind::handle argument) {
-  PyObject* result =
-      surviving_exit([&] { return PyObject_CallOneArg(function.ptr(), argument.ptr()); });
+  PyObject* result = surviving_exit(
+      [&] { return PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr); });
   if (result == nullptr) throw nanobind::python_error();
   return nanobind::steal(result);
 }
