@@ -22,7 +22,7 @@ CONFIGURE = "$(BIN)/cmake" -S . -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DO
   -DCMAKE_PREFIX_PATH="$(GTEST)/usr" $(CMAKE_FLAGS)
 SOURCES = git ls-files --cached --others --exclude-standard
 
-.PHONY: demo module stubs test lint wheel googletest
+.PHONY: demo module stubs docs test lint wheel googletest
 .NOTPARALLEL:
 
 demo: module
@@ -38,6 +38,10 @@ module: .venv/installed-dev
 # The native module's types are committed, so that mypy needs no build. A test keeps them current.
 stubs: module
 	"$(BIN)/python" -m nanobind.stubgen --quiet --recursive --module octavo._core -O python/octavo
+
+# The tables of vLLM's flags are committed too, and a test keeps them current.
+docs: module
+	"$(BIN)/python" -m octavo._vllm.page docs/migrating.md
 
 test: .venv/installed-dev .venv/installed-test googletest
 	$(CONFIGURE) -B build/dev -DOCTAVO_TESTS=ON
@@ -81,5 +85,6 @@ googletest:
 # Installs one extra and a link to python/. CMake, not pip, puts the native module there.
 .venv/installed-%: pyproject.toml | .venv/bin/pip
 	"$(BIN)/pip" install --quiet --disable-pip-version-check --editable ".[$*]" \
-	  --config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	  --config-settings wheel.cmake=false --config-settings wheel.py-api=py3 \
+	  --config-settings editable.mode=inplace
 	touch $@

@@ -95,6 +95,7 @@ void bind_inputs(nb::module_& module) {
       module, "EngineConfig", "src/engine/config.h explains each option.",
       field("device", &EngineConfig::device), field("cache_formats", &EngineConfig::cache_formats),
       field("max_model_len", &EngineConfig::max_model_len),
+      field("fit_model_len", &EngineConfig::fit_model_len),
       field("max_num_batched_tokens", &EngineConfig::max_num_batched_tokens),
       field("target_itl_ms", &EngineConfig::target_itl_ms),
       field("max_num_seqs", &EngineConfig::max_num_seqs),

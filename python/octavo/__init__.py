@@ -7,20 +7,30 @@ from octavo import _core
 
 if TYPE_CHECKING:
     from octavo import attention
+    from octavo._async_llm import AsyncLLM, AsyncLLMEngine
+    from octavo._engine_args import AsyncEngineArgs, EngineArgs
     from octavo._llm import LLM
     from octavo._outputs import CompletionOutput, Logprob, RequestOutput
     from octavo._sampling import SamplingParams
     from octavo._structured import StructuredOutputsParams
+    from octavo.inputs import PromptType, TextPrompt, TokensPrompt
 
 __version__ = _core.version()
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
     "Logprob",
+    "PromptType",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "__version__",
     "attention",
 ]
@@ -28,9 +38,10 @@ __all__ = [
 # Imported on first use, so that `octavo.attention` does not pay for the tokenizer and the hub.
 _MODULE_OF = {
     "LLM": "_llm",
-    "CompletionOutput": "_outputs",
-    "Logprob": "_outputs",
-    "RequestOutput": "_outputs",
+    **dict.fromkeys(("AsyncLLM", "AsyncLLMEngine"), "_async_llm"),
+    **dict.fromkeys(("AsyncEngineArgs", "EngineArgs"), "_engine_args"),
+    **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "_outputs"),
+    **dict.fromkeys(("PromptType", "TextPrompt", "TokensPrompt"), "inputs"),
     "SamplingParams": "_sampling",
     "StructuredOutputsParams": "_structured",
 }

@@ -3,25 +3,29 @@
 import os
 import threading
 import time
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from octavo import _checks
-from octavo._model import Model, load_model
+from octavo._model import Model
 from octavo._options import EngineOptions
 from octavo._outputs import RequestOutput
+from octavo._public_tokenizer import PublicTokenizer
 from octavo._requests.batch import Progress, make_batch, run_batch
-from octavo._requests.prompts import Prompt, PromptInput, encode_chats, encode_prompts
+from octavo._requests.prompts import Prompt, encode_chats, encode_prompts
 from octavo._requests.request import RequestMaker
+from octavo._resident import Resident
 from octavo._sampling import SamplingParams
-from octavo._stall import HungStep, never_close, offline_step_timeout
+from octavo._stall import HungStep
 from octavo._text.chat import ChatOptions
-from octavo._text.messages import Message
+from octavo._text.messages import Message, conversations_in
+from octavo._vllm.keywords import refuse_adapter_and_priority
+from octavo.inputs import PromptType
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_FORMATS = ("auto", "string")
 
 
 class LLM:
@@ -29,14 +33,17 @@ class LLM:
 
     `model` and `tokenizer` are hub names or folders. The options have vLLM's meanings:
 
-    - the model: `revision`, `dtype`, `load_format`, `hf_overrides`, `skip_tokenizer_init`,
-      `max_model_len`, `trust_remote_code`, `quantization`;
+    - the model: `revision`, `tokenizer_revision`, `download_dir`, `dtype`, `load_format`,
+      `hf_overrides`, `skip_tokenizer_init`, `max_model_len`, `trust_remote_code`, `quantization`;
+    - sampling: `generation_config`, `override_generation_config`, `max_logprobs`, `seed`;
     - the device: `device`, `gpu_memory_utilization`, `enforce_eager`, `tensor_parallel_size`,
       `attention_math`;
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
       `kv_cache_dtype_skip_layers`, and Octavo's own `kv_scales`;
     - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`,
-      `enable_chunked_prefill`, `seed`, and Octavo's own `step_timeout`.
+      `enable_chunked_prefill`, and Octavo's own `step_timeout`.
+
+    Any other option of vLLM's is passed over with a line in the log, or refused with TypeError.
     """
 
     def __init__(
@@ -46,30 +53,31 @@ class LLM:
         **options: Any,
     ) -> None:
         checked = EngineOptions.from_keywords(model, {"tokenizer": tokenizer, **options})
-        self._model = load_model(checked)
-        self._maker = RequestMaker(self._model, checked.seed)
+        self._resident = Resident(checked)
         self._one_call_at_a_time = threading.Lock()
-        self._process = os.getpid()
-        self._step_timeout = offline_step_timeout(checked)
-        self._closer = weakref.finalize(self, _close, self._model, self._process)  # Also at exit.
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineOptions) -> "LLM":
+        return cls(**vars(engine_args))
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Completes each prompt, a string or `{"prompt_token_ids": [...]}`, in input order.
+        """Completes each prompt, a string, token ids or `{"prompt_token_ids": [...]}`, in order.
 
         `sampling_params` is one for all or one for each; None takes generation_config.json's
         values. If any request is bad, this raises ValueError and none of them runs.
         """
-        is_one = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        inputs: list[Any] = [prompts] if is_one else list(prompts)
+        refuse_adapter_and_priority(lora_request, priority)
         if sampling_params is None:
-            sampling_params = self._model.default_sampling()
-        return self._run(encode_prompts(self._model, inputs), sampling_params, use_tqdm)
+            sampling_params = self.get_default_sampling_params()
+        return self._run(encode_prompts(self._model, _listed(prompts)), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -77,7 +85,10 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -89,6 +100,8 @@ class LLM:
         Without `sampling_params`, an answer may run to the model's length. A special token's name
         in a message is text, unless `special_tokens_in_messages` is set.
         """
+        refuse_adapter_and_priority(lora_request, priority)
+        _checks.choice("chat_template_content_format", chat_template_content_format, _FORMATS)
         options = ChatOptions(
             template=chat_template,
             add_generation_prompt=add_generation_prompt,
@@ -97,21 +110,47 @@ class LLM:
             variables=chat_template_kwargs or {},
             special_tokens_in_messages=special_tokens_in_messages,
         )
-        conversations: Sequence[Any] = [messages]
-        match messages:
-            case [[*_], *_]:
-                conversations = messages
         if sampling_params is None:
             sampling_params = self._model.default_sampling(max_tokens=None)
-        prompts = encode_chats(self._model, conversations, options)
+        prompts = encode_chats(self._model, conversations_in(messages), options)
         return self._run(prompts, sampling_params, use_tqdm)
 
+    def get_tokenizer(self) -> PublicTokenizer:
+        return PublicTokenizer(self._model.require_tokenizer("get_tokenizer"))
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._model.default_sampling()
+
+    def reset_prefix_cache(self) -> bool:
+        """No later request reuses what earlier ones computed."""
+        self._maker.forget_prefixes()
+        return True
+
+    def sleep(self, level: int = 1) -> None:
+        """At levels 1 and 2 alike, frees the weights and the cache. Level 0 frees nothing."""
+        with self._turn():
+            self._resident.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> bool:
+        """Reads the weights again. Returns whether it is awake: `tags` may name only a part."""
+        with self._turn():
+            return self._resident.wake_up(tags)
+
+    @property
+    def _model(self) -> Model:
+        return self._resident.model
+
+    @property
+    def _maker(self) -> RequestMaker:
+        return self._resident.maker
+
+    def _turn(self) -> threading.Lock:
+        self._resident.require_own_process()  # In a forked child, the lock may be held for ever.
+        return self._one_call_at_a_time
+
     def _run(self, prompts: list[Prompt], params: _Params, use_tqdm: bool) -> list[RequestOutput]:
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "an LLM does not survive a fork; make it in the process that uses it"
-            )
-        with self._one_call_at_a_time:
+        with self._turn():
+            self._resident.require_awake()
             requests = make_batch(self._maker, prompts, _one_for_each(params, len(prompts)))
             total = sum(len(request.completions) for request in requests)
             # With miniters=0 the bar redraws on time, and so shows speed while nothing finishes.
@@ -124,19 +163,19 @@ class LLM:
                     bar.update(progress.finished - bar.n)
 
                 try:
-                    run_batch(self._model.engine, requests, show, self._step_timeout)
+                    run_batch(self._model.engine, requests, show, self._resident.step_timeout)
                 except HungStep:
-                    self._closer.detach()
+                    self._resident.abandon()
                     raise
             self._model.warn()
         return [request.output() for request in requests]
 
 
-def _close(model: Model, owner_process: int) -> None:
-    if os.getpid() == owner_process:
-        model.engine.close()
-    else:  # A forked child lacks the engine's thread, and must never try to join it.
-        never_close(model.engine)
+def _listed(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts)
+    return [listed] if listed and type(listed[0]) is int else listed
 
 
 def _one_for_each(params: object, count: int) -> Sequence[SamplingParams]:

@@ -1,6 +1,7 @@
 """Start-up: from options to a running engine, with what is needed to make its requests."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,11 @@ from octavo._cache.saturation import SaturationWatch
 from octavo._checks import BadInput
 from octavo._core import engine as native
 from octavo._core.model import CacheFormat, Math
+from octavo._generation_config import read_generation_config
 from octavo._options import EngineOptions
 from octavo._pace import PaceWatch
 from octavo._ranks import describe_ranks, share_one_gpu
-from octavo._sampling import SamplingParams, recommended_sampling
+from octavo._sampling import SamplingParams
 from octavo._source import Source
 from octavo._text.tokenizer import Tokenizer
 
@@ -26,6 +28,7 @@ class Model:
     tokenizer: Tokenizer | None
     vocab_size: int
     max_model_len: int
+    max_logprobs: int
     end_token_ids: frozenset[int]
     dtype: str
     cache_dtype: str
@@ -53,41 +56,58 @@ class Model:
 
 
 def load_model(options: EngineOptions) -> Model:
-    if options.kv_scales is not None and options.kv_cache_dtype == "auto":
-        raise ValueError('kv_scales are for an FP8 cache; set kv_cache_dtype to "fp8"')
-    source = Source(options)
-    config, tokenizer = source.config, source.tokenizer
-    generation_config = source.files.fields("generation_config.json")
-    sampling = recommended_sampling(generation_config)
-    end_ids = [
-        *config.end_token_ids,
-        *generation_config.token_ids("eos_token_id"),
-        *(tokenizer.end_token_ids if tokenizer else ()),
-    ]
+    return Loader(options).load()
 
-    fp8_cache = None if options.kv_cache_dtype == "auto" else Fp8Cache(source)
-    aliases = {"auto": source.dtype, "fp8": "fp8_e4m3"}
-    cache_dtype = aliases.get(options.kv_cache_dtype, options.kv_cache_dtype)
-    wide = [CacheFormat(dtype=source.dtype)] * len(source.mixers)
-    engine = _start_engine(source, fp8_cache.formats(cache_dtype) if fp8_cache else wide)
-    model = Model(
-        engine=engine,
-        tokenizer=tokenizer,
-        vocab_size=config.outline.vocab_size,
-        max_model_len=source.max_model_len,
-        end_token_ids=frozenset(
-            token for token in end_ids if 0 <= token < config.outline.vocab_size
-        ),
-        dtype=source.dtype,
-        cache_dtype=cache_dtype,
-        recommended_sampling=sampling,
-        saturation=SaturationWatch(engine, source.mixers),
-        pace=PaceWatch(engine, options.target_itl_ms),
-    )
-    _announce(model, source)
-    if fp8_cache:
-        fp8_cache.announce()
-    return model
+
+class Loader:
+    """Every `load` gives the same model, in a new engine. No file stays open in between."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        if options.kv_scales is not None and options.kv_cache_dtype == "auto":
+            raise ValueError('kv_scales are for an FP8 cache; set kv_cache_dtype to "fp8"')
+        self._source = source = Source(options)
+        self._generation = read_generation_config(source.files, options)
+        self._fp8_cache = fp8 = None if options.kv_cache_dtype == "auto" else Fp8Cache(source)
+        aliases = {"auto": source.dtype, "fp8": "fp8_e4m3"}
+        self._cache_dtype = aliases.get(options.kv_cache_dtype, options.kv_cache_dtype)
+        wide = [CacheFormat(dtype=source.dtype)] * len(source.mixers)
+        self._formats = fp8.formats(self._cache_dtype) if fp8 else wide
+
+    def load(self) -> Model:
+        source, options = self._source, self._source.options
+        engine = _start_engine(source, self._formats)
+        fitting = engine.info().token_capacity if options.max_model_len == "auto" else math.inf
+        model = Model(
+            engine=engine,
+            tokenizer=source.tokenizer,
+            vocab_size=source.config.outline.vocab_size,
+            max_model_len=int(min(source.max_model_len, fitting)),
+            max_logprobs=options.max_logprobs,
+            end_token_ids=self._end_token_ids(),
+            dtype=source.dtype,
+            cache_dtype=self._cache_dtype,
+            recommended_sampling=self._generation.sampling,
+            saturation=SaturationWatch(engine, source.mixers),
+            pace=PaceWatch(engine, options.target_itl_ms),
+        )
+        _announce(model, source)
+        if self._fp8_cache:
+            self._fp8_cache.announce()
+        source.close_weights()
+        return model
+
+    def check_files(self) -> None:
+        """Raises if the weights could not be loaded again."""
+        self._source.check_weights()
+
+    def _end_token_ids(self) -> frozenset[int]:
+        config, tokenizer = self._source.config, self._source.tokenizer
+        named = [
+            *config.end_token_ids,
+            *self._generation.end_token_ids,
+            *(tokenizer.end_token_ids if tokenizer else ()),
+        ]
+        return frozenset(token for token in named if 0 <= token < config.outline.vocab_size)
 
 
 def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
@@ -96,6 +116,7 @@ def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
         device=source.device,
         cache_formats=formats,
         max_model_len=source.max_model_len,
+        fit_model_len=options.max_model_len == "auto",
         max_num_batched_tokens=options.max_num_batched_tokens,
         target_itl_ms=options.target_itl_ms,
         max_num_seqs=options.max_num_seqs,
@@ -120,6 +141,8 @@ def _announce(model: Model, source: Source) -> None:
     _log.info(
         "model: %s (%s, %s of %s weights)", options.model, family, _size(info.weight_bytes), kind
     )
+    if options.quantization == "fp8_per_tensor" and not source.has_fp8_weights:
+        _log.info("FP8 weights get a scale for each row, which is finer than fp8_per_tensor asks")
     if "nvfp4" in kind:
         _log.info(
             "NVFP4 runs with activations of 16 bits or more, even if the checkpoint asks for 4"
@@ -129,6 +152,8 @@ def _announce(model: Model, source: Source) -> None:
     if options.tensor_parallel_size > 1:
         _log.info("ranks: %s", describe_ranks(options.tensor_parallel_size, source.device))
     _log.info("cache: %s", model.describe_cache())
+    if options.max_model_len == "auto":
+        _log.info("max_model_len: %d of the model's %d", model.max_model_len, source.max_model_len)
     if info.token_capacity < model.max_model_len:
         _log.info("the cache is smaller than max_model_len (%d), and caps it", model.max_model_len)
     if options.attention_math == "fast" and "fast" not in info.kernels:

@@ -1,7 +1,6 @@
 """The engine's options, declared once for `LLM` and for the command line."""
 
 import dataclasses
-import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,16 +8,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo import _checks
+from octavo._core.engine import MAX_LOGPROBS
+from octavo._vllm.keywords import judge_keyword
 
 _Kind = Literal[
-    "path", "file", "text", "count", "integer", "share", "ms", "seconds", "flag", "object", "layers"
-]
+    "path", "file", "folder", "text", "count", "length", "integer", "share", "ms", "seconds",
+    "flag", "object", "layers",
+]  # fmt: skip
 # vLLM's names, and the format that each stands for.
 QUANTIZATIONS = {
     **{name: name for name in ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4")},
     **dict.fromkeys(("awq", "awq_marlin"), "awq"),
     **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
     "modelopt_fp4": "modelopt",
+    **dict.fromkeys(("fp8_per_tensor", "fp8_per_channel"), "fp8"),
 }
 _LAYER_KINDS = ("sliding_window", "full_attention")
 
@@ -36,13 +39,17 @@ def _option(default: Any, kind: _Kind, help: str, choices: Sequence[str] = ()) -
     return dataclasses.field(default=default, metadata={"option": Option(kind, help, choices)})
 
 
-@dataclass(frozen=True)
+@dataclass
 class EngineOptions:
     model: str | os.PathLike[str]
     tokenizer: str | os.PathLike[str] | None = _option(  # noqa: RUF009 (it makes a field)
         None, "path", "a hub name or folder to take the tokenizer from"
     )
     revision: str | None = _option(None, "text", "the model's branch, tag or commit on the hub")
+    tokenizer_revision: str | None = _option(None, "text", "the same for the tokenizer")
+    download_dir: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, "folder", "where files from the hub are kept, in place of the hub's own cache"
+    )
     device: str = _option(
         "auto", "text", "auto takes a GPU if there is one", ("auto", "cpu", "cuda")
     )
@@ -73,8 +80,19 @@ class EngineOptions:
         None, "object", "values that replace those in config.json"
     )
     skip_tokenizer_init: bool = _option(False, "flag", "work with token ids alone")
+    generation_config: str | os.PathLike[str] = _option(  # noqa: RUF009
+        "auto", "folder", "the source of sampling defaults: auto is the model, and vllm is none"
+    )
+    override_generation_config: Mapping[str, Any] | None = _option(
+        None, "object", "sampling defaults that replace those"
+    )
+    max_logprobs: int = _option(
+        MAX_LOGPROBS, "integer", "the most alternatives that a request may ask for at each token"
+    )
 
-    max_model_len: int | None = _option(None, "count", "the most tokens in a prompt and its output")
+    max_model_len: int | Literal["auto"] | None = _option(
+        None, "length", "the most tokens in a prompt and its output; auto is as many as fit"
+    )
     max_num_batched_tokens: int | None = _option(None, "count", "the most tokens in one step")
     target_itl_ms: float | None = _option(
         None, "ms", "sizes prompt chunks so that 99 of 100 pauses between tokens stay under this"
@@ -106,10 +124,8 @@ class EngineOptions:
         known = cls.described()
         for name in keywords:
             if name not in known:
-                similar = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-                way_out = f"did you mean {similar[0]}?" if similar else "leave it out"
-                raise TypeError(f"the option {name} is not supported; {way_out}")
-        given = {name: value for name, value in keywords.items() if value is not None}
+                judge_keyword(name, keywords[name], known)
+        given = {name: keywords[name] for name in known if keywords.get(name) is not None}
         return cls(model, **{name: _checked(name, known[name], given[name]) for name in given})
 
     @classmethod
@@ -122,6 +138,9 @@ class EngineOptions:
                 f"quantization={self.quantization!r} is not supported; "
                 f"leave it out, or use one of {', '.join(QUANTIZATIONS)}"
             )
+        if not 0 <= self.max_logprobs <= MAX_LOGPROBS:
+            expected = f"from 0 to {MAX_LOGPROBS}, the most that Octavo reports"
+            _checks.reject("max_logprobs", expected, self.max_logprobs)
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init exclude each other; leave one out")
 
@@ -137,11 +156,15 @@ def _checked(name: str, option: Option, value: object) -> Any:
             _checks.reject(name, "a hub name or a folder", value)
         case "file" if not isinstance(value, str | os.PathLike):
             _checks.reject(name, "the path of a file", value)
+        case "folder" if not isinstance(value, str | os.PathLike):
+            _checks.reject(name, "the path of a folder", value)
         case "layers":
             return _layers(name, value)
         case "object" if not isinstance(value, Mapping):
             _checks.reject(name, "a dict", value)
-        case "count":
+        case "length" if value in ("auto", -1):
+            return "auto"
+        case "count" | "length":
             return _checks.integer(name, value, 1, _checks.INT32_MAX)
         case "integer":
             return _checks.integer(name, value)

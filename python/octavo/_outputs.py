@@ -25,7 +25,7 @@ class CompletionOutput:
     """None unless `logprobs` was asked for."""
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None = None
-    """`stop`, `length`, or `error` if this completion alone failed."""
+    """`stop`, `length`, `abort`, or `error` if this completion alone failed."""
     stop_reason: int | str | None = None
     """The stop string or stop token id that was met, or an error's message."""
 

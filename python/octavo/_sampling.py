@@ -1,14 +1,25 @@
 """What a request asks for."""
 
+import copy
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from octavo import _checks
-from octavo._checkpoint.fields import Fields
 from octavo._core import engine as native
 from octavo._structured import StructuredOutputsParams
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0
+    """All so far."""
+    DELTA = 1
+    """What is new since the output before."""
+    FINAL_ONLY = 2
+    """Everything, in one output at the end."""
 
 
 @dataclass(kw_only=True)
@@ -48,17 +59,19 @@ class SamplingParams:
     """Alternatives to report beside each generated token."""
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
+    detokenize: bool = True
+    """False leaves the text empty, and the alternatives without `decoded_token`."""
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
 
     def __post_init__(self) -> None:
         self._check_draws()
         self._check_stops()
         self._check_edits()
         self._check_structure()
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(self, name)) is not None:
-                setattr(self, name, _checks.integer(name, count, 0, native.MAX_LOGPROBS))
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
-            _checks.flag(name, getattr(self, name))
+        self._check_reports()
 
     def _check_draws(self) -> None:
         self.n = _checks.integer("n", self.n, 1)
@@ -85,6 +98,7 @@ class SamplingParams:
         self.stop = list(stops)
         ids = () if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = _checks.token_ids("stop_token_ids", ids)
+        _checks.flag("ignore_eos", self.ignore_eos)
 
     def _check_edits(self) -> None:
         for name in ("presence_penalty", "frequency_penalty"):
@@ -108,6 +122,17 @@ class SamplingParams:
                 _checks.reject("bad_words", "a list of strings, none of them blank", words)
             self.bad_words = list(words)
 
+    def _check_reports(self) -> None:
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, _checks.integer(name, count, 0, native.MAX_LOGPROBS))
+        for name in ("include_stop_str_in_output", "skip_special_tokens", "detokenize"):
+            _checks.flag(name, getattr(self, name))
+        if self.stop and not self.detokenize:
+            raise _checks.BadInput("stop strings need the text; leave out detokenize=False")
+        if not isinstance(self.output_kind, RequestOutputKind):
+            _checks.reject("output_kind", "a RequestOutputKind", self.output_kind)
+
     def _check_structure(self) -> None:
         given = self.structured_outputs
         if given is None:
@@ -128,19 +153,3 @@ def _checked_biases(biases: object) -> dict[int, float]:
             f"logit_bias[{token}]", bias, "finite or -inf", lambda value: value < math.inf
         )
     return checked
-
-
-def recommended_sampling(generation_config: Fields) -> dict[str, Any]:
-    """The `SamplingParams` arguments that generation_config.json sets."""
-    keys = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
-    keys["max_tokens"] = "max_new_tokens"
-    values = {
-        name: generation_config.get(key) for name, key in keys.items() if generation_config.has(key)
-    }
-    if not generation_config.flag("do_sample", True):
-        values["temperature"] = 0.0
-    try:
-        SamplingParams(**values)
-    except ValueError as error:
-        generation_config.fail(str(error))
-    return values

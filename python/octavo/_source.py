@@ -2,15 +2,17 @@
 
 import functools
 import logging
+from pathlib import Path
 from typing import NoReturn
 
 from octavo._checkpoint.config import read_config
 from octavo._checkpoint.files import locate
 from octavo._checkpoint.modules import Weights
-from octavo._checkpoint.weights import open_weights
+from octavo._checkpoint.weights import open_weights, weight_files
 from octavo._core.model import StoredTensor
 from octavo._core.spec import AttentionSpec, ModelSpec, Rounding
 from octavo._device import choose_device
+from octavo._log import show_log_by_default
 from octavo._options import QUANTIZATIONS, EngineOptions
 from octavo._ranks import prepare_ranks
 from octavo._text.tokenizer import Tokenizer
@@ -22,15 +24,17 @@ class Source:
     """Whatever can be refused is refused before the weights are downloaded, on their first use."""
 
     def __init__(self, options: EngineOptions) -> None:
-        _show_log_by_default()
+        show_log_by_default()
         self.options = options
         self.device = choose_device(options.device)
-        self.files = locate(options.model, options.revision)
-        self.config = read_config(self.files, options.hf_overrides, options.max_model_len)
-        self.max_model_len = self._max_model_len()
+        self.files = locate(options.model, options.revision, options.download_dir)
+        length = None if options.max_model_len == "auto" else options.max_model_len
+        self.config = read_config(self.files, options.hf_overrides, length)
+        self.max_model_len = self._max_model_len(length)
         self._check_quantization()
         prepare_ranks(options.tensor_parallel_size, self.config.outline, self.device)
         self.tokenizer = self._load_tokenizer()
+        self._versions: dict[Path, tuple[int, ...] | None] = {}
 
     @property
     def is_dummy(self) -> bool:
@@ -38,7 +42,21 @@ class Source:
 
     @functools.cached_property
     def weights(self) -> dict[str, StoredTensor]:
-        return {} if self.is_dummy else open_weights(self.files)
+        """After `close_weights`, they are the same as before, or this raises."""
+        if self.is_dummy:
+            return {}
+        self.check_weights()
+        tensors = open_weights(self.files)
+        self._versions = self._versions or {p: _version(p) for p in weight_files(self.files)}
+        return tensors
+
+    def close_weights(self) -> None:
+        vars(self).pop("weights", None)
+
+    def check_weights(self) -> None:
+        for path, version in self._versions.items():
+            if _version(path) != version:
+                raise RuntimeError(f"{path} has changed or gone since the model was first loaded")
 
     @functools.cached_property
     def dtype(self) -> str:
@@ -69,7 +87,9 @@ class Source:
     def asks_for_fp8(self) -> bool:
         """The `quantization` option may instead name the format of packed weights."""
         asked, stored = self.options.quantization, self.config.quantization
-        return asked == "fp8" or (asked is not None and not (stored and stored.packings))
+        if asked is None:
+            return False
+        return QUANTIZATIONS[asked] == "fp8" or not (stored and stored.packings)
 
     def spec(self, *, quantize: bool = False) -> ModelSpec:
         """`quantize` asks for FP8 weights. What a quantised checkpoint left in 16 bits stays so."""
@@ -95,8 +115,8 @@ class Source:
         """Each layer's."""
         return [layer.mixer for layer in self.stored_spec.layers]
 
-    def _max_model_len(self) -> int:
-        asked, limit = self.options.max_model_len, self.config.max_positions
+    def _max_model_len(self, asked: int | None) -> int:
+        limit = self.config.max_positions
         if asked is not None and asked > limit:
             raise ValueError(
                 f"max_model_len is {asked}, but the model has {limit} positions; "
@@ -122,16 +142,14 @@ class Source:
         options = self.options
         if options.skip_tokenizer_init:
             return None
-        is_the_models = options.tokenizer is None or options.tokenizer == options.model
-        return Tokenizer(self.files if is_the_models else locate(options.tokenizer or ""))
+        name = options.model if options.tokenizer is None else options.tokenizer
+        if name == options.model and options.tokenizer_revision in (None, options.revision):
+            return Tokenizer(self.files)
+        return Tokenizer(locate(name, options.tokenizer_revision, options.download_dir))
 
 
-def _show_log_by_default() -> None:
-    """Start-up is reported on stderr, unless the program has set up logging of its own."""
-    if _log.level == logging.NOTSET:
-        _log.setLevel(logging.INFO)
-    if not _log.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("octavo: %(message)s"))
-        handler.addFilter(lambda _: not logging.getLogger().handlers)
-        _log.addHandler(handler)
+def _version(path: Path) -> tuple[int, ...] | None:
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -17,6 +17,8 @@ struct EngineConfig {
   Device device = {};
   std::vector<model::CacheFormat> cache_formats = {};  ///< [layers]
   int max_model_len = 0;
+  /// A cache too small for `max_model_len` tokens is then no error, and limits requests instead.
+  bool fit_model_len = false;
   std::optional<int> max_num_batched_tokens = {};  ///< see `token_budget`
   std::optional<double> target_itl_ms = {};        ///< for 99% of the steps that have decodes
   int max_num_seqs = 256;

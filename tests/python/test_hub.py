@@ -120,3 +120,13 @@ def test_a_first_start_waits_for_a_busy_hub(hub, generate, status):
     hub.refusals += [status, status]
     result, _, err = generate("owner/tiny")
     assert (result, hub.refusals) == (0, []), err
+
+
+def test_a_download_folder_is_the_cache_online_and_offline(generate, tmp_path):
+    flags = ("--download-dir", tmp_path / "mine", "--tokenizer-revision", "v1")
+    for offline in "01":
+        status, _, err = generate("owner/tiny", *flags, offline=offline)
+        assert status == 0, err
+    assert list((tmp_path / "mine").rglob("model.safetensors"))
+    assert not list((tmp_path / "cache").rglob("*.*"))
+    assert "no revision 'v2'" in generate("owner/tiny", "--tokenizer-revision", "v2")[2]

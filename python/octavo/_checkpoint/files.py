@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,19 @@ class ModelFiles:
         return Fields.read(self.find(filename))
 
 
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    revision: str | None
+    cache: Path | None
+    """None is the hub's own."""
+
+
 class _HubFiles(ModelFiles):
     """One commit of a hub repository. A file is downloaded when it is first asked for."""
 
-    def __init__(self, name: str, revision: str | None, listing: set[str]) -> None:
+    def __init__(self, repository: _Repository, listing: set[str]) -> None:
+        name = repository.name
         _refuse_gguf(name, listing)
         self._listing = listing
         # This first download records the revision's commit in the cache, for offline use.
@@ -54,16 +64,21 @@ class _HubFiles(ModelFiles):
             raise FileNotFoundError(
                 f"{name} has no config.json; use a model in transformers' format"
             )
-        snapshot = _download(name, first, revision).parent
+        snapshot = _download(repository, first).parent
+        self._commit = replace(repository, revision=snapshot.name)
         super().__init__(name, snapshot, "use another repository")
 
     def find(self, filename: str) -> Path | None:
         if filename not in self._listing:
             return None
-        return super().find(filename) or _download(self.name, filename, self._folder.name)
+        return super().find(filename) or _download(self._commit, filename)
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelFiles:
+def locate(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+) -> ModelFiles:
     """The files of a folder or, if there is no such folder, of a hub name."""
     name = os.fspath(model)
     path = Path(name).expanduser()
@@ -79,7 +94,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> ModelF
         raise FileNotFoundError(
             f"there is no folder {name!r}; pass a model's folder, or a hub name such as owner/model"
         )
-    return _locate_on_hub(name, revision)
+    cache = None if download_dir is None else Path(download_dir).expanduser()
+    return _locate_on_hub(_Repository(name, revision, cache))
 
 
 def _refuse_gguf(name: str, filenames: Iterable[str]) -> None:
@@ -88,21 +104,22 @@ def _refuse_gguf(name: str, filenames: Iterable[str]) -> None:
         raise ValueError(f"{name} is in the GGUF format, which is not supported; {WAY_OUT}")
 
 
-def _locate_on_hub(name: str, revision: str | None) -> ModelFiles:
+def _locate_on_hub(repository: _Repository) -> ModelFiles:
     import huggingface_hub as hub
 
+    name, revision = repository.name, repository.revision
     try:
         info = hub.model_info(name, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
     except Exception as error:  # The types depend on the hub client's HTTP library.
         for filename in ("config.json", "tokenizer.json"):
-            cached = hub.try_to_load_from_cache(name, filename, revision=revision)
+            cached = hub.try_to_load_from_cache(name, filename, repository.cache, revision)
             if isinstance(cached, str):
                 _log.info("the hub is not available for %s: using the cached copy", name)
                 return ModelFiles(
                     f"the cached copy of {name}", Path(cached).parent, "go online to download it"
                 )
-        return _HubFiles(name, revision, _list_when_less_busy(name, revision, error))
-    return _HubFiles(name, revision, {file.rfilename for file in info.siblings or ()})
+        return _HubFiles(repository, _list_when_less_busy(name, revision, error))
+    return _HubFiles(repository, {file.rfilename for file in info.siblings or ()})
 
 
 def _list_when_less_busy(name: str, revision: str | None, refusal: Exception) -> set[str]:
@@ -126,11 +143,12 @@ def _list_when_less_busy(name: str, revision: str | None, refusal: Exception) ->
         raise _hub_failure(name, revision, error) from None
 
 
-def _download(name: str, filename: str, revision: str | None) -> Path:
+def _download(repository: _Repository, filename: str) -> Path:
     import huggingface_hub as hub
 
+    name, revision, cache = repository.name, repository.revision, repository.cache
     try:
-        return Path(hub.hf_hub_download(name, filename, revision=revision))
+        return Path(hub.hf_hub_download(name, filename, revision=revision, cache_dir=cache))
     except Exception as error:
         raise _hub_failure(name, revision, error) from None
 

@@ -52,6 +52,14 @@ def open_weights(files: ModelFiles) -> dict[str, StoredTensor]:
     return tensors
 
 
+def weight_files(files: ModelFiles) -> list[Path]:
+    """Of a checkpoint that `open_weights` has accepted."""
+    if single := files.find(_SINGLE):
+        return [single]
+    shards = set(files.fields(_INDEX).nested("weight_map").values.values())
+    return [files.require(shard) for shard in sorted(shards)]
+
+
 def _open_file(path: Path) -> dict[str, StoredTensor]:
     file = File(path)
     size = file.size

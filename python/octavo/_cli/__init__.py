@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import octavo
+from octavo._cli.parser import FlexibleArgumentParser
 
 
 class _Command(NamedTuple):
@@ -35,6 +36,10 @@ _COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"octavo: error: {message}; see `{self.prog} --help`\n")
+
+
+class _CommandParser(_Parser, FlexibleArgumentParser):
+    pass
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,22 +69,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             choices.add_parser(name, help=command.help)
         name = parser.parse_args(argv[:1]).command
         description, target = target[name]
-        parser = _Parser(prog=f"{parser.prog} {name}", description=description, allow_abbrev=False)
+        kind = _CommandParser if isinstance(target, str) else _Parser
+        parser = kind(prog=f"{parser.prog} {name}", description=description, allow_abbrev=False)
         argv = argv[1:]
 
     module = importlib.import_module(target)
     module.add_arguments(parser)
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; those given here win")
     parser.set_defaults(run=module.run)
-    end = argv.index("--") if "--" in argv else len(argv)
-    arguments = [*map(_with_dashes, argv[:end]), *argv[end:]]
-    return parser.parse_args(arguments) if "--" in argv else parser.parse_intermixed_args(arguments)
-
-
-def _with_dashes(argument: str) -> str:
-    """--max_model_len means --max-model-len."""
-    flag, equals, value = argument.partition("=")
-    is_flag = flag.startswith("--") and " " not in flag
-    return flag.replace("_", "-") + equals + value if is_flag else argument
+    return parser.parse_args(argv)
 
 
 def _exit_now(cause: signal.Signals) -> NoReturn:

@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     text = read_text(args.text, args.output) if args.text else None
     source = Source(engine_options(args))
-    length = min(args.max_model_len or _USUAL_WINDOW, source.max_model_len)
+    asked = None if args.max_model_len == "auto" else args.max_model_len
+    length = min(asked or _USUAL_WINDOW, source.max_model_len)
     if text is None:
         windows = sample_windows(source, min(length, args.num_tokens))
     else:

@@ -18,6 +18,8 @@ _MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 MODEL_FLAGS = (
     "tokenizer",
     "revision",
+    "tokenizer_revision",
+    "download_dir",
     "device",
     "dtype",
     "hf_overrides",
@@ -29,6 +31,10 @@ MODEL_FLAGS = (
 
 def add_engine_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    add_option_flags(parser, only)
+
+
+def add_option_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     group = parser.add_argument_group("engine")
     for name, option in EngineOptions.described().items():
         if only is None or name in only:
@@ -49,6 +55,10 @@ def count(text: str) -> int:
     if value < 1 or value != int(value):
         raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 512, 32k or 32K")
     return int(value)
+
+
+def length(text: str) -> int | str:
+    return "auto" if text in ("auto", "-1") else count(text)
 
 
 def positive(text: str) -> float:
@@ -83,12 +93,14 @@ def _parsing(option: Option) -> dict[str, Any]:
     by_kind: dict[str, dict[str, Any]] = {
         "flag": {"action": argparse.BooleanOptionalAction},
         "count": {"type": count, "metavar": "N"},
+        "length": {"type": length, "metavar": "N"},
         "integer": {"type": int, "metavar": "N"},
         "share": {"type": float, "metavar": "SHARE"},
         "ms": {"type": positive, "metavar": "MS"},
         "seconds": {"type": positive, "metavar": "S"},
         "object": {"type": json_object, "metavar": "JSON"},
         "file": {"metavar": "FILE"},
+        "folder": {"metavar": "DIR"},
         "layers": {"nargs": "+", "metavar": "LAYER"},
     }
     return by_kind.get(option.kind, {"metavar": "NAME"})

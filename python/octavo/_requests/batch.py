@@ -1,6 +1,5 @@
 """Running a list of requests to the end, on the calling thread."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,14 +7,13 @@ from typing import NamedTuple
 from octavo._checks import BadInput
 from octavo._core import engine as native
 from octavo._core.grammar import Grammar
+from octavo._requests.dispatch import Dispatcher
 from octavo._requests.prompts import Prompt
 from octavo._requests.request import Checked, Request, RequestMaker
 from octavo._requests.token_rules import ThoughtBudget
 from octavo._sampling import SamplingParams
 from octavo._stall import LOOK_SECONDS, HungStep, StepWatch, never_close
 from octavo._text.markup import PLAIN, Markup
-
-_log = logging.getLogger("octavo")
 
 
 class Progress(NamedTuple):
@@ -58,31 +56,19 @@ def run_batch(
 ) -> None:
     """Any exception, Ctrl-C included, aborts what is left. Nobody else may poll `engine`."""
     watch = StepWatch(engine, step_timeout, "step_timeout")
-    running = {id_: c for request in requests for id_, c in request.completions.items()}
-    total, tokens = len(running), 0
+    dispatcher = Dispatcher(engine)
+    total = sum(len(request.completions) for request in requests)
     try:
-        engine.add([each for request in requests for each in request.engine_requests])
-        while running:
+        dispatcher.add(requests)
+        while dispatcher.unfinished:
             events = engine.poll(LOOK_SECONDS)
             watch.check(had_events=bool(events))
             for event in events:
-                completion = running.get(event.id)
-                if completion is None:  # It was aborted, perhaps by an earlier batch.
-                    continue
-                completion.advance(event)
-                tokens += event.token is not None
-                if completion.finish_reason is None:
-                    continue
-                if event.finish_reason is None:
-                    engine.abort([event.id])
-                elif event.finish_reason == "error":
-                    _log.warning("a completion failed: %s", event.message)
-                del running[event.id]
+                dispatcher.deliver(event)
             if events:
-                on_step(Progress(total - len(running), tokens))
+                on_step(Progress(total - dispatcher.unfinished, dispatcher.tokens))
     except HungStep:
         never_close(engine)
         raise
     finally:
-        if running:
-            engine.abort(list(running))
+        dispatcher.abort(requests)

@@ -37,6 +37,8 @@ class Completion:
         self._stream: TextStream | None = None
         self._deltas: list[str] = []
         self._deltas_taken = 0
+        self._tokens_taken = 0
+        self._logprob_taken = 0.0
         if tokenizer is not None:
             self._names = tokenizer.pieces(skip_special_tokens=False)
             self._pieces = tokenizer.pieces(skip_special_tokens=params.skip_special_tokens)
@@ -73,6 +75,9 @@ class Completion:
             is_users_stop = reason == "stop" and token in (self._params.stop_token_ids or ())
             self._finish(reason, token if is_users_stop else None)
 
+    def abort(self) -> None:
+        self._finish("abort", None)
+
     def take_delta(self) -> str:
         """The text since the last call, if streamed. The deltas join to the output's text."""
         delta = "".join(self._deltas[self._deltas_taken :])
@@ -94,14 +99,26 @@ class Completion:
         return [None, *(by_token(scores, self._names) for scores in self.prompt_scores())]
 
     def output(self) -> CompletionOutput:
+        return self._output(self._text(), self.token_ids, self._scores, 0.0)
+
+    def take_output(self) -> CompletionOutput:
+        """What is new since the last call, if streamed, but `cumulative_logprob` covers all."""
+        tokens, self._tokens_taken = self.token_ids[self._tokens_taken :], len(self.token_ids)
+        output = self._output(self.take_delta(), tokens, self.take_scores(), self._logprob_taken)
+        self._logprob_taken = output.cumulative_logprob or 0.0
+        return output
+
+    def _output(
+        self, text: str, tokens: list[int], scores: Sequence[native.Logprobs], earlier: float
+    ) -> CompletionOutput:
         total, logprobs = None, None
         if self._params.logprobs is not None:
-            total = sum((scores.logprob for scores in self._scores), 0.0)
-            logprobs = [by_token(scores, self._names) for scores in self._scores]
+            total = sum((each.logprob for each in scores), earlier)
+            logprobs = [by_token(each, self._names) for each in scores]
         return CompletionOutput(
             index=self._index,
-            text=self._text(),
-            token_ids=self.token_ids,
+            text=text,
+            token_ids=tokens,
             cumulative_logprob=total,
             logprobs=logprobs,
             finish_reason=self.finish_reason,

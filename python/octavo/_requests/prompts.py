@@ -1,7 +1,7 @@
 """Prompts and conversations, tokenised and checked against the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from octavo import _checks
@@ -10,8 +10,9 @@ from octavo._model import Model
 from octavo._text.chat import ChatOptions
 from octavo._text.messages import Message
 from octavo._text.quoting import unquote
+from octavo.inputs import PromptType
 
-PromptInput = str | Mapping[str, Any]
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 
 
 class PromptTooLong(BadInput):
@@ -28,14 +29,13 @@ class Prompt:
     """Only prompts with equal salts share cached prefixes."""
 
 
-def encode_prompts(model: Model, inputs: Sequence[PromptInput]) -> list[Prompt]:
+def encode_prompts(model: Model, inputs: Sequence[PromptType]) -> list[Prompt]:
     """The texts among `inputs` are tokenised together, on all cores."""
-    contents = [_content(prompt) for prompt in inputs]
-    texts = [content for content in contents if isinstance(content, str)]
+    given = [_given(prompt) for prompt in inputs]
+    texts = [prompt.text or "" for prompt, has_ids in given if not has_ids]
     encoded = iter(model.require_tokenizer("a text prompt").encode(texts) if texts else ())
     return [
-        Prompt(content, next(encoded)) if isinstance(content, str) else Prompt(None, content)
-        for content in contents
+        prompt if has_ids else replace(prompt, token_ids=next(encoded)) for prompt, has_ids in given
     ]
 
 
@@ -75,12 +75,29 @@ def _too_long(length: int, limit: int, cause: str, option: str) -> PromptTooLong
     return error
 
 
-def _content(prompt: object) -> str | list[int]:
+def _given(prompt: Any) -> tuple[Prompt, bool]:
+    """The prompt, and whether it came with its ids."""
     match prompt:
-        case {"prompt_token_ids": _, **others} | {"prompt": _, **others} if others:
-            raise BadInput(f"a prompt dict takes one key; leave out {', '.join(map(str, others))}")
+        case str(text):
+            return Prompt(text, []), False
+        case [int(), *_]:
+            return Prompt(None, _checks.token_ids("a prompt", prompt)), True
         case {"prompt_token_ids": ids}:
-            return _checks.token_ids("prompt_token_ids", ids)
-        case str(text) | {"prompt": str(text)}:
-            return text
-    _checks.reject("a prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
+            return _from_dict(prompt, _checks.token_ids("prompt_token_ids", ids)), True
+        case {"prompt": str()}:
+            return _from_dict(prompt, []), False
+    expected = 'a string, a list of token ids or {"prompt_token_ids": [...]}'
+    _checks.reject("a prompt", expected, prompt)
+
+
+def _from_dict(prompt: Mapping[object, object], token_ids: list[int]) -> Prompt:
+    if others := [str(key) for key in prompt if key not in _PROMPT_KEYS]:
+        raise BadInput(
+            f"a prompt dict takes {', '.join(_PROMPT_KEYS)}; leave out {', '.join(others)}"
+        )
+    text, salt = prompt.get("prompt"), prompt.get("cache_salt") or ""
+    if text is not None and not isinstance(text, str):
+        _checks.reject("prompt", "a string", text)
+    if not isinstance(salt, str) or not salt.isprintable():
+        _checks.reject("cache_salt", "printable text", salt)
+    return Prompt(text, token_ids, salt)

@@ -58,6 +58,15 @@ class RequestMaker:
         self._seeds = random.Random(seed)
         self._request_ids = itertools.count()
         self._engine_ids = itertools.count()
+        self._cache_epoch = 0
+
+    def move_to(self, model: Model) -> None:
+        """To the same model in a new engine. Ids and seeds go on from where they were."""
+        self._model = model
+
+    def forget_prefixes(self) -> None:
+        """Later requests get another salt. The old pages are then the first to be evicted."""
+        self._cache_epoch += 1
 
     def check(
         self,
@@ -69,6 +78,9 @@ class RequestMaker:
         params = dataclasses.replace(params)  # Checks it again, in case it has been changed.
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             _checks.in_vocabulary(name, getattr(params, name) or (), self._model.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self._model.max_logprobs:
+                _checks.reject(name, f"at most max_logprobs ({self._model.max_logprobs})", count)
         if params.stop:
             self._model.require_tokenizer("stop")
         if grammar is None and params.structured_outputs is not None:
@@ -93,6 +105,7 @@ class RequestMaker:
         params, _, grammar = checked
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Request(str(next(self._request_ids)), prompt, [], {})
+        tokenizer = self._model.tokenizer if params.detokenize else None
         for index in range(params.n):
             id_ = next(self._engine_ids)
             engine_request = self._engine_request(id_, index, prompt, checked, seed)
@@ -100,7 +113,7 @@ class RequestMaker:
                 grammar.constrain(engine_request)
             request.engine_requests.append(engine_request)
             request.completions[id_] = Completion(
-                index, params, self._model.tokenizer, streamed=streamed, markup=markup
+                index, params, tokenizer, streamed=streamed, markup=markup
             )
         return request
 
@@ -128,5 +141,5 @@ class RequestMaker:
             allowed_token_ids=params.allowed_token_ids,
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs if index == 0 else None,
-            cache_salt=prompt.cache_salt,
+            cache_salt=f"{self._cache_epoch}:{prompt.cache_salt}",
         )

@@ -102,6 +102,10 @@ class ChatTemplate:
             )
         return self._quoter.without_idle_marks(text)
 
+    @property
+    def default_source(self) -> str | None:
+        return self._sources.get("default")
+
     def all_source(self, replacement: str | None) -> str:
         """The Jinja of every template that may be used, for telling which syntax it teaches."""
         return replacement or "\n".join(self._sources.values())

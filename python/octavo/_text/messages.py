@@ -12,6 +12,14 @@ Message = Mapping[str, Any]
 _NAMES_OF_A_THOUGHT = ("reasoning_content", "thinking", "reasoning")
 
 
+def conversations_in(given: Sequence[Any]) -> Sequence[Sequence[Message]]:
+    """A list of conversations as it is, or one conversation in a list."""
+    match given:
+        case [[*_], *_]:
+            return given
+    return [given]
+
+
 def plain_messages(messages: Sequence[Message]) -> list[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise BadInput("a conversation must be a list of one or more messages")

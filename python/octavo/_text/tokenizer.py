@@ -32,23 +32,24 @@ class Pieces(dict[int, bytes]):
 
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
-        self._backend = _load_backend(files)
+        self.backend = _load_backend(files)
         config = files.fields("tokenizer_config.json")
-        _add_listed_tokens(self._backend, config)
+        _add_listed_tokens(self.backend, config)
         named = _named_tokens(files.fields("special_tokens_map.json")) | _named_tokens(config)
+        self.named_tokens = named
 
-        end = self._backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
+        end = self.backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.end_token_ids = [] if end is None else [end]
 
-        added = self._backend.get_added_tokens_decoder().items()
+        added = self.backend.get_added_tokens_decoder().items()
         special = {id_ for id_, token in added if token.special or token.content in named.values()}
         self.markers = {t.content: id_ for id_, t in added if id_ in special or _is_tag(t.content)}
         """The ids of the tokens that are markup and not text, such as `<think>`, by name."""
         self.special_ids = frozenset(special)
-        self._quoter = Quoter(self._backend, special)
+        self._quoter = Quoter(self.backend, special)
         self.chat_template = ChatTemplate(files, config, named, self._quoter)
-        self._drops_first_space = _drops_first_space(self._backend)
-        self.spell = spell = _speller(self._backend)
+        self._drops_first_space = _drops_first_space(self.backend)
+        self.spell = spell = _speller(self.backend)
         """A token's bytes, worked out afresh."""
         self._all_pieces = Pieces(spell)
         self._plain_pieces = Pieces(lambda token: b"" if token in special else spell(token))
@@ -56,7 +57,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
             _check_unicode(text)
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def encode_rendered(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:

@@ -1,0 +1,5 @@
+"""What a request returns."""
+
+from octavo._outputs import CompletionOutput, Logprob, RequestOutput
+
+__all__ = ["CompletionOutput", "Logprob", "RequestOutput"]
