@@ -11,6 +11,7 @@ from octavo._checkpoint.weights import open_weights
 from octavo._core.model import StoredTensor
 from octavo._core.spec import AttentionSpec, ModelSpec, Rounding
 from octavo._device import choose_device
+from octavo._log_level import log_level
 from octavo._options import QUANTIZATIONS, EngineOptions
 from octavo._ranks import prepare_ranks
 from octavo._text.tokenizer import Tokenizer
@@ -129,7 +130,7 @@ class Source:
 def _show_log_by_default() -> None:
     """Start-up is reported on stderr, unless the program has set up logging of its own."""
     if _log.level == logging.NOTSET:
-        _log.setLevel(logging.INFO)
+        _log.setLevel(log_level())
     if not _log.handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("octavo: %(message)s"))

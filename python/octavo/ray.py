@@ -24,8 +24,8 @@ __all__ = ["build_app"]
 def build_app(args: Mapping[str, Any]) -> serve.Application:
     """An application of one deployment, "Octavo", whose replicas each run an engine.
 
-    `args` has `model`, and any flag of `octavo serve` but `host` and `port`, by name: such as
-    `{"model": "org/name", "kv_cache_dtype": "fp8"}`. Its `deployment_config` holds options of
+    `args` has `model`, and any flag of `octavo serve` but `host`, `port` and `ssl_*`, by name: such
+    as `{"model": "org/name", "kv_cache_dtype": "fp8"}`. Its `deployment_config` holds options of
     `ray.serve.deployment`, such as `num_replicas` and `autoscaling_config`. Values may be text, as
     they are on a command line. A bad one raises `ValueError` here, before any replica starts.
     """
@@ -55,7 +55,7 @@ def _as_arguments(args: Mapping[str, Any], parser: argparse.ArgumentParser) -> I
     yield os.fspath(given.pop("model"))
     for name, value in given.items():
         flag = name.replace("_", "-")
-        if name in ("host", "port"):
+        if name in ("host", "port") or name.startswith("ssl_"):
             parser.error(f"Ray Serve owns the {name}; set it in its http_options")
         if isinstance(value, list | tuple):
             yield from (f"--{flag}", *map(str, value))

@@ -66,18 +66,23 @@ class Client:
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
 
-    def start(self, path, body=None, headers=None):
+    def start(self, path, body=None, headers=None, method=None):
         """Sends a request, and returns its connection."""
         connection = self.connect()
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {"Content-Type": "application/json"} | (headers or {})
-        connection.request("GET" if body is None else "POST", self.prefix + path, data, headers)
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, self.prefix + path, data, headers)
         return connection
 
-    def fetch(self, path, body=None, headers=None):
-        with contextlib.closing(self.start(path, body, headers)) as connection:
+    def exchange(self, path, body=None, headers=None, method=None):
+        """The response's status, headers and body."""
+        with contextlib.closing(self.start(path, body, headers, method)) as connection:
             response = connection.getresponse()
-            return response.status, response.read()
+            return response.status, response.headers, response.read()
+
+    def fetch(self, path, body=None, headers=None):
+        return self.exchange(path, body, headers)[::2]
 
     def ask(self, path, body=None):
         """The answer, or a stream's events."""
@@ -98,13 +103,16 @@ class Client:
         assert error["code"] == ("previous_response_not_found" if is_forgotten else code)
         return status, error["message"]
 
+    def samples(self):
+        families = prometheus.text_string_to_metric_families(self.fetch("/metrics")[1].decode())
+        return [sample for family in families for sample in family.samples]
+
     def metrics(self):
         """By name, without the prefix, summed over labels."""
         values = {}
-        for family in prometheus.text_string_to_metric_families(self.fetch("/metrics")[1].decode()):
-            for sample in family.samples:
-                name = sample.name.removeprefix("vllm:")
-                values[name] = values.get(name, 0) + sample.value
+        for sample in self.samples():
+            name = sample.name.removeprefix("vllm:")
+            values[name] = values.get(name, 0) + sample.value
         return values
 
     def wait_for_load(self, running, waiting):
@@ -122,7 +130,7 @@ class Server(Client):
         self.log = []
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
-        super().__init__(int(self.logged(r"listening on http://127\.0\.0\.1:(\d+)")[1]))
+        super().__init__(int(self.logged(r"listening on https?://127\.0\.0\.1:(\d+)")[1]))
 
     def logged(self, pattern):
         def search():
@@ -139,10 +147,10 @@ class Server(Client):
 
 
 @contextlib.contextmanager
-def serve(model, *flags, program=("-m", "octavo")):
+def serve(model, *flags, program=("-m", "octavo"), **environment):
     usual = ("--port", 0, "--device", "cpu", "--num-gpu-blocks-override", 128)
     arguments = (*program, "serve", model, "--served-model-name", "tiny", *usual, *flags)
-    process = start_python(*arguments, OMP_NUM_THREADS="1", VLLM_API_KEY="")
+    process = start_python(*arguments, OMP_NUM_THREADS="1", VLLM_API_KEY="", **environment)
     try:
         server = Server(process)
         yield server

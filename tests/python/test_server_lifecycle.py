@@ -145,6 +145,8 @@ def test_writing_out_a_backlog_of_logprobs_pauses_nobody(tiny_model, tmp_path, s
         (["--chat-template", "absent.jinja"], "no file"),
         (["--chat-template", "{% if %}"], "line 1"),
         (["--api-key", ""], "empty"),
+        (["--allowed-origins", "https://example.com/"], "--allowed-origins"),
+        (["--ssl-certfile", "absent.pem"], "absent.pem"),
     ],
 )
 def test_a_bad_start_is_one_line_before_the_model_loads(tiny_model, flags, cause):

@@ -47,14 +47,14 @@ class Admission:
             raise ApiError(503, self._closed_because)
 
     def check_room(self, places: int = 1, memory: int = 0) -> None:
+        if not self.options.refuses_when_full:
+            return
         if self.taken + places > (limit := self.options.max_queue_len):
-            raise ApiError(
-                503, f"the queue of {limit} completions is full (--max-queue-len); try later"
-            )
+            message = f"the queue of {limit} completions is full (--max-queue-len); try later"
+            raise ApiError(503, message, reason="queue_full")
         if self.memory + memory > (limit := self.options.max_queue_memory):
-            raise ApiError(
-                503, f"the queue's {limit >> 20} MiB are full (--max-queue-memory); try later"
-            )
+            message = f"the queue's {limit >> 20} MiB are full (--max-queue-memory); try later"
+            raise ApiError(503, message, reason="queue_memory_full")
 
     @contextlib.contextmanager
     def admit(self) -> Iterator["Ticket"]:

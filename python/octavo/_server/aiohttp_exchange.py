@@ -17,6 +17,14 @@ from octavo._stall import LOOK_SECONDS, StallClock
 _WRITE_BYTES = 2**16
 
 
+def bytes_in_kernel(transport: asyncio.Transport) -> int:
+    """Those that were written to the socket and have not reached the client."""
+    socket = transport.get_extra_info("socket")
+    if socket is None or transport.is_closing() or socket.fileno() < 0:
+        return 0
+    return int.from_bytes(fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
 class AiohttpExchange(Exchange):
     def __init__(self, request: web.BaseRequest, options: ServerOptions) -> None:
         super().__init__(request.method, request.path, request.headers, options)
@@ -46,7 +54,8 @@ class AiohttpExchange(Exchange):
             async for piece in self._request.content.iter_any():
                 yield piece
         except (web.RequestPayloadError, HttpProcessingError):
-            raise ApiError(400, "the body's framing is not valid HTTP") from None
+            message = "the body's framing is not valid HTTP"
+            raise ApiError(400, message, reason="invalid_http") from None
 
     def _look(self, clock: StallClock | None = None, were_unread: int = 0) -> None:
         """The kernel buffers megabytes, so a write can wait long on a client that reads on."""
@@ -54,9 +63,7 @@ class AiohttpExchange(Exchange):
         if transport is None or transport.is_closing():
             return
         clock = clock or StallClock(self._options.client_timeout)
-        socket = transport.get_extra_info("socket")
-        in_kernel = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
-        unread = transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
+        unread = transport.get_write_buffer_size() + bytes_in_kernel(transport)
         if clock.has_run_out(progressed=unread != were_unread):
             transport.abort()
         else:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,17 +19,15 @@ from octavo._server.lanes import Lane
 from octavo._server.protocol.answer import Answer
 from octavo._server.protocol.bodies import Body
 from octavo._server.protocol.choices import Choices
-from octavo._server.protocol.errors import ApiError, as_api_error
+from octavo._server.protocol.errors import ApiError, as_api_error, refusing_as
 from octavo._server.protocol.order import Order
 from octavo._server.protocol.planner import Planner
 from octavo._server.protocol.reading import BodyReader
 
-_log = logging.getLogger("octavo")
 _B = TypeVar("_B", bound=Body)
 _T = TypeVar("_T")
 
 _LONG_BODY_BYTES = 2**15
-_UNENFORCED_LOGGED = 20
 _KEEP_ALIVE_SECONDS = 5.0
 
 
@@ -54,7 +51,7 @@ class Answering:
         """For a route that needs no engine."""
         with self._admission.admit() as ticket:
             data = await exchange.read(ticket.reserve)
-            read = partial(self._reader.read, data, kind)
+            read = partial(self._read_body, exchange, data, kind)
             body = await self._run(len(data), lambda: encode(convert(read())))
             ticket.reserve(len(body))
             await exchange.send(body)
@@ -76,7 +73,8 @@ class Answering:
             ticket.take_places(len(order.requests) * order.params.n - 1)
             ticket.reserve(cost.fixed)
             exchange.id = delivery.request_id or exchange.id
-            await self._compile(order, exchange.id)
+            exchange.unenforced = order.unenforced
+            await self._compile(order)
             job = held.enter_context(
                 self._bridge.submit(
                     order.requests,
@@ -85,6 +83,7 @@ class Answering:
                     pay=partial(ticket.grow, cost.token + cost.scores),
                 )
             )
+            exchange.note_queued()
             answer = render(order, exchange.id)
             held.callback(answer.abandon)
             if delivery.stream:
@@ -105,26 +104,32 @@ class Answering:
         ticket.reserve(size)
 
         def plan() -> tuple[Order, Render]:
-            generation, render = dialect.parse(self._reader.read(data, dialect.BODY), recalled)
-            return self._planner.order(generation), render
+            body = self._read_body(exchange, data, dialect.BODY)
+            if body.stream and not exchange.can_stream:
+                message = "stream is not supported in a batch; leave it out"
+                raise ApiError(400, message, "stream", reason="unsupported_field")
+            generation, render = dialect.parse(body, recalled)
+            return self._planner.order(generation, exchange.default_seed), render
 
         return await self._run(size, plan)
+
+    def _read_body(self, exchange: Exchange, data: bytes, kind: type[_B]) -> _B:
+        body, exchange.unknown_fields = self._reader.read(data, kind)
+        return body
 
     async def _run(self, body_bytes: int, work: Callable[[], _T]) -> _T:
         lane = self._long_work if body_bytes > _LONG_BODY_BYTES else self._short_work
         return await lane.run(work)
 
-    async def _compile(self, order: Order, request_id: str) -> None:
-        if order.grammar is not None and not order.grammar.is_compiled():
+    async def _compile(self, order: Order) -> None:
+        if order.grammar is None or order.grammar.is_compiled():
+            return
+        with refusing_as("invalid_schema"):
             try:
                 await self._compiling.run(partial(compile_grammar, order.grammar))
             except BadInput:
                 await self._compiling.run(partial(self._planner.blame_a_tool, order.layout))
                 raise
-        if order.unenforced:
-            listed = ", ".join(order.unenforced[:_UNENFORCED_LOGGED])
-            more = ", and more" if len(order.unenforced) > _UNENFORCED_LOGGED else ""
-            _log.warning("request %s: not enforced: %s%s", request_id, listed, more)
 
     async def _send(self, exchange: Exchange, order: Order, job: Job, answer: Answer) -> None:
         choices = Choices(order)

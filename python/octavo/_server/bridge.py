@@ -69,8 +69,10 @@ class Job:
 @dataclass(slots=True)
 class _Running:
     job: Job
+    request: Request
     completion: Completion
-    prompt_tokens: int
+    submitted: float
+    first_token_time: float = 0.0
     last_token_time: float | None = None
 
 
@@ -78,6 +80,7 @@ class Bridge:
     def __init__(self, engine: native.Engine, metrics: Metrics, step_timeout: float) -> None:
         self._engine = engine
         self._metrics = metrics
+        self._histograms = metrics.histograms
         self._step_timeout = step_timeout
         self._running: dict[int, _Running] = {}
         self._closed_by: ApiError | None = None
@@ -94,11 +97,10 @@ class Bridge:
         """Whatever is unfinished when the block is left, in any way, is aborted."""
         if self._closed_by is not None:
             raise ApiError(self._closed_by.status, str(self._closed_by))
+        submitted = time.monotonic()
         try:
             self._engine.add([each for request in requests for each in request.engine_requests])
-        except (
-            ValueError
-        ) as refusal:  # The engine checks what only it can, such as float32's range.
+        except ValueError as refusal:  # It checks what only it can, such as float32's range.
             raise ApiError(400, str(refusal)) from None
         for request in requests:
             request.engine_requests.clear()  # The engine has its own copies.
@@ -106,7 +108,7 @@ class Bridge:
         job = Job(ids, arrival, streamed, pay)
         for request in requests:
             for id_, completion in request.completions.items():
-                self._running[id_] = _Running(job, completion, len(request.prompt.token_ids))
+                self._running[id_] = _Running(job, request, completion, submitted)
         try:
             yield job
         finally:
@@ -162,23 +164,38 @@ class Bridge:
             self._metrics.endings["abort"] += len(left)
 
     def _count_token(self, running: _Running, event: native.Event, now: float) -> None:
-        metrics = self._metrics
-        metrics.generation_tokens += 1
+        self._metrics.generation_tokens += 1
+        histograms = self._histograms
         if running.last_token_time is None:
-            metrics.prompt_tokens += running.prompt_tokens
-            metrics.queue_time.observe(event.queue_seconds)
-            metrics.first_token.observe(now - running.job.arrival)
+            running.first_token_time = now
+            self._metrics.prompt_tokens += len(running.request.prompt.token_ids)
+            histograms.queue.observe(event.queue_seconds)
+            histograms.prefill.observe(now - running.submitted - event.queue_seconds)
+            histograms.ttft.observe(now - running.job.arrival)
         else:
-            metrics.between_tokens.observe(now - running.last_token_time)
+            histograms.itl.observe(now - running.last_token_time)
         running.last_token_time = now
+
+    def _count_end(self, running: _Running, now: float) -> None:
+        histograms, tokens = self._histograms, len(running.completion.token_ids)
+        self._metrics.endings[running.completion.finish_reason or "error"] += 1
+        histograms.e2e.observe(now - running.job.arrival)
+        histograms.prompt.observe(len(running.request.prompt.token_ids))
+        histograms.output.observe(tokens)
+        if running.last_token_time is not None:
+            decode_time = running.last_token_time - running.first_token_time
+            histograms.decode.observe(decode_time)
+            histograms.tpot.observe(decode_time / max(tokens - 1, 1))
+        siblings = running.request.completions.values()
+        if all(each.finish_reason for each in reversed(siblings)):  # The last tend to end last.
+            histograms.longest_output.observe(max(len(each.token_ids) for each in siblings))
 
     def _finish(self, running: _Running, event: native.Event, now: float) -> None:
         job = running.job
         del self._running[event.id]
         if event.finish_reason is None:  # It met a stop string, which the engine cannot see.
             self._engine.abort([event.id])
-        self._metrics.endings[running.completion.finish_reason or "error"] += 1
-        self._metrics.end_to_end.observe(now - job.arrival)
+        self._count_end(running, now)
         job.unfinished -= 1
         if event.token is None:
             job.fail(ApiError(500, event.message))

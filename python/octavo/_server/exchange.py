@@ -1,21 +1,17 @@
-"""One HTTP request and its response, whoever carries them: an id, a bounded body, a log line."""
+"""One HTTP request and its response, whoever carries them: an id and a bounded body."""
 
 import asyncio
-import logging
 import re
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from urllib.parse import quote
 
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.bodies import REQUEST_ID_PATTERN
 from octavo._server.protocol.choices import Usage
 from octavo._server.protocol.errors import ApiError
 from octavo._stall import LOOK_SECONDS, StallClock
-
-_log = logging.getLogger("octavo")
 
 _JOINED_BYTES = 2**20
 _EXTRA_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -26,6 +22,9 @@ class Exchange(ABC):
 
     stream_interval = 0.0
     """The least seconds between a stream's writes. Tokens that come meanwhile are merged."""
+    can_stream = True
+    default_seed: int | None = None
+    """For a request with no seed. Without it, the seed depends on the order of arrival."""
 
     def __init__(
         self, method: str, path: str, headers: Mapping[str, str], options: ServerOptions
@@ -38,9 +37,15 @@ class Exchange(ABC):
         self.path = path
         self.headers = headers
         self.has_begun = False
-        self.usage: Usage | None = None
-        """For the log."""
+        self.response_headers: dict[str, str] = {}
+        """Sent with any response, an error too."""
         self._options = options
+
+        # For the log.
+        self.usage: Usage | None = None
+        self.error: ApiError | None = None
+        self.unknown_fields: Sequence[str] = ()
+        self.unenforced: Sequence[str] = ()
 
     async def read(self, reserve: Callable[[int], None]) -> bytes:
         """`reserve` is told the body's size so far, and may refuse it."""
@@ -81,18 +86,13 @@ class Exchange(ABC):
             "Cache-Control": "no-cache",
             **({} if length is None else {"Content-Length": str(length)}),
             **_EXTRA_HEADERS.get(status, {}),
+            **self.response_headers,
         }
         self.has_begun = True
         await self._write_head(status, headers)
 
-    def log(self, outcome: object) -> None:
-        """An error's message may quote the request, so only its status is logged."""
-        tokens = ""
-        if self.usage is not None:
-            tokens = f", {self.usage.prompt} tokens in, {self.usage.completion} out"
-        route = f"{self.method} {quote(self.path[:100], errors='replace')[:100]}"
-        seconds = time.monotonic() - self.arrival
-        _log.info("request %s: %s %s in %.3f s%s", self.id, route, outcome, seconds, tokens)
+    def note_queued(self) -> None:  # noqa: B027
+        """Called once its completions are in the engine's queue."""
 
     @abstractmethod
     async def write(self, data: bytes) -> None: ...

@@ -1,4 +1,4 @@
-"""A log that never makes the server wait, even if nobody reads it."""
+"""A log with times and levels, which never makes the server wait, even if nobody reads it."""
 
 import logging
 import os
@@ -7,9 +7,22 @@ import threading
 import time
 from collections.abc import Sequence
 
+from octavo._log_level import log_level
+
+ADDRESS_LOG = logging.getLogger("octavo.address")
+"""For the line that says where the server listens. Scripts wait for it, so no level hides it."""
+
 _LINES_KEPT = 4096
 _FLUSH_SECONDS = 1.0
 _STDERR = 2
+
+
+class _Format(logging.Formatter):
+    """Times are in UTC, as RFC 3339 writes them."""
+
+    converter = staticmethod(time.gmtime)
+    default_time_format = "%Y-%m-%dT%H:%M:%S"
+    default_msec_format = "%s.%03dZ"
 
 
 class StderrLog(logging.Handler):
@@ -20,7 +33,7 @@ class StderrLog(logging.Handler):
         self.dropped = 0
         self._reported = 0
         self._lines: queue.Queue[str] = queue.Queue(_LINES_KEPT)
-        self.setFormatter(logging.Formatter("octavo: %(message)s"))
+        self.setFormatter(_Format("%(asctime)s %(levelname)s octavo: %(message)s"))
         threading.Thread(target=self._write_lines, name="octavo-log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -43,7 +56,9 @@ class StderrLog(logging.Handler):
             self._write(lines)
             if news := self.dropped - self._reported:
                 self._reported += news
-                self._write([f"octavo: {news} log lines were dropped; stderr was not being read"])
+                notice = f"{news} log lines were dropped; stderr was not being read"
+                record = logging.makeLogRecord({"msg": notice, "levelname": "WARNING"})
+                self._write([self.format(record)])
             for _ in lines:
                 self._lines.task_done()
 
@@ -58,10 +73,17 @@ class StderrLog(logging.Handler):
             self._reported += len(lines)  # There is nowhere to report them.
 
 
-def log_without_waiting() -> None:
+def start_server_log() -> None:
     """Takes over every logger and warning, unless the program has log handlers of its own."""
+    logging.getLogger("octavo").setLevel(log_level())
+    ADDRESS_LOG.setLevel(logging.INFO)
     logging.basicConfig(handlers=[StderrLog()])
     logging.captureWarnings(True)
+
+
+def flush_log() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
 
 
 def dropped_lines() -> int:

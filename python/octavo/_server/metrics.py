@@ -1,45 +1,19 @@
 """Load, cache use and latency: for Prometheus under vLLM's names, and for the log."""
 
-import bisect
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from octavo._core import engine as native
+from octavo._server.histograms import Histograms
 from octavo._server.log import dropped_lines
-
-_BOUNDS = (
-    *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75),
-    *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
-)
-
-
-class Durations:
-    """A histogram of seconds. The library's takes two locks a value, too slow for every token."""
-
-    def __init__(self) -> None:
-        self._counts = [0] * (len(_BOUNDS) + 1)
-        self._sum = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self._sum += seconds
-
-    def family(self, name: str, meaning: str, labels: Mapping[str, str]) -> Metric:
-        family = HistogramMetricFamily(name, meaning, labels=list(labels))
-        bounds = [*map(str, _BOUNDS), "+Inf"]
-        buckets = zip(bounds, itertools.accumulate(self._counts), strict=True)
-        family.add_metric(list(labels.values()), list(buckets), self._sum)
-        return family
+from octavo._server.protocol.errors import REASONS
 
 
 class Merged(Collector):
@@ -58,14 +32,15 @@ class Merged(Collector):
 class Metrics(Collector):
     """For the event loop's thread alone."""
 
-    def __init__(self, engine: native.Engine, labels: Mapping[str, str]) -> None:
+    def __init__(
+        self, engine: native.Engine, max_model_len: int, labels: Mapping[str, str]
+    ) -> None:
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self.endings = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self.queue_time = Durations()
-        self.first_token = Durations()
-        self.between_tokens = Durations()
-        self.end_to_end = Durations()
+        # Each starts at 0, since Prometheus sees no increase in a series' first value.
+        self.errors = Counter({(status, each): 0 for status in REASONS for each in REASONS[status]})
+        self.histograms = Histograms(max_model_len)
 
         self._engine = engine
         self._labels = labels
@@ -112,29 +87,40 @@ class Metrics(Collector):
             ("prefix_cache_queries", "Tokens sought in the prefix cache.", stats.prefix_queries),
             ("prefix_cache_hits", "Tokens found in the prefix cache.", stats.prefix_hits),
         ):
-            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=names)
-            counter.add_metric(values, total)
-            yield counter
-        for name, meaning, durations in (
-            ("request_queue_time", "From the engine's queue to the first chunk.", self.queue_time),
-            ("time_to_first_token", "From arrival to the first token.", self.first_token),
-            ("inter_token_latency", "From one token to the next.", self.between_tokens),
-            ("e2e_request_latency", "From arrival to the last token.", self.end_to_end),
-        ):
-            yield durations.family(f"vllm:{name}_seconds", meaning, self._labels)
-
-        endings = CounterMetricFamily(
-            "vllm:request_success", "Ended completions.", labels=(*names, "finished_reason")
+            yield self._counter(f"vllm:{name}", meaning, [], {(): total})
+        for histogram in vars(self.histograms).values():
+            yield histogram.family(self._labels)
+        yield self._counter(
+            "vllm:request_success",
+            "Ended completions.",
+            ["finished_reason"],
+            {(reason,): total for reason, total in self.endings.items()},
         )
-        for reason, total in self.endings.items():
-            endings.add_metric([*values, reason], total)
-        yield endings
-
-        dropped = CounterMetricFamily(
-            "octavo:dropped_log_lines", "Lines that stderr did not take.", labels=names
+        yield self._counter(
+            "vllm:admission_rejections",
+            "Requests that were refused for --max-queue-len.",
+            ["reason"],
+            {("max_num_queued_reqs",): self.errors[503, "queue_full"]},
         )
-        dropped.add_metric(values, dropped_lines())
-        yield dropped
+        yield self._counter(
+            "octavo:request_errors",
+            "Requests that were refused, or that failed.",
+            ["status", "reason"],
+            {(str(status), reason): total for (status, reason), total in self.errors.items()},
+        )
+        dropped = {(): dropped_lines()}
+        yield self._counter(
+            "octavo:dropped_log_lines", "Lines that stderr did not take.", [], dropped
+        )
+
+    def _counter(
+        self, name: str, meaning: str, labels: list[str], totals: Mapping[Any, int]
+    ) -> Metric:
+        """`totals` are by a tuple of values for `labels`."""
+        counter = CounterMetricFamily(name, meaning, labels=[*self._labels, *labels])
+        for values, total in totals.items():
+            counter.add_metric([*self._labels.values(), *values], total)
+        return counter
 
     def _cache_use(self, stats: native.Stats) -> float:
         return stats.held_pages / self._engine.info().num_pages

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from octavo._model import load_model
 from octavo._options import EngineOptions
 from octavo._server.asgi_exchange import AsgiExchange
+from octavo._server.log import start_server_log
 from octavo._server.metrics import Merged
 from octavo._server.options import ServerOptions
 from octavo._server.service import LAST_WORDS_SECONDS, Service, until
@@ -29,6 +30,7 @@ class Replica:
     async def __init__(  # type: ignore[misc]
         self, engine: EngineOptions, options: ServerOptions, has_own_seed: bool
     ) -> None:
+        start_server_log()
         if has_own_seed:  # Or every replica would give its first request the same random draws.
             options = dataclasses.replace(options, seed=secrets.randbits(63))
         model = await asyncio.to_thread(load_model, engine)

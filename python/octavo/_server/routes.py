@@ -1,4 +1,4 @@
-"""The routes, and what they all share: keys, errors and the log."""
+"""The routes, and what they all share: CORS, keys, errors and the log."""
 
 import contextlib
 import logging
@@ -15,6 +15,7 @@ from octavo._reply.syntaxes import AUTO, choose_syntaxes
 from octavo._server.admission import Admission, Keys
 from octavo._server.answering import Answering
 from octavo._server.bridge import Bridge
+from octavo._server.cors import Cors, is_preflight
 from octavo._server.dialects.chat import Chat
 from octavo._server.dialects.completions import Completions
 from octavo._server.dialects.dialect import Dialect
@@ -23,18 +24,22 @@ from octavo._server.dialects.messages.body import MessagesBody
 from octavo._server.dialects.responses import Responses
 from octavo._server.dialects.responses.store import Store
 from octavo._server.exchange import Exchange
+from octavo._server.metrics import Metrics
 from octavo._server.options import ServerOptions
 from octavo._server.protocol.errors import ApiError, as_api_error
 from octavo._server.protocol.planner import Planner
 from octavo._server.protocol.prompter import Prompter
 from octavo._server.protocol.reading import BodyReader
 from octavo._server.protocol.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from octavo._server.request_log import RequestLog
 
 _log = logging.getLogger("octavo")
 _Route = Callable[[Exchange], Awaitable[None]]
 
-_NEED_NO_KEY = ("/health", "/live", "/version", "/metrics")
-_ONE_MODEL = "/v1/models/"
+_PROBES = ("/health", "/live", "/version", "/metrics")
+"""These need no key."""
+_MODELS = "/v1/models/"
+_ONE_MODEL = f"{_MODELS}NAME"
 
 
 class Routes:
@@ -45,18 +50,23 @@ class Routes:
         bridge: Bridge,
         admission: Admission,
         store: Store,
+        metrics: Metrics,
         read_metrics: Callable[[], Awaitable[bytes]],
     ) -> None:
         self._model = model
         self._options = options
         self._bridge = bridge
         self._admission = admission
+        self._metrics = metrics
         self._read_metrics = read_metrics
+        self._cors = Cors(options)
         self._keys = Keys(options.api_keys)
         self._started = int(time.time())
         self._prompter = Prompter(model, options)
         dialects = _dialects(model, options, store)
-        self._reader = BodyReader(options, [dialect.BODY for dialect in dialects])
+        bodies = [dialect.BODY for dialect in dialects]
+        self._reader = BodyReader(options, bodies)
+        self._request_log = RequestLog(options, [*bodies, TokenizeBody, DetokenizeBody])
         answering = Answering(self._reader, Planner(model, options), bridge, admission)
 
         gets: dict[str, _Route] = {
@@ -82,39 +92,58 @@ class Routes:
 
     async def handle(self, exchange: Exchange) -> None:
         """A disconnect cancels this, at whichever `await` it has reached."""
-        outcome: object = "disconnected"
+        if self._name(exchange.path) is None:
+            exchange.path = self._without_root(exchange.path)
+        name, is_complete = self._name(exchange.path), False
         try:
             with contextlib.suppress(ConnectionError):
-                outcome = await self._respond(exchange)
+                await self._respond(exchange, name)
+                is_complete = True
         finally:
-            if outcome != 200 or exchange.path not in _NEED_NO_KEY:  # Probes would drown the log.
-                exchange.log(outcome)
+            error, is_probe = exchange.error, name in _PROBES
+            if error is not None and not (is_probe and error.status == 503):
+                self._metrics.errors[error.status, error.reason] += 1
+            if error is not None or not (is_probe and is_complete):  # Probes would drown the log.
+                self._request_log.write(exchange, name, is_complete=is_complete)
 
-    async def _respond(self, exchange: Exchange) -> int:
+    def _name(self, path: str) -> str | None:
+        """Its route's key in the table."""
+        name = _ONE_MODEL if path.startswith(_MODELS) else path
+        return name if name in self._table else None
+
+    def _without_root(self, path: str) -> str:
+        root = self._options.root_path
+        return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+    async def _respond(self, exchange: Exchange, name: str | None) -> None:
         try:
-            await self._route(exchange)(exchange)
-            return 200
+            exchange.response_headers |= self._cors.response_headers(exchange.headers)
+            return await self._route(exchange, name)(exchange)
         except ConnectionError:
             raise
         except Exception as fault:
-            error = as_api_error(fault, exchange.id)
+            exchange.error = error = as_api_error(fault, exchange.id)
         if exchange.has_begun:
             await exchange.write(error.last_events)
         else:
             dialect = Messages if exchange.path.startswith(Messages.PATH) else Dialect
             await exchange.send(dialect.error_body(error), status=error.status)
-        return error.status
 
-    def _route(self, exchange: Exchange) -> _Route:
-        path = _ONE_MODEL if exchange.path.startswith(_ONE_MODEL) else exchange.path
-        if path not in _NEED_NO_KEY:
+    def _route(self, exchange: Exchange, name: str | None) -> _Route:
+        if is_preflight(exchange.method, exchange.headers):  # A browser sends no key with one.
+            return self._preflight
+        if name not in _PROBES:
             self._keys.check(exchange.headers)
-        if path not in self._table:
-            raise ApiError(404, f"there is no route {path[:100]}")
-        method, route = self._table[path]
+        if name is None:
+            raise ApiError(404, f"there is no route {exchange.path[:100]}")
+        method, route = self._table[name]
         if exchange.method != method and (exchange.method, method) != ("HEAD", "GET"):
-            raise ApiError(405, f"{path} takes {method}, not {exchange.method}")
+            raise ApiError(405, f"{name} takes {method}, not {exchange.method}")
         return route
+
+    async def _preflight(self, exchange: Exchange) -> None:
+        exchange.response_headers |= self._cors.preflight_headers(exchange.headers)
+        await exchange.send(content_type="text/plain")
 
     async def _health(self, exchange: Exchange) -> None:
         self._admission.check_open()
@@ -138,7 +167,7 @@ class Routes:
         await exchange.send(encode({"object": "list", "data": cards}))
 
     async def _one_model(self, exchange: Exchange) -> None:
-        name = exchange.path.removeprefix(_ONE_MODEL)
+        name = exchange.path.removeprefix(_MODELS)
         self._reader.check_model(name)
         await (exchange.send(encode(self._card(name))) if name else self._models(exchange))
 

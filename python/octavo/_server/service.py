@@ -1,4 +1,4 @@
-"""A model behind its routes, for the server and for a Ray Serve replica alike."""
+"""A model behind its routes, for the server, a Ray Serve replica and a batch alike."""
 
 import asyncio
 import logging
@@ -37,18 +37,20 @@ class Service:
         `find_response` looks in the others' stores.
         """
         names = {"model_name": options.model_names[0], **(labels or {})}
-        self.metrics = Metrics(model.engine, names)
+        self.metrics = Metrics(model.engine, model.max_model_len, names)
         self.admission = Admission(options)
         self._bridge = Bridge(model.engine, self.metrics, options.step_timeout)
         self.store = Store(options.max_stored_bytes, find_response)
         read_metrics = read_metrics or self._read_metrics
-        self.routes = Routes(model, options, self._bridge, self.admission, self.store, read_metrics)
+        self.routes = Routes(
+            model, options, self._bridge, self.admission, self.store, self.metrics, read_metrics
+        )
         self._warn = model.warn
         self.failure: str | None = None
         """Set once the engine has failed. Every request then gets it as its error."""
         self._tasks = [
             asyncio.create_task(self._pump()),
-            asyncio.create_task(self._report(options.log_interval)),
+            asyncio.create_task(self._report(options)),
         ]
 
     def end_requests(self) -> None:
@@ -68,15 +70,16 @@ class Service:
             await self._bridge.pump()
         except Exception as error:
             self.failure = f"the engine failed: {error}"
-            _log.error("error: %s", self.failure)
+            _log.error("%s", self.failure)
             self.admission.close(self.failure)
             self._bridge.close(ApiError(500, self.failure))
 
-    async def _report(self, interval: float) -> None:
+    async def _report(self, options: ServerOptions) -> None:
         while True:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(options.log_interval)
             if line := self.metrics.report():
-                _log.info("%s", line)
+                if options.log_stats:
+                    _log.info("%s", line)
                 self._warn()
 
 

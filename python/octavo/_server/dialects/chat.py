@@ -66,7 +66,7 @@ class Chat(Dialect[ChatBody]):
             whole_calls=not self._options.stream_tool_arguments,
             thinking_budget=body.thinking_token_budget,
         )
-        extras = body.extras(self._options.model_names[0], self._model.tokenizer)
+        extras = body.extras(self._options, self._model.tokenizer)
         render = partial(_ChatAnswer, extras, include_reasoning=body.include_reasoning)
         return Parsed(generation, render)
 

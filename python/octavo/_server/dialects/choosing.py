@@ -11,6 +11,7 @@ from msgspec.json import encode
 
 from octavo._core import engine as native
 from octavo._server.dialects.dialect import Dialect
+from octavo._server.options import ServerOptions
 from octavo._server.protocol import logprobs
 from octavo._server.protocol.answer import Answer
 from octavo._server.protocol.bodies import Format, GeneratingBody
@@ -64,7 +65,7 @@ class ChoosingBody(GeneratingBody, kw_only=True):
     response_format: _ResponseFormat | None = None
     stream_options: _StreamOptions | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
 
     def choices_of(
         self, input: Conversation | Sequence[str | list[int]], sampling: Mapping[str, Any]
@@ -77,13 +78,14 @@ class ChoosingBody(GeneratingBody, kw_only=True):
         delivery = replace(generation.delivery, repeats_prompt=self.return_token_ids)
         return replace(generation, delivery=delivery)
 
-    def extras(self, model_name: str, tokenizer: Tokenizer | None) -> Extras:
+    def extras(self, options: ServerOptions, tokenizer: Tokenizer | None) -> Extras:
+        as_ids = self.return_tokens_as_token_ids
         return Extras(
-            model_name=model_name,
+            model_name=options.model_names[0],
             tokenizer=tokenizer,
             stream_options=self.stream_options or _StreamOptions(),
             token_ids=self.return_token_ids,
-            tokens_as_ids=self.return_tokens_as_token_ids,
+            tokens_as_ids=options.return_tokens_as_token_ids if as_ids is None else as_ids,
             prompt_logprobs=self.prompt_logprobs is not None,
         )
 

@@ -40,7 +40,7 @@ class Completions(Dialect[CompletionBody]):
             default_max_tokens=16,
             delivery=replace(generation.delivery, repeats_prompt=repeats, prompt_only=prompt_only),
         )
-        extras = body.extras(self._options.model_names[0], self._model.tokenizer)
+        extras = body.extras(self._options, self._model.tokenizer)
         return Parsed(generation, partial(_CompletionAnswer, extras, echo=body.echo))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.errors import ApiError, refusing_as
 from octavo._server.protocol.generation import (
     MAX_MESSAGES,
     Conversation,
@@ -104,7 +104,7 @@ class GeneratingBody(_Sampling, kw_only=True):
         given = {k: v for k, v in (self.structured_outputs or {}).items() if v is not None}
         if unknown := given.keys() - {each.name for each in fields(StructuredOutputsParams)}:
             message = f"structured_outputs.{min(unknown)[:100]} is not supported; leave it out"
-            raise ApiError(400, message, "structured_outputs")
+            raise ApiError(400, message, "structured_outputs", reason="unsupported_field")
         if form is None or form.type == "text":
             return StructuredOutputsParams(**given) if given else None, []
         if given:
@@ -112,6 +112,7 @@ class GeneratingBody(_Sampling, kw_only=True):
         if form.type == "json_object":
             return StructuredOutputsParams(json_object=True), []
         schema = {"type": "object"} if form.schema is None else form.schema
-        fitted = fit_schema(schema, strict=bool(form.strict))
+        with refusing_as("invalid_schema"):
+            fitted = fit_schema(schema, strict=bool(form.strict))
         unenforced = [f"{keyword} of {name}" for keyword in fitted.unenforced]
         return StructuredOutputsParams(json=fitted.schema), unenforced

@@ -64,6 +64,7 @@ def too_costly(size: int, limit: int) -> ApiError:
         400,
         f"the request needs {size >> 20} MiB or more, but the limit is {limit >> 20} MiB "
         "(--max-request-memory); ask for fewer prompts, n, biases, log-probabilities or tokens",
+        reason="request_too_costly",
     )
 
 

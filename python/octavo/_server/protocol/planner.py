@@ -17,7 +17,7 @@ from octavo._requests.token_rules import ThoughtBudget
 from octavo._sampling import SamplingParams
 from octavo._server.options import ServerOptions
 from octavo._server.protocol import cost
-from octavo._server.protocol.errors import ApiError
+from octavo._server.protocol.errors import ApiError, refusing_as
 from octavo._server.protocol.generation import Conversation, Delivery, Generation, Json
 from octavo._server.protocol.order import Order
 from octavo._server.protocol.prompter import Prompter
@@ -36,7 +36,7 @@ class Planner:
         if model.tokenizer is not None and model.end_token_ids:
             self._grammars.vocabulary()  # Now, while there is no stream for it to pause.
 
-    def order(self, generation: Generation) -> Order:
+    def order(self, generation: Generation, default_seed: int | None) -> Order:
         """Nothing is made for each completion until the cost of them all is known to be allowed."""
         defaults = {"max_tokens": generation.default_max_tokens} | self._model.recommended_sampling
         params = SamplingParams(**{**defaults, **generation.sampling})
@@ -46,10 +46,13 @@ class Planner:
             prompts = [self._prompter.conversation(given, generation.add_special_tokens)]
             layout = self._layout(generation, given, prompts[0])
             params.skip_special_tokens &= not layout.needs_special_tokens
-            source = reply_grammar(layout, structure)
+            with refusing_as("invalid_schema"):
+                source = reply_grammar(layout, structure)
         else:
             prompts = self._prompter.prompts(given, generation.add_special_tokens)
-            layout, source = Layout(), None if structure is None else lark.whole_answer(structure)
+            layout = Layout()
+            with refusing_as("invalid_schema"):
+                source = None if structure is None else lark.whole_answer(structure)
         prompts = [self._final_prompt(prompt, generation, params) for prompt in prompts]
 
         price = self._price(prompts, params, generation.delivery, len(source or ""))
@@ -58,7 +61,7 @@ class Planner:
         requests = make_batch(
             self._maker,
             prompts,
-            [params] * len(prompts),
+            _for_each_prompt(params, len(prompts), default_seed),
             streamed=True,
             grammar=grammar,
             markup=layout.markup,
@@ -82,7 +85,8 @@ class Planner:
                 try:
                     compile_grammar(Grammar(self._grammars.vocabulary(), source))
                 except BadInput as error:
-                    raise ApiError(400, f"the tool {name[:100]!r}: {error}", "tools") from None
+                    message = f"the tool {name[:100]!r}: {error}"
+                    raise ApiError(400, message, "tools", reason="invalid_schema") from None
 
     def _check_count(self, prompts: int, n: int) -> None:
         if n > self._options.max_n:
@@ -92,6 +96,7 @@ class Planner:
                 400,
                 f"the request has {prompts * n} completions, but the queue holds {limit} "
                 "(--max-queue-len); send fewer at a time",
+                reason="request_too_costly",
             )
 
     def _layout(self, generation: Generation, conversation: Conversation, prompt: Prompt) -> Layout:
@@ -135,6 +140,15 @@ class Planner:
             check_prompt(self._model, longest)  # If it is too long, that is the error to give.
             raise cost.too_costly(size, self._options.max_request_memory)
         return price
+
+
+def _for_each_prompt(
+    params: SamplingParams, prompts: int, default_seed: int | None
+) -> list[SamplingParams]:
+    """A prompt's completions take the `n` seeds from its own on, so no two share a default."""
+    if default_seed is None or params.seed is not None:
+        return [params] * prompts
+    return [replace(params, seed=default_seed + index * params.n) for index in range(prompts)]
 
 
 def _limit_thought(tokens: int | None, layout: Layout) -> ThoughtBudget | None:

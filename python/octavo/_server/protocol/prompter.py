@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from octavo._model import Model
 from octavo._requests.prompts import Prompt, encode_chats
 from octavo._server.options import ServerOptions
+from octavo._server.protocol.errors import refusing_as
 from octavo._server.protocol.generation import Conversation, Truncation
 from octavo._text.chat import ChatOptions
 
@@ -18,21 +20,21 @@ class Prompter:
         self._options = options
 
     def conversation(self, conversation: Conversation, add_special_tokens: bool = False) -> Prompt:
-        variables = conversation.variables
-        if (effort := conversation.reasoning_effort) is not None:
-            variables = {"enable_thinking": effort != "none", **variables}
-            variables["reasoning_effort"] = effort
         options = ChatOptions(
             template=self._options.chat_template,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             tools=conversation.tools or None,
-            variables=variables,
+            variables=self._variables(conversation),
             special_tokens_in_messages=self._options.special_tokens_in_messages,
             how_to_replace="start the server with --chat-template",
         )
         chats = [conversation.messages]
-        return encode_chats(self._model, chats, options, add_special_tokens=add_special_tokens)[0]
+        with refusing_as("invalid_conversation"):
+            prompts = encode_chats(
+                self._model, chats, options, add_special_tokens=add_special_tokens
+            )
+        return prompts[0]
 
     def prompts(self, inputs: Sequence[str | list[int]], add_special_tokens: bool) -> list[Prompt]:
         texts = [each for each in inputs if isinstance(each, str)]
@@ -56,6 +58,17 @@ class Prompter:
             head = tail = 0
         head, tail = (head, most - head) if truncation.side == "left" else (most - tail, tail)
         return replace(prompt, text=None, token_ids=tokens[:head] + tokens[len(tokens) - tail :])
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        """The server's defaults fill in what the request leaves unset or null."""
+        variables = dict(conversation.variables)
+        if (effort := conversation.reasoning_effort) is not None:
+            variables.setdefault("enable_thinking", effort != "none")
+            variables["reasoning_effort"] = effort
+        for name, value in self._options.default_chat_template_kwargs.items():
+            if variables.get(name) is None:
+                variables[name] = value
+        return variables
 
     def _added(self) -> tuple[int, int]:
         """How many tokens the tokenizer puts before a text, and after it."""

@@ -1,9 +1,7 @@
 """From JSON to a body, and what becomes of the fields that its route lacks."""
 
 import difflib
-import logging
 import re
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -15,12 +13,10 @@ from octavo._server.protocol.errors import ApiError
 from octavo._server.protocol.generation import Json
 from octavo._server.protocol.unsupported import SWITCHED_OFF, WITHOUT_EFFECT
 
-_log = logging.getLogger("octavo")
 _B = TypeVar("_B", bound=Body)
 
 _MAX_NESTING = 32
 _MAX_UNKNOWN = 64
-_NAMES_LOGGED = 256
 
 
 class BodyReader:
@@ -30,11 +26,9 @@ class BodyReader:
         """A field of one of `kinds` is known, and so is refused in a body that lacks it."""
         self._options = options
         self._known = {name for kind in kinds for name in kind.__struct_fields__}
-        self._logged: set[str] = set()
-        self._logging = threading.Lock()
 
-    def read(self, data: bytes, kind: type[_B]) -> _B:
-        """`null` stands for an unset field."""
+    def read(self, data: bytes, kind: type[_B]) -> tuple[_B, list[str]]:
+        """Also the names of the unknown fields that were ignored. `null` stands for unset."""
         fields = {name: value for name, value in _json_object(data).items() if value is not None}
         if fields.get("best_of", ...) == fields.get("n"):  # The best n of n are all.
             del fields["best_of"]
@@ -43,18 +37,21 @@ class BodyReader:
             body = msgspec.convert(fields, kind, strict=False)  # Like vLLM, it takes 40.0 for 40.
         except msgspec.ValidationError as error:
             culprit = re.search(r"(?:`\$\.|field `)(\w+)", str(error))
-            raise ApiError(400, str(error), culprit[1] if culprit else None) from None
+            reason = "missing_field" if str(error).startswith("Object missing") else None
+            raise ApiError(
+                400, str(error), culprit[1] if culprit else None, reason=reason
+            ) from None
         for name in fields.keys() & kind.__struct_fields__:
             if isinstance(section := getattr(body, name), Section):
                 unknown += self._unknown(fields[name], type(section), f"{name}.")
         self.check_model(body.model)
-        self._log_once(unknown)
-        return body
+        return body, unknown
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self._options.model_names:
             served = ", ".join(self._options.model_names)
-            raise ApiError(404, f"the model {name[:200]!r} is not served; use {served}", "model")
+            message = f"the model {name[:200]!r} is not served; use {served}"
+            raise ApiError(404, message, "model", reason="unknown_model")
 
     def _unknown(self, fields: Json, kind: type[Section], prefix: str) -> list[str]:
         """The names of those to pass over. It raises for any other that `kind` lacks."""
@@ -66,23 +63,24 @@ class BodyReader:
             if path in WITHOUT_EFFECT or value in SWITCHED_OFF.get(path, ()):
                 continue
             if path in SWITCHED_OFF or path in self._known:
-                raise ApiError(400, f"{path} is not supported on this route; leave it out", path)
+                message = f"{path} is not supported on this route; leave it out"
+                raise ApiError(400, message, path, reason="unsupported_field")
             if meant := next(_lookalikes(name[:100], kind.__struct_fields__), None):
-                raise ApiError(400, f"{path} is not a field; did you mean {prefix}{meant}?", path)
+                raise _not_a_field(f"{path} is not a field; did you mean {prefix}{meant}?", path)
             if self._options.strict_fields:
-                raise ApiError(400, f"{path} is not a field (--strict-fields); leave it out", path)
+                raise _not_a_field(f"{path} is not a field (--strict-fields); leave it out", path)
             if len(unknown) == _MAX_UNKNOWN:
-                raise ApiError(400, f"the body has more than {_MAX_UNKNOWN} unknown fields", path)
+                raise _not_a_field(f"the body has more than {_MAX_UNKNOWN} unknown fields", path)
             unknown.append(path)
         return unknown
 
-    def _log_once(self, names: Iterable[str]) -> None:
-        with self._logging:
-            for name in names:
-                if name not in self._logged and len(self._logged) < _NAMES_LOGGED:
-                    self._logged.add(name)
-                    more = "; no more will be named" if len(self._logged) == _NAMES_LOGGED else ""
-                    _log.warning("the field %a is unknown, and is ignored%s", name, more)
+
+def _not_a_field(message: str, path: str) -> ApiError:
+    return ApiError(400, message, path, reason="unknown_field")
+
+
+def _bad_json(message: str) -> ApiError:
+    return ApiError(400, message, reason="invalid_json")
 
 
 def _lookalikes(name: str, fields: Iterable[str]) -> Iterator[str]:
@@ -103,11 +101,11 @@ def _json_object(data: bytes) -> Json:
     try:
         fields = msgspec.json.decode(data)
     except RecursionError:
-        raise ApiError(400, too_deep) from None
+        raise _bad_json(too_deep) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}") from None
+        raise _bad_json(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
-        raise ApiError(400, "the body must be a JSON object")
+        raise _bad_json("the body must be a JSON object")
 
     level: list[Any] = [fields]
     for _ in range(_MAX_NESTING):
@@ -115,4 +113,4 @@ def _json_object(data: bytes) -> Json:
         level = [child for group in groups for child in group if isinstance(child, (dict, list))]
         if not level:
             return fields
-    raise ApiError(400, too_deep)
+    raise _bad_json(too_deep)

@@ -15,7 +15,7 @@ class Messages(Dialect[MessagesBody]):
 
     def parse(self, body: MessagesBody, recalled: bytes) -> Parsed:
         if body.max_tokens is None:
-            raise ApiError(400, "max_tokens is missing", "max_tokens")
+            raise ApiError(400, "max_tokens is missing", "max_tokens", reason="missing_field")
         own = {"max_tokens": body.max_tokens, "stop": body.stop_sequences or body.stop}
         form = ("output_config.format", body.output_config.format or body.output_format)
         generation = replace(
