@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from octavo._cli import main, serve
+from octavo._cli import main, run_batch, serve
 from octavo._model import load_model
 from octavo._server import answering
 from octavo._server.protocol import logprobs
@@ -75,5 +75,5 @@ def compile_slowly(grammar, compile_grammar=answering.compile_grammar):
 
 logprobs.chat_logprobs = score_slowly
 answering.compile_grammar = compile_slowly
-serve.load_model = load_faulty_model
+serve.load_model = run_batch.load_model = load_faulty_model
 sys.exit(main(sys.argv[2:]))

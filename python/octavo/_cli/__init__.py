@@ -26,6 +26,7 @@ _BENCHMARKS = {
 _COMMANDS = {
     "generate": _Command("complete prompts, streaming the text", "octavo._cli.generate"),
     "serve": _Command("run an OpenAI-compatible server", "octavo._cli.serve"),
+    "run-batch": _Command("answer a file of requests in OpenAI's format", "octavo._cli.run_batch"),
     "eval": _Command("measure what FP8 costs on a model and a text", "octavo._cli.evaluate"),
     "calibrate": _Command("write scales for an FP8 cache", "octavo._cli.calibrate"),
     "bench": _Command("measure speed", _BENCHMARKS),
