@@ -11,6 +11,9 @@ from octavo._quality.settings import REFERENCE, Settings
 
 _FIRST_BAND = 512
 
+Runs = dict[str, list[list[Comparison]]]
+"""Against the reference, by setting, window and token."""
+
 
 @dataclass(frozen=True)
 class Score:
@@ -32,10 +35,10 @@ class Scores:
     by_position: list[Score]
 
 
-def score_text(
+def run_text(
     settings: Settings, windows: Sequence[list[int]], on_run: Callable[[], object]
-) -> dict[str, Scores]:
-    found: dict[str, list[list[Comparison]]] = {}
+) -> Runs:
+    found: Runs = {}
     probe = settings.reference.probe
     for window in windows:
         reference = settings.reference.run(window[:-1])
@@ -43,8 +46,11 @@ def score_text(
             trial = reference if name == REFERENCE else settings.trials[name].run(window[:-1])
             found.setdefault(name, []).append(probe.compare(reference, trial, window[1:]))
             on_run()
+    return found
 
-    length = len(windows[0]) - 1
+
+def score_runs(found: Runs) -> dict[str, Scores]:
+    length = len(found[REFERENCE][0])
     return {
         name: Scores(
             _score(runs, found[REFERENCE], 0, length),
