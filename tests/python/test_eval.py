@@ -129,3 +129,16 @@ def test_ordinary_variants_of_a_text_give_the_same_result(tiny_model, evaluate, 
 def test_an_unusable_text_is_refused(tiny_model, evaluate, capsys, content, words):
     assert evaluate(tiny_model, content=content) is None
     assert words in capsys.readouterr().err
+
+
+def test_the_report_keeps_the_keys_of_version_1(tiny_model, evaluate):
+    result = evaluate(tiny_model, *SCORES_ONLY, "--num-tokens", 100)
+    assert set(result) >= {
+        *("format", "format_version", "octavo_version", "model", "text", "device", "dtype"),
+        *("kv_scales", "layers_in_16_bits", "scores", "layer_kl_divergence", "retrieval"),
+        "left_out",
+    }
+    assert set(result["scores"]["e4m3-cache"]["overall"]) >= {
+        *("first_position", "last_position", "tokens", "perplexity", "perplexity_change"),
+        *("standard_error", "kl_divergence", "top1_agreement"),
+    }
