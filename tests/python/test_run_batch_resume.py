@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from batches import Batch, request
+from batches import Batch, encoded, request
 from running import finish
 from serving import wait_for
 
@@ -83,6 +83,10 @@ def test_resuming_runs_lines_that_were_mended_or_added(batch, whole):
         (["-i", "http://127.0.0.1:1/in.jsonl"], MIXED, 2, "--input-file: a URL is not supported"),
         (["-o", "http://127.0.0.1:1/out.jsonl"], MIXED, 2, "--output-file: a URL is not supported"),
         ([], [json.dumps(LINES[0]).encode("utf-16")], 1, "is a batch request; line 1: not valid"),
+        ([], [LINES], 1, "one JSON object a line"),
+        ([], [b"\r".join(map(encoded, LINES))], 1, "LF or CRLF"),
+        ([], [], 1, "in.jsonl is empty"),
+        ([], [b"", b" "], 1, "in.jsonl is empty"),
         (
             ["--resume"],
             [request("line 0", top_k=1), *MIXED[1:]],

@@ -10,6 +10,7 @@ from octavo._server.batch.result import could_begin_a_result, read_result, resul
 
 _log = logging.getLogger("octavo")
 _START_AFRESH = "choose another --output-file, or leave out --resume to overwrite it"
+_FORMAT = "a batch file is UTF-8, with one JSON object a line, and LF or CRLF between lines"
 
 
 class Results:
@@ -77,9 +78,11 @@ class Results:
             is_wanted = saved and line.error is None
             found = saved.pop(result_id(line, model), None) if is_wanted else None
             self._offsets.append(NOWHERE if found is None else found[1])
-        if first is not None and not has_request:
+        if first is None:
+            raise ValueError(f"{requests.name} is empty; {_FORMAT}")
+        if not has_request:
             cause = f"line {first.number}: {first.error}"
-            raise ValueError(f"no line of {requests.name} is a batch request; {cause}")
+            raise ValueError(f"no line of {requests.name} is a batch request; {cause}; {_FORMAT}")
         if saved:
             raise ValueError(
                 f"{self._output.path}, line {min(saved.values())[0]}: this result is not of a "
