@@ -88,6 +88,15 @@ def test_no_page_is_allowed_until_a_flag_says_so(tiny_model, flags, origin, cred
         assert (headers[f"{ALLOW}Origin"], headers[f"{ALLOW}Credentials"]) == (origin, credentials)
 
 
+def test_a_default_port_matches_the_origin_that_a_browser_sends(tiny_model):
+    listed = ("HTTPS://A.test:443", "http://b.test:80", "http://c.test:443", "http://d.test:8080")
+    allowed = ("https://a.test", "http://b.test", "http://c.test:443", "http://d.test:8080")
+    refused = ("http://a.test", "https://b.test", "http://c.test", "http://d.test")
+    with serve(tiny_model, "--allowed-origins", *listed) as server:
+        assert [preflight(server, origin)[0] for origin in allowed] == [200] * 4
+        assert [preflight(server, origin)[0] for origin in refused] == [400] * 4
+
+
 def origins(*words):
     parser = argparse.ArgumentParser()
     add_cors_flags(parser)

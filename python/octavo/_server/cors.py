@@ -8,6 +8,7 @@ from octavo._server.protocol.errors import ApiError
 _ALWAYS_ALLOWED = ("accept", "accept-language", "content-language", "content-type")
 _EXPOSED = "X-Request-Id, Request-Id, Retry-After"
 _PREFLIGHT_SECONDS = 600
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def is_preflight(method: str, headers: Mapping[str, str]) -> bool:
@@ -20,7 +21,7 @@ class Cors:
     """Its methods take a request's headers, and give headers for the response."""
 
     def __init__(self, options: ServerOptions) -> None:
-        self._origins = {origin.lower() for origin in options.allowed_origins}
+        self._origins = {_as_browsers_send(origin) for origin in options.allowed_origins}
         self._methods = {method.lower() for method in options.allowed_methods}
         self._headers = {*_ALWAYS_ALLOWED, *(name.lower() for name in options.allowed_headers)}
         self._allows_credentials = options.allow_credentials
@@ -58,6 +59,12 @@ class Cors:
             "Access-Control-Allow-Headers": ", ".join(names),
             "Access-Control-Max-Age": str(_PREFLIGHT_SECONDS),
         }
+
+
+def _as_browsers_send(origin: str) -> str:
+    """In lower case, and without its scheme's default port."""
+    origin = origin.lower()
+    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
 
 
 def _allows(allowed: Collection[str], asked: str) -> bool:
