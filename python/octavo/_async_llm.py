@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from octavo import _checks
 from octavo._core import engine as native
 from octavo._engine_args import EngineArgs
+from octavo._metrics.snapshot import Metric, snapshot
 from octavo._options import EngineOptions
 from octavo._outputs import RequestOutput
 from octavo._public_tokenizer import PublicTokenizer
@@ -39,7 +40,7 @@ class AsyncLLM:
     def __init__(self, engine_args: EngineArgs) -> None:
         options = dict(vars(engine_args))  # They are checked again, in case one has been changed.
         self._resident = Resident(EngineOptions.from_keywords(options.pop("model"), options))
-        self._dispatcher = Dispatcher(self._resident.model.engine)
+        self._dispatcher = Dispatcher(self._resident.model.engine, self._resident.metrics)
         self._streams: dict[str, _Stream] = {}
         self._submitted: dict[str, _Stream] = {}
         self._waiter = ThreadPoolExecutor(1, "octavo-poll")
@@ -96,6 +97,9 @@ class AsyncLLM:
     def get_tokenizer(self) -> PublicTokenizer:
         return PublicTokenizer(self._resident.model.require_tokenizer("get_tokenizer"))
 
+    def get_metrics(self) -> list[Metric]:
+        return list(snapshot(self._resident.metrics.collect()))
+
     def get_num_unfinished_requests(self) -> int:
         return len(self._streams)
 
@@ -144,7 +148,7 @@ class AsyncLLM:
             return updates
         self._resident.require_awake()
         if not self._dispatcher.unfinished:  # After a sleep, the engine is a new one.
-            self._dispatcher = Dispatcher(self._resident.model.engine)
+            self._dispatcher = Dispatcher(self._resident.model.engine, self._resident.metrics)
         self._submitted[request.id] = stream
         self._dispatcher.add([request])
         if self._pump is None or self._pump.done():

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from octavo import _checks
+from octavo._metrics.snapshot import Metric, snapshot
 from octavo._model import Model
 from octavo._options import EngineOptions
 from octavo._outputs import RequestOutput
@@ -121,6 +122,11 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         return self._model.default_sampling()
 
+    def get_metrics(self) -> list[Metric]:
+        """Since the `LLM` was made. It does not wait for a call that another thread is making."""
+        self._resident.require_own_process()
+        return list(snapshot(self._resident.metrics.collect()))
+
     def reset_prefix_cache(self) -> bool:
         """No later request reuses what earlier ones computed."""
         self._maker.forget_prefixes()
@@ -149,8 +155,9 @@ class LLM:
         return self._one_call_at_a_time
 
     def _run(self, prompts: list[Prompt], params: _Params, use_tqdm: bool) -> list[RequestOutput]:
+        resident = self._resident
         with self._turn():
-            self._resident.require_awake()
+            resident.require_awake()
             requests = make_batch(self._maker, prompts, _one_for_each(params, len(prompts)))
             total = sum(len(request.completions) for request in requests)
             # With miniters=0 the bar redraws on time, and so shows speed while nothing finishes.
@@ -163,9 +170,10 @@ class LLM:
                     bar.update(progress.finished - bar.n)
 
                 try:
-                    run_batch(self._model.engine, requests, show, self._resident.step_timeout)
+                    engine = resident.model.engine
+                    run_batch(engine, requests, show, resident.step_timeout, resident.metrics)
                 except HungStep:
-                    self._resident.abandon()
+                    resident.abandon()
                     raise
             self._model.warn()
         return [request.output() for request in requests]

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Collection
 
 from octavo import _checks
+from octavo._metrics.engine import EngineMetrics
 from octavo._model import Loader, Model
 from octavo._options import EngineOptions
 from octavo._requests.request import RequestMaker
@@ -22,6 +23,8 @@ class Resident:
         self._asleep: set[str] = set()
         self._load()
         self.maker = RequestMaker(self.model, options.seed)
+        labels = {"model_name": os.fspath(options.model)}
+        self.metrics = EngineMetrics(self.model.engine, self.model.max_model_len, labels)
         self.step_timeout = offline_step_timeout(options)
 
     @property
@@ -61,6 +64,7 @@ class Resident:
         if self._asleep and self._asleep <= named and not self._closer.alive:
             self._load()
             self.maker.move_to(self.model)
+            self.metrics.move_to(self.model.engine)
         self._asleep -= named
         return not self._asleep
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from octavo._checks import BadInput
 from octavo._core import engine as native
 from octavo._core.grammar import Grammar
+from octavo._metrics.engine import EngineMetrics
 from octavo._requests.dispatch import Dispatcher
 from octavo._requests.prompts import Prompt
 from octavo._requests.request import Checked, Request, RequestMaker
@@ -53,10 +54,11 @@ def run_batch(
     requests: Sequence[Request],
     on_step: Callable[[Progress], object],
     step_timeout: float = math.inf,
+    metrics: EngineMetrics | None = None,
 ) -> None:
     """Any exception, Ctrl-C included, aborts what is left. Nobody else may poll `engine`."""
     watch = StepWatch(engine, step_timeout, "step_timeout")
-    dispatcher = Dispatcher(engine)
+    dispatcher = Dispatcher(engine, metrics)
     total = sum(len(request.completions) for request in requests)
     try:
         dispatcher.add(requests)

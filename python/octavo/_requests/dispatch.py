@@ -1,9 +1,11 @@
 """Between the engine's events and the completions that they belong to."""
 
 import logging
+import time
 from collections.abc import Iterable, Sequence
 
 from octavo._core import engine as native
+from octavo._metrics.engine import EngineMetrics, Timeline
 from octavo._requests.request import Request
 
 _log = logging.getLogger("octavo")
@@ -12,11 +14,12 @@ _log = logging.getLogger("octavo")
 class Dispatcher:
     """Whoever polls the engine gives it the events. It never waits."""
 
-    def __init__(self, engine: native.Engine) -> None:
+    def __init__(self, engine: native.Engine, metrics: EngineMetrics | None) -> None:
         self.tokens = 0
         """Generated so far."""
         self._engine = engine
-        self._running: dict[int, Request] = {}
+        self._metrics = metrics
+        self._running: dict[int, Timeline] = {}
 
     @property
     def unfinished(self) -> int:
@@ -25,24 +28,33 @@ class Dispatcher:
 
     def add(self, requests: Sequence[Request]) -> None:
         """If this raises, `abort` them all the same: Ctrl-C may have come between two lines."""
-        self._running |= {id_: request for request in requests for id_ in request.completions}
+        now = time.monotonic()
+        self._running |= {
+            id_: Timeline(request, completion, arrival=now, submitted=now)
+            for request in requests
+            for id_, completion in request.completions.items()
+        }
         self._engine.add([each for request in requests for each in request.engine_requests])
 
     def deliver(self, event: native.Event) -> Request | None:
         """The request that the event has advanced, unless that was aborted."""
-        request = self._running.get(event.id)
-        if request is None:
+        timeline = self._running.get(event.id)
+        if timeline is None:
             return None
-        completion = request.completions[event.id]
+        completion = timeline.completion
         completion.advance(event)
         self.tokens += event.token is not None
+        if self._metrics and event.token is not None:
+            self._metrics.count_token(timeline, event, time.monotonic())
         if completion.finish_reason is not None:
             del self._running[event.id]
+            if self._metrics:
+                self._metrics.count_end(timeline, time.monotonic())
             if event.finish_reason is None:  # It met a stop string, which the engine cannot see.
                 self._engine.abort([event.id])
             elif event.finish_reason == "error":
                 _log.warning("a completion failed: %s", event.message)
-        return request
+        return timeline.request
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Ends whatever of them is unfinished."""
@@ -56,3 +68,5 @@ class Dispatcher:
             self._engine.abort(list(left))
         for completion in left.values():
             completion.abort()
+        if self._metrics:
+            self._metrics.count_aborts(len(left))

@@ -5,12 +5,10 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from octavo._core import engine as native
-from octavo._requests.completion import Completion
+from octavo._metrics.engine import EngineMetrics, Timeline
 from octavo._requests.request import Request
-from octavo._server.metrics import Metrics
 from octavo._server.protocol.errors import ApiError
 from octavo._stall import StepWatch
 
@@ -24,15 +22,11 @@ class Job:
     one, costs no more than its whole answer, and later takes all that it missed at once.
     """
 
-    def __init__(
-        self, ids: list[int], arrival: float, streamed: bool, pay: Callable[[], None]
-    ) -> None:
+    def __init__(self, ids: list[int], streamed: bool, pay: Callable[[], None]) -> None:
         self.ids = ids
         self.unfinished = len(ids)
         self.pay = pay
         """Called for each token. An `ApiError` from it ends the job."""
-        self.arrival = arrival
-        """By `time.monotonic`."""
         self.streamed = streamed
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
@@ -66,23 +60,12 @@ class Job:
         self.changed.set()
 
 
-@dataclass(slots=True)
-class _Running:
-    job: Job
-    request: Request
-    completion: Completion
-    submitted: float
-    first_token_time: float = 0.0
-    last_token_time: float | None = None
-
-
 class Bridge:
-    def __init__(self, engine: native.Engine, metrics: Metrics, step_timeout: float) -> None:
+    def __init__(self, engine: native.Engine, metrics: EngineMetrics, step_timeout: float) -> None:
         self._engine = engine
         self._metrics = metrics
-        self._histograms = metrics.histograms
         self._step_timeout = step_timeout
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, tuple[Job, Timeline]] = {}
         self._closed_by: ApiError | None = None
 
     @contextlib.contextmanager
@@ -105,10 +88,10 @@ class Bridge:
         for request in requests:
             request.engine_requests.clear()  # The engine has its own copies.
         ids = [id_ for request in requests for id_ in request.completions]
-        job = Job(ids, arrival, streamed, pay)
+        job = Job(ids, streamed, pay)
         for request in requests:
             for id_, completion in request.completions.items():
-                self._running[id_] = _Running(job, request, completion, submitted)
+                self._running[id_] = job, Timeline(request, completion, arrival, submitted)
         try:
             yield job
         finally:
@@ -122,8 +105,8 @@ class Bridge:
     def close(self, error: ApiError) -> None:
         """Gives `error` to every job, and to every later submission."""
         self._closed_by = self._closed_by or error
-        for running in self._running.values():
-            running.job.fail(ApiError(error.status, str(error)))
+        for job, _ in self._running.values():
+            job.fail(ApiError(error.status, str(error)))
 
     async def pump(self) -> None:
         """Delivers events until it is cancelled. Raises if the engine fails or a step hangs."""
@@ -141,14 +124,16 @@ class Bridge:
             running = self._running.get(event.id)
             if running is None:  # It was aborted.
                 continue
-            running.completion.advance(event)
+            job, timeline = running
+            timeline.completion.advance(event)
             if event.token is not None:
-                self._count_token(running, event, now)
-            if running.completion.finish_reason is not None:
-                self._finish(running, event, now)
-            elif running.job.streamed:
-                running.job.changed.set()
-            self._charge(running.job)
+                self._metrics.count_token(timeline, event, now)
+            if timeline.completion.finish_reason is not None:
+                self._metrics.count_end(timeline, now)
+                self._finish(job, event)
+            elif job.streamed:
+                job.changed.set()
+            self._charge(job)
 
     def _charge(self, job: Job) -> None:
         try:
@@ -161,41 +146,12 @@ class Bridge:
     def _abort(self, job: Job) -> None:
         if left := [id_ for id_ in job.ids if self._running.pop(id_, None)]:
             self._engine.abort(left)
-            self._metrics.endings["abort"] += len(left)
+            self._metrics.count_aborts(len(left))
 
-    def _count_token(self, running: _Running, event: native.Event, now: float) -> None:
-        self._metrics.generation_tokens += 1
-        histograms = self._histograms
-        if running.last_token_time is None:
-            running.first_token_time = now
-            self._metrics.prompt_tokens += len(running.request.prompt.token_ids)
-            histograms.queue.observe(event.queue_seconds)
-            histograms.prefill.observe(now - running.submitted - event.queue_seconds)
-            histograms.ttft.observe(now - running.job.arrival)
-        else:
-            histograms.itl.observe(now - running.last_token_time)
-        running.last_token_time = now
-
-    def _count_end(self, running: _Running, now: float) -> None:
-        histograms, tokens = self._histograms, len(running.completion.token_ids)
-        self._metrics.endings[running.completion.finish_reason or "error"] += 1
-        histograms.e2e.observe(now - running.job.arrival)
-        histograms.prompt.observe(len(running.request.prompt.token_ids))
-        histograms.output.observe(tokens)
-        if running.last_token_time is not None:
-            decode_time = running.last_token_time - running.first_token_time
-            histograms.decode.observe(decode_time)
-            histograms.tpot.observe(decode_time / max(tokens - 1, 1))
-        siblings = running.request.completions.values()
-        if all(each.finish_reason for each in reversed(siblings)):  # The last tend to end last.
-            histograms.longest_output.observe(max(len(each.token_ids) for each in siblings))
-
-    def _finish(self, running: _Running, event: native.Event, now: float) -> None:
-        job = running.job
+    def _finish(self, job: Job, event: native.Event) -> None:
         del self._running[event.id]
         if event.finish_reason is None:  # It met a stop string, which the engine cannot see.
             self._engine.abort([event.id])
-        self._count_end(running, now)
         job.unfinished -= 1
         if event.token is None:
             job.fail(ApiError(500, event.message))

@@ -1,0 +1,1 @@
+"""Load, cache use and latency, under vLLM's names."""
