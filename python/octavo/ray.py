@@ -1,6 +1,5 @@
 """Octavo as a Ray Serve application: `serve run octavo.ray:build_app model=MODEL`."""
 
-import argparse
 import dataclasses
 import json
 import os
@@ -12,7 +11,9 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}; run pip install 'octavo[ray]'") from error
 
+from octavo._cli.config_file import Setting
 from octavo._cli.flags import engine_options, json_object
+from octavo._cli.parser import FlexibleArgumentParser
 from octavo._cli.serve import add_service_flags, server_options
 from octavo._options import EngineOptions
 from octavo._server.options import ServerOptions
@@ -43,30 +44,26 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     return deployment.bind(engine, options, has_own_seed=flags.seed is None)
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"build_app: {message}")
 
 
-def _as_arguments(args: Mapping[str, Any], parser: argparse.ArgumentParser) -> Iterator[str]:
+def _as_arguments(args: Mapping[str, Any], parser: _Parser) -> Iterator[str]:
     given = {name.replace("-", "_"): value for name, value in args.items() if value is not None}
     if "model" not in given:
         parser.error("model is missing; give a hub name or a folder")
     yield os.fspath(given.pop("model"))
     for name, value in given.items():
-        flag = name.replace("_", "-")
         if name in ("host", "port") or name.startswith("ssl_"):
             parser.error(f"Ray Serve owns the {name}; set it in its http_options")
-        if isinstance(value, list | tuple):
-            yield from (f"--{flag}", *map(str, value))
-        elif isinstance(value, Mapping):
-            yield f"--{flag}={json.dumps(dict(value))}"
-        elif str(value).lower() == "true":
-            yield f"--{flag}"
-        elif str(value).lower() != "false":
-            yield f"--{flag}={value}"
-        elif parser.get_default(name) is not False:
-            yield f"--no-{flag}"
+        yield from parser.words_for(Setting(name.replace("_", "-"), _as_text(value), "args"))
+
+
+def _as_text(value: object) -> str | list[str]:
+    if isinstance(value, list | tuple):
+        return [str(each) for each in value]
+    return json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)
 
 
 def _deployment_config(
