@@ -111,7 +111,7 @@ NO_EFFECT = {
         api-server-count= renderer-num-workers= h11-max-incomplete-event-size=
         h11-max-header-count= disable-fastapi-docs enable-offline-docs
     """,
-    "the log has no line for each request, and never a user's text": """
+    "the log has one line for each request, and never a user's text": """
         enable-log-requests enable-log-outputs enable-log-deltas max-log-len= uvicorn-log-level=
         disable-uvicorn-access-log disable-access-log-for-endpoints= log-error-stack
         enable-logging-iteration-details
