@@ -1,12 +1,14 @@
 """The advice that ends `octavo eval`, on tiny models where the right answer is known."""
 
+import dataclasses
+import json
 import math
 import shlex
 import statistics
 import string
 
 import pytest
-from checkpoints import BOS, byte_level_tokenizer, save_tokenizer
+from checkpoints import BOS, byte_level_tokenizer, edit_json, save_tokenizer
 from fp8_checkpoints import FORMATS, edit_tensors, save_fp8_model
 from running import complete, ids, load
 from test_eval import SCORES_ONLY, TEXT
@@ -16,9 +18,13 @@ from test_kv_scales import scales_file
 from octavo import LLM, SamplingParams
 from octavo._cache.scales import from_bounds, write_file
 from octavo._cli import _parse
-from octavo._cli.flags import engine_options
+from octavo._cli.flags import MODEL_FLAGS, engine_options
 from octavo._options import EngineOptions
+from octavo._quality.advice import Advice
+from octavo._quality.serve_flags import serve_flags
+from octavo._quality.summary import summarize
 from octavo._quality.text import Encoder
+from octavo._quality.verdicts import Interval, ScalesVerdict
 from octavo._source import Source
 
 E4M3 = [*SCORES_ONLY, "--settings", "e4m3-cache"]
@@ -56,7 +62,9 @@ def test_absurd_scales_lose_and_are_not_advised(tiny_model, tmp_path, evaluate, 
     assert advice["scales_file"]["verdict"] == "worse"
     assert verdicts(result) == {"e4m3-cache": "outside", "e4m3-cache/default-scales": "within"}
     assert advice["serve_flags"] == ["--kv-cache-dtype", "fp8_e4m3"]
-    file, default = (result["scores"][name]["overall"] for name in advice["settings"])
+    file, default = (
+        each["scores"]["e4m3-cache"]["overall"] for each in (result, result["default_scales"])
+    )
     assert advice["scales_file"]["kl_difference"]["estimate"] == pytest.approx(
         file["kl_divergence"] - default["kl_divergence"]
     )
@@ -75,15 +83,27 @@ def test_the_default_in_a_file_makes_no_difference(tiny_model, tmp_path, evaluat
     assert "makes no difference" in capsys.readouterr().out
 
 
-def test_a_file_adds_rows_that_equal_a_run_without_it(tiny_model, tmp_path, evaluate):
-    flags = [*SCORES_ONLY, "--num-tokens", 300, "--kv-cache-dtype-skip-layers", 0]
-    without = evaluate(tiny_model, *flags)
-    scores = evaluate(tiny_model, *flags, "--kv-scales", absurd_scales(tmp_path))["scores"]
-    cached = ["e4m3-cache", "e5m2-cache", "fp8-both"]
-    assert set(scores) == {*without["scores"], *(f"{name}/default-scales" for name in cached)}
-    for name in cached:
-        assert scores[f"{name}/default-scales"] == without["scores"][name] != scores[name]
-    assert without["advice"]["scales_file"] is None
+def test_the_default_scales_stand_apart_and_equal_a_run_without_the_file(
+    model_copy, tmp_path, evaluate
+):
+    edit_json(model_copy / "config.json", max_position_embeddings=1024)
+    flags = ["--no-layers", "--num-tokens", 300, "--kv-cache-dtype-skip-layers", 0]
+    without = evaluate(model_copy, *flags)
+    result = evaluate(model_copy, *flags, "--kv-scales", absurd_scales(tmp_path))
+    default, cached = result["default_scales"], ["e4m3-cache", "e5m2-cache", "fp8-both"]
+    for part in ("scores", "retrieval"):
+        assert list(result[part]) == list(without[part])
+        assert default[part] == {name: without[part][name] for name in cached}
+        assert all(result[part][name] != without[part][name] for name in cached)
+    assert default["kv_scales"] == without["kv_scales"] != result["kv_scales"]
+    assert (without["default_scales"], without["advice"]["scales_file"]) == (None, None)
+
+
+def test_it_says_why_a_file_is_not_judged(tiny_model, tmp_path, evaluate, capsys):
+    flags = ["--settings", "fp8-weights", "--kv-scales", absurd_scales(tmp_path)]
+    result = evaluate(tiny_model, *SCORES_ONLY, *flags, "--num-tokens", 100)
+    assert (result["default_scales"], result["advice"]["scales_file"]) == (None, None)
+    assert "default-scales is left out: no setting with an FP8 cache" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("stored", [1e-9, 0], ids=["clipping", "refused"])
@@ -107,13 +127,24 @@ def test_a_file_replaces_a_checkpoints_bad_scales(wide, tmp_path, evaluate, stor
         assert "must be positive" in result["left_out"]["default-scales"]
 
 
-def test_the_advised_command_runs_what_was_measured(tiny_model, evaluate, capsys):
+@pytest.mark.parametrize("has_longrope", [False, True], ids=["plain", "longrope"])
+def test_the_advised_command_runs_what_was_measured(tiny_model, evaluate, capsys, has_longrope):
     flags = ["--dtype", "bfloat16", "--kv-cache-dtype-skip-layers", 1, "--threshold", "20%"]
-    flags += ["--hf-overrides", '{"max_position_embeddings": 1200, "rope_theta": 50}']
+    overrides = {"max_position_embeddings": 1200, "rope_theta": 50}
+    if has_longrope:
+        pairs = (
+            Source(EngineOptions(tiny_model, device="cpu")).config.outline.ropes[0].head_dim // 2
+        )
+        rope = {"rope_type": "longrope", "short_factor": [1] * pairs, "long_factor": [4] * pairs}
+        overrides["rope_scaling"] = rope | {"original_max_position_embeddings": 1150}
+        flags += ["--max-model-len", 1150]
+    flags += ["--hf-overrides", json.dumps(overrides)]
     result = evaluate(tiny_model, *SCORES_ONLY, *flags, "--num-tokens", 1100)
     assert result["advice"]["recommended"] == "fp8-both"
-    *_, command, caveat = capsys.readouterr().out.splitlines()
-    assert "measure again on your GPU" in caveat
+    *_, command, contexts, activations = capsys.readouterr().out.splitlines()
+    allowed = "1,150" if has_longrope else "1,200"
+    assert contexts == f"It allows contexts of {allowed} tokens, but only 1,101 were measured."
+    assert "measure again on your GPU" in activations
     program, *arguments = shlex.split(command)
     assert [program, *arguments[:2]] == ["octavo", "serve", str(tiny_model)]
 
@@ -124,6 +155,65 @@ def test_the_advised_command_runs_what_was_measured(tiny_model, evaluate, capsys
     logprobs = [output.prompt_logprobs[i][window[i]].logprob for i in range(1, len(window))]
     served = math.exp(-statistics.fmean(logprobs))
     assert served == pytest.approx(result["scores"]["fp8-both"]["overall"]["perplexity"], rel=1e-5)
+
+
+def test_the_advised_flags_repeat_every_flag_that_picks_the_model():
+    arguments = ["owner/name", "--tokenizer", "owner/other", "--revision", "a", "--dtype", "half"]
+    arguments += ["--tokenizer-revision", "b", "--download-dir", "my models"]
+    arguments += ["--hf-overrides", '{"rope_theta": 50}', "--max-model-len", "2K"]
+    arguments += ["--kv-scales", "my.json", "--kv-cache-dtype-skip-layers", "3", "sliding_window"]
+    measured = engine_options(_parse(["eval", *arguments, "--text", "text.txt"]))
+    unset = {name for name in MODEL_FLAGS if f"--{name.replace('_', '-')}" not in arguments}
+    assert unset == {"device", "trust_remote_code"}
+
+    flags = serve_flags(measured, "fp8_e4m3", quantize=True, fast_math=True)
+    assert engine_options(_parse(["serve", "owner/name", *flags])) == dataclasses.replace(
+        measured, kv_cache_dtype="fp8_e4m3", quantization="fp8", attention_math="fast"
+    )
+
+
+@pytest.mark.parametrize(
+    ("verdict", "flags", "says"),
+    [
+        ("worse", ["--kv-cache-dtype", "fp8_e4m3", "--kv-scales", "my.json"], True),
+        ("better", ["--kv-cache-dtype", "fp8_e4m3"], True),
+        ("better", ["--kv-cache-dtype", "fp8_e4m3", "--kv-scales", "my.json"], False),
+        ("worse", ["--kv-cache-dtype", "fp8_e4m3"], False),
+        ("undecided", ["--kv-cache-dtype", "fp8_e4m3", "--kv-scales", "my.json"], False),
+        ("better", ["--quantization", "fp8"], False),
+    ],
+)
+def test_it_says_when_it_advises_the_scales_that_lost(verdict, flags, says):
+    interval = Interval(0, -1, 1)
+    advice = Advice(
+        threshold=0.01,
+        confidence=0.95,
+        tokens=4096,
+        longest_window=1025,
+        blocks=4,
+        blocks_are_whole_windows=True,
+        settings={},
+        scales_file=ScalesVerdict("e4m3-cache", verdict, interval, interval),
+        recommended="e4m3-cache",
+        serve_flags=flags,
+    )
+    *_, last = summarize(advice, "owner/name", "cuda", max_model_len=1025)
+    assert last.startswith("It has the scales that lost" if says else "  octavo serve")
+
+
+@pytest.mark.parametrize(("length", "says"), [(257, False), (258, True)])
+def test_it_doubts_the_intervals_of_under_four_windows(model_copy, evaluate, capsys, length, says):
+    edit_json(model_copy / "config.json", max_position_embeddings=length)
+    advice = evaluate(model_copy, *E4M3, "--num-tokens", 1024)["advice"]
+    assert (advice["blocks"], advice["longest_window"]) == (4, length)
+    assert advice["blocks_are_whole_windows"] != says
+    assert ("too narrow: read 4 whole windows" in capsys.readouterr().out) == says
+
+
+def test_one_scored_token_gets_a_report(tiny_model, tmp_path, evaluate):
+    result = evaluate(tiny_model, "--kv-scales", absurd_scales(tmp_path), content=b"a")
+    assert (result["advice"]["tokens"], result["advice"]["recommended"]) == (1, None)
+    json.dumps(result, allow_nan=False)
 
 
 def test_a_threshold_inside_the_interval_is_undecided(tiny_model, evaluate, capsys):

@@ -15,7 +15,7 @@ from octavo._files import write_whole
 from octavo._quality.advice import advise
 from octavo._quality.retrieval import Haystack
 from octavo._quality.scores import run_text, score_layers, score_runs
-from octavo._quality.settings import NAMES, Settings
+from octavo._quality.settings import NAMES, Settings, split_by_scales
 from octavo._quality.summary import summarize
 from octavo._quality.tables import print_layers, print_retrieval, print_scores
 from octavo._quality.text import Encoder, read_text
@@ -92,8 +92,16 @@ def run(args: argparse.Namespace) -> int:
     for name, why in settings.left_out.items():
         print(f"\n{name} is left out: {why}")
     advice = advise(settings, found, args.threshold)
-    print("", *summarize(advice, args.model, source.device), sep="\n")
+    print("", *summarize(advice, args.model, source.device, length), sep="\n")
     if args.json:
+        # Programs loop over `scores` and `retrieval`, so the runs without the file stand apart.
+        scores, default_scores = split_by_scales(scores)
+        retrieval, default_retrieval = split_by_scales(retrieval)
+        default_scales = settings.default_cache and {
+            "kv_scales": settings.default_cache.origin_of_scales,
+            "scores": default_scores,
+            "retrieval": default_retrieval,
+        }
         result = {
             "format": _FORMAT,
             "format_version": _FORMAT_VERSION,
@@ -108,6 +116,7 @@ def run(args: argparse.Namespace) -> int:
             "layer_kl_divergence": layers,
             "retrieval": retrieval,
             "left_out": settings.left_out,
+            "default_scales": default_scales,
             "advice": advice,
         }
         write_whole(args.json, json.dumps(result, indent=2, default=dataclasses.asdict) + "\n")

@@ -16,6 +16,8 @@ class Advice:
     """As a share of the reference's perplexity."""
     confidence: float
     tokens: int
+    longest_window: int
+    """In tokens. The advice says nothing of longer contexts."""
     blocks: int
     blocks_are_whole_windows: bool
     settings: dict[str, SettingVerdict]
@@ -26,8 +28,8 @@ class Advice:
 
 def advise(settings: Settings, runs: Runs, threshold: float) -> Advice:
     found = {name: [each for run in runs[name] for each in run] for name in runs}
-    tokens = len(found[REFERENCE])
-    blocks = Blocks(tokens, window=len(runs[REFERENCE][0]))
+    tokens, window = len(found[REFERENCE]), len(runs[REFERENCE][0])
+    blocks = Blocks(tokens, window)
     verdicts = {
         name: judge_setting(_losses(found[name], found[REFERENCE]), blocks, threshold)
         for name in settings.trials
@@ -39,6 +41,7 @@ def advise(settings: Settings, runs: Runs, threshold: float) -> Advice:
         threshold=threshold,
         confidence=CONFIDENCE,
         tokens=tokens,
+        longest_window=window + 1,  # Its first token is not scored.
         blocks=len(blocks.spans),
         blocks_are_whole_windows=blocks.are_whole_windows,
         settings=verdicts,

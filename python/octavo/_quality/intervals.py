@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 CONFIDENCE = 0.95
-_FEWEST_BLOCKS = 4
+FEWEST_BLOCKS = 4
 _SHORTEST_BLOCK = 256
-FEWEST_TOKENS = _FEWEST_BLOCKS * _SHORTEST_BLOCK
+FEWEST_TOKENS = FEWEST_BLOCKS * _SHORTEST_BLOCK
 # More blocks would narrow the interval little, and longer ones are more nearly independent.
 _MOST_BLOCKS = 32
 _MOST_BLOCKS_INSIDE_WINDOWS = 8
@@ -49,7 +49,7 @@ class Blocks:
     def __init__(self, tokens: int, window: int) -> None:
         windows = tokens // window
         count = min(_MOST_BLOCKS, windows // math.ceil(_SHORTEST_BLOCK / window))
-        self.are_whole_windows = count >= _FEWEST_BLOCKS
+        self.are_whole_windows = count >= FEWEST_BLOCKS
         if self.are_whole_windows:
             starts = [i * windows // count * window for i in range(count)]
         elif tokens >= FEWEST_TOKENS:

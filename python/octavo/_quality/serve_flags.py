@@ -9,16 +9,22 @@ from octavo._options import EngineOptions
 def serve_flags(
     options: EngineOptions, cache_dtype: str | None, quantize: bool, fast_math: bool
 ) -> list[str]:
-    """The device and the windows' length belong to the measurement, and are left out."""
+    """The device is left out, since one may measure on a CPU and serve on a GPU."""
     flags = []
     if options.tokenizer:
         flags += ["--tokenizer", os.fspath(options.tokenizer)]
     if options.revision:
         flags += ["--revision", options.revision]
+    if options.tokenizer_revision:
+        flags += ["--tokenizer-revision", options.tokenizer_revision]
+    if options.download_dir:
+        flags += ["--download-dir", os.fspath(options.download_dir)]
     if options.dtype != "auto":
         flags += ["--dtype", options.dtype]
     if options.hf_overrides:
         flags += ["--hf-overrides", json.dumps(options.hf_overrides)]
+    if options.max_model_len:  # With LongRoPE, it changes the model at every position.
+        flags += ["--max-model-len", str(options.max_model_len)]
     if quantize:
         flags += ["--quantization", "fp8"]
     if cache_dtype:

@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from octavo._cache.formats import Fp8Cache
 from octavo._core.model import CacheFormat, Math, Probe, Trace
@@ -13,6 +13,8 @@ from octavo._quality.serve_flags import serve_flags
 from octavo._source import Source
 
 _log = logging.getLogger("octavo")
+
+_Row = TypeVar("_Row")
 
 
 class _Change(NamedTuple):
@@ -38,6 +40,15 @@ _DEFAULT_SCALES = "default-scales"
 def with_default_scales(name: str) -> str:
     """The name of a setting's second run, which does without the scales file."""
     return f"{name}/{_DEFAULT_SCALES}"
+
+
+def split_by_scales(rows: Mapping[str, _Row]) -> tuple[dict[str, _Row], dict[str, _Row]]:
+    """The runs that were asked for, and the second runs. Both go by the setting's own name."""
+    second = {with_default_scales(name): name for name in NAMES}
+    return (
+        {name: row for name, row in rows.items() if name not in second},
+        {second[name]: row for name, row in rows.items() if name in second},
+    )
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ class Settings:
         self.trials: dict[str, Setting] = {}
         self.left_out: dict[str, str] = {}
         """Why, by name."""
-        default_cache = self._default_cache(source) if source.options.kv_scales else None
+        self.default_cache = self._default_cache(source) if source.options.kv_scales else None
         for name in (name for name in NAMES if name in names):
             cache_dtype, quantize, fast_math = change = _CHANGES[name]
             if quantize and source.has_packed_weights:
@@ -89,11 +100,14 @@ class Settings:
                 self.left_out[name] = "it needs a Hopper GPU"
                 continue
             self.trials[name] = setting
-            if cache_dtype and default_cache:
+            if cache_dtype and self.default_cache:
                 flags = serve_flags(dataclasses.replace(source.options, kv_scales=None), *change)
                 self.trials[with_default_scales(name)] = Setting(
-                    probe, default_cache.formats(cache_dtype), fast_math, flags
+                    probe, self.default_cache.formats(cache_dtype), fast_math, flags
                 )
+        if self.default_cache and not any(with_default_scales(n) in self.trials for n in NAMES):
+            self.default_cache = None
+            self.left_out[_DEFAULT_SCALES] = "no setting with an FP8 cache ran"
 
     def one_layer(self, layer: int) -> Setting:
         """The reference, but for an e4m3 cache in `layer`."""

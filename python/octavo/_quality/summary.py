@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from octavo._quality.advice import Advice
-from octavo._quality.intervals import FEWEST_TOKENS
+from octavo._quality.intervals import FEWEST_BLOCKS, FEWEST_TOKENS
 from octavo._quality.verdicts import Interval, ScalesVerdict
 
 _GROUPS = {"within": "Within it", "outside": "Not within it", "undecided": "Undecided"}
@@ -17,31 +17,47 @@ _SCALES = {
 _PERCENT, _NATS = "+.2%", "+.6f"
 
 
-def summarize(advice: Advice, model: str, device: str) -> Iterator[str]:
+def summarize(advice: Advice, model: str, device: str, max_model_len: int) -> Iterator[str]:
     yield f"Threshold: perplexity within {100 * advice.threshold:g}% of the 16-bit run's."
-    yield _method(advice)
+    yield from _method(advice)
     yield from _settings(advice)
     if advice.scales_file:
         yield from _scales(advice.scales_file, advice)
     if advice.serve_flags is None:
         yield "No setting is shown to save memory within the threshold, so none is advised."
         return
-    yield f"The most economical setting within the threshold is {advice.recommended}:"
+    yield f"The most economical setting shown to be within the threshold is {advice.recommended}:"
     yield "  " + shlex.join(["octavo", "serve", model, *advice.serve_flags])
-    if device == "cpu" and "--quantization" in advice.serve_flags:
+    yield from _caveats(advice, advice.serve_flags, device, max_model_len)
+
+
+def _caveats(advice: Advice, flags: list[str], device: str, max_model_len: int) -> Iterator[str]:
+    if advice.scales_file and "--kv-cache-dtype" in flags:
+        winning_verdict = "better" if "--kv-scales" in flags else "worse"
+        if advice.scales_file.verdict in {"better", "worse"} - {winning_verdict}:
+            yield "It has the scales that lost: with the others, it is not shown to be within."
+    if advice.longest_window < max_model_len:
+        yield (
+            f"It allows contexts of {max_model_len:,} tokens, "
+            f"but only {advice.longest_window:,} were measured."
+        )
+    if device == "cpu" and "--quantization" in flags:
         yield "With FP8 weights, Hopper and Ada also round activations: measure again on your GPU."
 
 
-def _method(advice: Advice) -> str:
+def _method(advice: Advice) -> Iterator[str]:
     if not advice.blocks:
-        return f"{advice.tokens:,} tokens are too few for error bars, which need {FEWEST_TOKENS:,}."
-    doubt = (
-        "" if advice.blocks_are_whole_windows else " With so few windows, they may be too narrow."
-    )
-    return (
+        yield f"{advice.tokens:,} tokens are too few for error bars, which need {FEWEST_TOKENS:,}."
+        return
+    yield (
         f"Ranges are {advice.confidence:.0%} intervals over {advice.tokens:,} tokens, "
-        f"in {advice.blocks} blocks.{doubt}"
+        f"in {advice.blocks} blocks."
     )
+    if not advice.blocks_are_whole_windows:
+        yield (
+            f"They may be too narrow: read {FEWEST_BLOCKS} whole windows or more "
+            "(--num-tokens, --max-model-len)."
+        )
 
 
 def _settings(advice: Advice) -> Iterator[str]:
