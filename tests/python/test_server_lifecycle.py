@@ -60,15 +60,21 @@ def test_sigterm_stops_admission_and_finishes_what_was_accepted(tiny_model):
         assert server.process.wait(PATIENCE) == 0
 
 
-@pytest.mark.parametrize("signals", [1, 2])
-def test_the_deadline_or_a_second_signal_ends_what_is_left(tiny_model, signals):
-    with serve(tiny_model, *ROOMY, "--shutdown-timeout", 0.2 if signals == 1 else 600) as server:
+@pytest.mark.parametrize(("seconds", "signals"), [(0, 1), (0.2, 1), (600, 2)])
+def test_the_deadline_or_a_second_signal_ends_what_is_left(tiny_model, seconds, signals):
+    with serve(tiny_model, *ROOMY, "--shutdown-timeout", seconds) as server:
         pair = start_endless_pair(server)
         for _ in range(signals):
             server.process.send_signal(signal.SIGTERM)
             server.logged("shutting down")
         assert [error["code"] for error in errors_of(pair)] == [503, 503]
         assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("seconds", ["-1", "nan", "soon"])
+def test_a_bad_shutdown_timeout_is_refused(tiny_model, seconds):
+    status, _, err = run_python("-m", "octavo", "serve", tiny_model, "--shutdown-timeout", seconds)
+    assert status == 2 and f"--shutdown-timeout: {seconds!r} is not a number from 0 up" in err
 
 
 def check_failure(server, pair, cause):

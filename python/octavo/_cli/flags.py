@@ -69,6 +69,13 @@ def positive(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def non_negative(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+
+
 def output_file(text: str) -> Path:
     """Checked now, so that a long run is not lost at its end."""
     path = Path(text).expanduser()

@@ -12,7 +12,7 @@ import uvloop
 
 from octavo._cli.answer_flags import Limits, add_answer_flags, add_limits, answer_options
 from octavo._cli.cors import add_cors_flags, cors_options
-from octavo._cli.flags import add_engine_flags, count, engine_options, positive
+from octavo._cli.flags import add_engine_flags, count, engine_options, non_negative, positive
 from octavo._cli.tls import add_tls_flags, tls_context
 from octavo._model import Model, load_model
 from octavo._options import EngineOptions
@@ -31,7 +31,7 @@ _SWITCHES = {
 _LIMITS: Limits = {
     "max_stored_bytes": (count, "N", "the most bytes of responses kept for previous_response_id"),
     "client_timeout": (positive, "S", "seconds for which a client may neither send nor read"),
-    "shutdown_timeout": (positive, "S", "seconds for accepted requests to finish after SIGTERM"),
+    "shutdown_timeout": (non_negative, "S", "seconds for accepted requests to end after SIGTERM"),
     "log_interval": (positive, "S", "seconds between lines about load"),
 }
 
