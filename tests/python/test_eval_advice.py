@@ -207,7 +207,7 @@ def test_it_doubts_the_intervals_of_under_four_windows(model_copy, evaluate, cap
     advice = evaluate(model_copy, *E4M3, "--num-tokens", 1024)["advice"]
     assert (advice["blocks"], advice["longest_window"]) == (4, length)
     assert advice["blocks_are_whole_windows"] != says
-    assert ("too narrow: read 4 whole windows" in capsys.readouterr().out) == says
+    assert ("too narrow: read more text" in capsys.readouterr().out) == says
 
 
 def test_one_scored_token_gets_a_report(tiny_model, tmp_path, evaluate):

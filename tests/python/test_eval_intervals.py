@@ -54,6 +54,19 @@ def test_intervals_cover_the_truth_where_independent_tokens_would_not(
     assert as_if_independent.mean() < 0.65
 
 
+def test_blocks_that_happen_to_agree_do_not_settle_a_noisy_change():
+    losses = [0.005 + 0.2 * (-1) ** i for i in range(1024)]
+    mean = Blocks(1024, 256).mean(losses)
+    assert mean.standard_error == pytest.approx(0.2 / 32)
+    assert mean.high - mean.value == pytest.approx(1.95996 * 0.2 / 32, rel=1e-5)
+    assert judge_setting(losses, Blocks(1024, 256), 0.01).verdict == "undecided"
+
+
+def test_intervals_of_independent_tokens_err_on_the_wide_side():
+    rows = np.random.default_rng(0).standard_t(4, size=(TRIALS, 2048))
+    assert 0.95 <= coverage(rows, 256) <= 0.99
+
+
 def test_blocks_inside_windows_miss_how_windows_differ():
     """The limit that the manual states, and why a report says which blocks it had."""
     assert not Blocks(4096, 2048).are_whole_windows

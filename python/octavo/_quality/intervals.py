@@ -1,6 +1,7 @@
 """Confidence intervals for a mean over tokens, which are not independent of their neighbours.
 
-The tokens are summed in long blocks, and the spread of the blocks gives a t interval.
+The tokens are summed in long blocks, and the spread of the blocks gives a t interval. A few blocks
+can agree by chance, so the interval is never narrower than that of independent tokens.
 """
 
 import bisect
@@ -12,9 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 CONFIDENCE = 0.95
-FEWEST_BLOCKS = 4
+_CRITICAL_Z = statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+_FEWEST_BLOCKS = 4
 _SHORTEST_BLOCK = 256
-FEWEST_TOKENS = FEWEST_BLOCKS * _SHORTEST_BLOCK
+FEWEST_TOKENS = _FEWEST_BLOCKS * _SHORTEST_BLOCK
 # More blocks would narrow the interval little, and longer ones are more nearly independent.
 _MOST_BLOCKS = 32
 _MOST_BLOCKS_INSIDE_WINDOWS = 8
@@ -49,7 +51,7 @@ class Blocks:
     def __init__(self, tokens: int, window: int) -> None:
         windows = tokens // window
         count = min(_MOST_BLOCKS, windows // math.ceil(_SHORTEST_BLOCK / window))
-        self.are_whole_windows = count >= FEWEST_BLOCKS
+        self.are_whole_windows = count >= _FEWEST_BLOCKS
         if self.are_whole_windows:
             starts = [i * windows // count * window for i in range(count)]
         elif tokens >= FEWEST_TOKENS:
@@ -69,9 +71,10 @@ class Blocks:
             (math.fsum(values[begin:end]) - (end - begin) * mean) ** 2 / (tokens - (end - begin))
             for begin, end in self.spans
         )
-        error = math.sqrt(sum(squares) / tokens)
-        margin = critical_t(len(self.spans) - 1) * error
-        return Mean(mean, error, mean - margin, mean + margin, tokens)
+        by_block = math.sqrt(sum(squares) / tokens)
+        by_token = math.dist(values, [mean] * tokens) / tokens
+        margin = max(critical_t(len(self.spans) - 1) * by_block, _CRITICAL_Z * by_token)
+        return Mean(mean, max(by_block, by_token), mean - margin, mean + margin, tokens)
 
 
 @functools.cache

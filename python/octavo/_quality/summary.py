@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from octavo._quality.advice import Advice
-from octavo._quality.intervals import FEWEST_BLOCKS, FEWEST_TOKENS
+from octavo._quality.intervals import FEWEST_TOKENS
 from octavo._quality.verdicts import Interval, ScalesVerdict
 
 _GROUPS = {"within": "Within it", "outside": "Not within it", "undecided": "Undecided"}
@@ -55,8 +55,8 @@ def _method(advice: Advice) -> Iterator[str]:
     )
     if not advice.blocks_are_whole_windows:
         yield (
-            f"They may be too narrow: read {FEWEST_BLOCKS} whole windows or more "
-            "(--num-tokens, --max-model-len)."
+            "With so few windows they may be too narrow: "
+            "read more text (--num-tokens), or shorter windows (--max-model-len)."
         )
 
 
