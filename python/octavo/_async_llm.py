@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from octavo import _checks
@@ -17,7 +17,7 @@ from octavo._requests.dispatch import Dispatcher
 from octavo._requests.prompts import Prompt, encode_prompts
 from octavo._requests.request import Checked, Request
 from octavo._requests.updates import Updates
-from octavo._resident import Resident
+from octavo._resident import ASLEEP, Resident
 from octavo._sampling import RequestOutputKind, SamplingParams
 from octavo._stall import HungStep, StepWatch
 from octavo._vllm.keywords import refuse_adapter_and_priority
@@ -26,8 +26,9 @@ from octavo.inputs import PromptType
 _POLL_SECONDS = 0.05
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stream:
+    id: str
     request: Request | None = None
     """None while its prompt is being prepared."""
     is_aborted: bool = False
@@ -41,10 +42,11 @@ class AsyncLLM:
         options = dict(vars(engine_args))  # They are checked again, in case one has been changed.
         self._resident = Resident(EngineOptions.from_keywords(options.pop("model"), options))
         self._dispatcher = Dispatcher(self._resident.model.engine, self._resident.metrics)
-        self._streams: dict[str, _Stream] = {}
+        self._streams: set[_Stream] = set()
         self._submitted: dict[str, _Stream] = {}
         self._waiter = ThreadPoolExecutor(1, "octavo-poll")
         """Whatever waits for the engine runs here, one call at a time."""
+        self._last_sleep: Future[None] | None = None
         self._events: deque[native.Event] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._failure: str | None = None
@@ -68,12 +70,10 @@ class AsyncLLM:
         the generator, aborts the request.
         """
         refuse_adapter_and_priority(lora_request, priority)
-        if request_id in self._streams:
-            raise _checks.BadInput(f"request {request_id!r} is still running; choose another id")
-        stream = self._streams[request_id] = _Stream()
+        self._streams.add(stream := _Stream(request_id))
         try:
             prepared, checked = await asyncio.to_thread(self._prepare, prompt, sampling_params)
-            updates = self._start(stream, request_id, prepared, checked)
+            updates = self._start(stream, prepared, checked)
             while True:
                 await stream.changed.wait()
                 stream.changed.clear()
@@ -84,15 +84,13 @@ class AsyncLLM:
                     yield output
         finally:
             self._end(stream)
-            if self._streams.get(request_id) is stream:
-                del self._streams[request_id]
         yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each gets a last output, whose `finish_reason` is `abort`. Unknown ids are ignored."""
-        for id_ in [request_id] if isinstance(request_id, str) else list(request_id):
-            if stream := self._streams.pop(id_, None):
-                self._end(stream)
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        for stream in [stream for stream in self._streams if stream.id in ids]:
+            self._end(stream)
 
     def get_tokenizer(self) -> PublicTokenizer:
         return PublicTokenizer(self._resident.model.require_tokenizer("get_tokenizer"))
@@ -114,16 +112,17 @@ class AsyncLLM:
         """As `LLM.sleep`. Running requests are aborted."""
         self._require_alive()
         self._resident.check_can_sleep(level)
-        self._resident.sleep(0)
-        await self.abort(self._streams)
-        await asyncio.wrap_future(self._waiter.submit(self._resident.sleep, level))
+        for stream in list(self._streams):
+            self._end(stream)
+        self._last_sleep = self._waiter.submit(self._resident.sleep, level)
+        await asyncio.shield(asyncio.wrap_future(self._last_sleep))
 
     async def wake_up(self, tags: Collection[str] | None = None) -> bool:
         self._require_alive()
         return await asyncio.wrap_future(self._waiter.submit(self._resident.wake_up, tags))
 
     async def is_sleeping(self) -> bool:
-        return self._resident.is_sleeping
+        return self._is_falling_asleep or self._resident.is_sleeping
 
     def shutdown(self) -> None:
         """Frees the memory. Unfinished requests raise RuntimeError."""
@@ -131,21 +130,28 @@ class AsyncLLM:
         self._waiter.shutdown()
         self._resident.close()
 
+    @property
+    def _is_falling_asleep(self) -> bool:
+        """A queued sleep would close the engine under any request that started meanwhile."""
+        return self._last_sleep is not None and not self._last_sleep.done()
+
     def _prepare(self, prompt: PromptType, params: SamplingParams) -> tuple[Prompt, Checked]:
         if not isinstance(params, SamplingParams):
             _checks.reject("sampling_params", "a SamplingParams", params)
         return encode_prompts(self._resident.model, [prompt])[0], self._resident.maker.check(params)
 
-    def _start(self, stream: _Stream, id_: str, prompt: Prompt, checked: Checked) -> Updates:
+    def _start(self, stream: _Stream, prompt: Prompt, checked: Checked) -> Updates:
         self._require_alive()
         kind = checked.params.output_kind
         streamed = kind is not RequestOutputKind.FINAL_ONLY
         stream.request = request = self._resident.maker.make(prompt, checked, streamed=streamed)
-        updates = Updates(request, id_, kind)
+        updates = Updates(request, stream.id, kind)
         if stream.is_aborted:
             for completion in request.completions.values():
                 completion.abort()
             return updates
+        if self._is_falling_asleep:
+            raise RuntimeError(ASLEEP)
         self._resident.require_awake()
         if not self._dispatcher.unfinished:  # After a sleep, the engine is a new one.
             self._dispatcher = Dispatcher(self._resident.model.engine, self._resident.metrics)
@@ -157,6 +163,7 @@ class AsyncLLM:
 
     def _end(self, stream: _Stream) -> None:
         stream.is_aborted = True
+        self._streams.discard(stream)
         if stream.request is not None:
             self._submitted.pop(stream.request.id, None)
             self._dispatcher.abort([stream.request])
@@ -185,7 +192,7 @@ class AsyncLLM:
 
     def _fail(self, cause: str) -> None:
         self._failure = self._failure or cause
-        for stream in self._streams.values():
+        for stream in self._streams:
             stream.changed.set()
 
     def _require_alive(self) -> None:

@@ -11,6 +11,7 @@ from octavo._options import EngineOptions
 from octavo._requests.request import RequestMaker
 from octavo._stall import never_close, offline_step_timeout
 
+ASLEEP = "the model is asleep; call wake_up() first"
 _PARTS = ("weights", "kv_cache", "scheduling")
 
 
@@ -34,7 +35,7 @@ class Resident:
     def require_awake(self) -> None:
         self.require_own_process()
         if self._asleep:
-            raise RuntimeError("the model is asleep; call wake_up() first")
+            raise RuntimeError(ASLEEP)
 
     def check_can_sleep(self, level: int) -> None:
         """Nothing is freed unless it can be loaded again."""

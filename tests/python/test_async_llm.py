@@ -67,8 +67,6 @@ def test_an_abort_ends_its_stream_alone(engine):
     async def main():
         doomed, other = engine.generate("a", ENDLESS, "x"), engine.generate("a", ENDLESS, "y")
         first, _ = await anext(doomed), await anext(other)
-        with one_line_error(ValueError, "'x' is still running"):
-            await anext(engine.generate("a", ENDLESS, "x"))
         await engine.abort(["x", "unknown"])
         again = engine.generate("a", ENDLESS, "x")
         await anext(again)
@@ -136,6 +134,39 @@ def test_sleep_aborts_and_wake_up_serves_again(engine):
         await engine.check_health()
 
     asyncio.run(main())
+
+
+def test_no_request_starts_while_a_sleep_is_queued(engine):
+    async def client():
+        while True:
+            try:
+                await collect(engine.generate("a", ENDLESS, "x"))
+            except RuntimeError as error:
+                assert "asleep" in str(error)
+
+    async def main():
+        clients = [asyncio.create_task(client()) for _ in range(4)]
+        for _ in range(60):
+            await engine.sleep()
+            await asyncio.gather(engine.wake_up(), engine.sleep())
+            await engine.wake_up()
+        assert not any(each.done() for each in clients)
+        await engine.check_health()
+
+    asyncio.run(main())
+
+
+def test_requests_may_share_an_id(engine):
+    async def main():
+        streams = [engine.generate("a", ENDLESS, "x") for _ in range(2)]
+        for stream in streams:
+            await anext(stream)
+        await engine.abort("x")
+        for stream in streams:
+            assert (await collect(stream))[-1].outputs[0].finish_reason == "abort"
+
+    asyncio.run(main())
+    assert_idle(engine)
 
 
 def test_a_shutdown_fails_what_runs(engine):
