@@ -60,7 +60,9 @@ def _as_arguments(args: Mapping[str, Any], parser: _Parser) -> Iterator[str]:
         yield from parser.words_for(Setting(name.replace("_", "-"), _as_text(value), "args"))
 
 
-def _as_text(value: object) -> str | list[str]:
+def _as_text(value: object) -> str | list[str] | bool:
+    if isinstance(value, bool):
+        return value
     if isinstance(value, list | tuple):
         return [str(each) for each in value]
     return json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)

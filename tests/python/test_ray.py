@@ -290,6 +290,7 @@ def test_a_replica_asks_for_a_gpu_unless_it_is_for_the_cpu():
         ({"port": 1}, "http_options"),
         ({"kv_cache_dtype": "int4"}, "int4"),
         ({"swap_space": 4}, "--swap-space"),
+        ({"api_key": False}, "api-key needs a value"),
         ({"max_n": 0}, "--max-n"),
     ],
 )

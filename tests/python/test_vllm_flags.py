@@ -133,13 +133,21 @@ def test_other_spellings_mean_the_same(line, plain):
         ("m --distributed-executor-backend ray", "any value but mp or uni"),
         ("m --seed.a 1", "--seed is no JSON object"),
         ("m --attention-backend --seed 1", "--attention-backend needs a value"),
+        ("m --api-key -secret", "error: --api-key needs a value; one that begins with a dash"),
+        ("m '--api-key secret'", "error: --api-key and what follows it came as one word"),
         ("m --async-scheduling=1", "takes no value"),
         ("m --model n", "unrecognized arguments: m"),
         ("m --config absent.yaml", "cannot read absent.yaml: No such file"),
     ],
 )
 def test_a_refusal_says_why(capsys, line, words):
-    assert words in refusal(capsys, line)
+    message = refusal(capsys, line)
+    assert words in message and "secret" not in message
+
+
+def test_a_prompt_may_begin_like_a_short_flag():
+    prompts = ["-O3 is a flag", "-n=5 means", "--seed of a tree"]
+    assert _parse(["generate", "m", *prompts, '-cc={"a": 1}']).prompts == prompts
 
 
 def test_a_flag_of_another_command(capsys):
@@ -172,6 +180,10 @@ def test_the_command_line_wins_over_the_file(config):
     ("text", "words"),
     [
         ("seed: 1\nmax-modle-len: 5", "c.yaml, line 2: there is no flag --max-modle-len (did you"),
+        ("max-modle-len:", "line 1: there is no flag --max-modle-len"),
+        ("api-key: #abc", "line 1: api-key is empty"),
+        ("api-key: []", "line 1: api-key is empty"),
+        ("api-key: [a, --trust-remote-code]", "an item of api-key looks like a flag"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("enforce-eager: maybe", "enforce-eager must be true or false"),
         ("a: [1\nb: 2", "c.yaml, line 2: "),

@@ -12,8 +12,11 @@ from octavo._files import read_utf8
 
 class Setting(NamedTuple):
     name: str
-    value: str | list[str]
-    """As on a command line: `0123` and `1.10` stay what they are, and a mapping is JSON."""
+    value: str | list[str] | bool | None
+    """As on a command line: `0123` and `1.10` stay what they are, and a mapping is JSON.
+
+    None, for a null or an empty list, leaves the default.
+    """
     place: str
 
 
@@ -27,7 +30,6 @@ _Loader.add_implicit_resolver(
 
 
 def read_settings(path: Path) -> list[Setting]:
-    """Those that are null or an empty list are left out."""
     try:
         loader = _Loader(read_utf8(path))
         root = loader.get_single_node()
@@ -38,7 +40,6 @@ def read_settings(path: Path) -> list[Setting]:
         return [
             Setting(str(key.value), _text(loader, node), f"{path}, line {key.start_mark.line + 1}")
             for key, node in root.value
-            if not node.tag.endswith(":null") and not (node.tag.endswith(":seq") and not node.value)
         ]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
@@ -49,9 +50,11 @@ def read_settings(path: Path) -> list[Setting]:
         raise ValueError(f"{path} cannot be read as YAML ({error})") from None
 
 
-def _text(loader: _Loader, node: yaml.Node) -> str | list[str]:
+def _text(loader: _Loader, node: yaml.Node) -> str | list[str] | None:
+    if node.tag.endswith(":null"):
+        return None
     if isinstance(node, yaml.SequenceNode):
-        return [_word(loader, item) for item in node.value]
+        return [_word(loader, item) for item in node.value] or None
     return _word(loader, node)
 
 

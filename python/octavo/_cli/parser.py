@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from octavo._cli.config_file import Setting, read_settings
 from octavo._cli.dotted import with_key
@@ -52,7 +52,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         else:  # Flags may then come between positional arguments.
             parsed, unknown = self.parse_known_intermixed_args(own, namespace)
         if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+            self._refuse_extra(unknown)
         for flag in dotted:
             field = self._option_string_actions[flag.name].dest
             setattr(parsed, field, with_key(getattr(parsed, field), flag.keys, flag.value or ""))
@@ -64,12 +64,26 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         flag = self._read(word)
         if flag is None or not self._knows(flag.name):
             self.error(f"{setting.place}: {self._unknown(word)}")
+        if value is None and flag.name == "--api-key":  # An unset variable must not open a server.
+            self.error(f"{setting.place}: api-key is empty; give a key, or leave the line out")
+        if value is None:
+            return []
         if not self._is_switch(flag.name):
+            if isinstance(value, bool):
+                self.error(f"{setting.place}: {setting.name} needs a value, and is no switch")
+            if isinstance(value, list) and any(map(self._read, value)):
+                self.error(f"{setting.place}: an item of {setting.name} looks like a flag")
             return [word, *value] if isinstance(value, list) else [f"{word}={value}"]
         is_true = _SWITCH_VALUES.get(str(value).lower())
         if is_true is None:
             self.error(f"{setting.place}: {setting.name} must be true or false, not {value!r}")
         return [flag.name if is_true == flag.is_on else f"--no-{flag.name[2:]}"]
+
+    def _refuse_extra(self, words: list[str]) -> NoReturn:
+        for first, *value in (word.split() for word in words if word.strip()):
+            if value and (flag := self._read(first)) and self._knows(flag.name):
+                self.error(f"{flag.name} and what follows it came as one word; pass them as two")
+        self.error(f"unrecognized arguments: {' '.join(words)}")
 
     def _with_config(self, words: list[str]) -> list[str]:
         path, words = self._take("--config", words)
@@ -82,7 +96,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         given = {(flag.name, flag.keys) for flag in map(self._read, words) if flag}
         seen = set()
         for setting in settings:
-            more = self.words_for(setting)
+            if not (more := self.words_for(setting)):
+                continue
             name, _, keys, _ = self._read(more[0]) or _Flag("", True, (), None)
             if (name, keys) in seen:
                 self.error(f"{setting.place}: {setting.name} is set twice; keep one")
@@ -108,6 +123,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
                     self.error(f"{flag.name} is no JSON object, so it takes no keys after a dot")
                 dotted.append(flag._replace(value=self._value(flag, queue)))
             elif flag.name in self._option_string_actions:
+                if self._option_string_actions[flag.name].nargs in (None, "+"):
+                    self._require_value(flag, queue)
                 own = self._with_own(own, flag)
             elif rule := RULES.get(flag.name[2:]):
                 self._judge(rule, flag, queue)
@@ -131,14 +148,18 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             queue.popleft()
         if rule.refuses(value):
             self.error(rule.refusal(flag.name))
+        if start_log := self.get_default("start_log"):  # A command with a log of its own.
+            start_log()
         rule.announce(flag.name if flag.is_on else f"--no-{rule.name}")
 
     def _value(self, flag: _Flag, queue: deque[str]) -> str:
-        if flag.value is not None:
-            return flag.value
-        if not queue or self._read(queue[0]):
-            self.error(f"{'.'.join([flag.name, *flag.keys])} needs a value")
-        return queue.popleft()
+        self._require_value(flag, queue)
+        return queue.popleft() if flag.value is None else flag.value
+
+    def _require_value(self, flag: _Flag, queue: deque[str]) -> None:
+        if flag.value is None and (not queue or self._read(queue[0])):
+            name = ".".join([flag.name, *flag.keys])
+            self.error(f"{name} needs a value; one that begins with a dash goes after {name}=")
 
     def _take(self, name: str, words: Iterable[str]) -> tuple[str | None, list[str]]:
         """The value of a flag that argparse does not read, and the other words."""
@@ -158,6 +179,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         if not (match := _FLAG.fullmatch(word)):
             return None
         name, keys, value = match[1], tuple(match[2].split(".")[1:]), match[3]
+        if " " in word and name[1] != "-" and not keys and not value.startswith("{"):
+            return None  # A prompt, such as "-O3 is a flag that".
         if name not in self._option_string_actions:
             name = name.replace("_", "-")
         if name not in self._option_string_actions:

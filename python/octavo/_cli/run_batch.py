@@ -60,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"completions kept queued (default: twice --max-num-seqs, at least {_LEAST_INFLIGHT})",
     )
+    group.add_argument("--disable-log-stats", action="store_true", help="always so")
     add_answer_flags(parser)
     add_engine_flags(parser)
 

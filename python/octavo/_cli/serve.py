@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--port", type=_port, default=8000, help="default: 8000; 0 takes a free one")
     add_tls_flags(parser)
     add_service_flags(parser)
+    parser.set_defaults(start_log=start_server_log)
 
 
 def add_service_flags(parser: argparse.ArgumentParser) -> None:

@@ -77,7 +77,8 @@ def start_server_log() -> None:
     """Takes over every logger and warning, unless the program has log handlers of its own."""
     logging.getLogger("octavo").setLevel(log_level())
     ADDRESS_LOG.setLevel(logging.INFO)
-    logging.basicConfig(handlers=[StderrLog()])
+    if not logging.getLogger().handlers:
+        logging.basicConfig(handlers=[StderrLog()])
     logging.captureWarnings(True)
 
 
