@@ -33,6 +33,7 @@ class Model:
     dtype: str
     cache_dtype: str
     recommended_sampling: dict[str, Any]
+    max_tokens_limit: int | None
     saturation: SaturationWatch
     pace: PaceWatch
 
@@ -87,6 +88,7 @@ class Loader:
             dtype=source.dtype,
             cache_dtype=self._cache_dtype,
             recommended_sampling=self._generation.sampling,
+            max_tokens_limit=self._generation.max_tokens_limit,
             saturation=SaturationWatch(engine, source.mixers),
             pace=PaceWatch(engine, options.target_itl_ms),
         )

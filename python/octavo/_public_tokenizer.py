@@ -28,11 +28,18 @@ class PublicTokenizer:
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend
         self.vocab_size = self._backend.get_vocab_size(with_added_tokens=False)
-        self.chat_template = tokenizer.chat_template.default_source
         for role in _ROLES:
             name = tokenizer.named_tokens.get(f"{role}_token")
             setattr(self, f"{role}_token", name)
             setattr(self, f"{role}_token_id", name and self._backend.token_to_id(name))
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._tokenizer.chat_template.default_source
+
+    @chat_template.setter
+    def chat_template(self, _: str) -> None:
+        raise AttributeError("chat_template is the model's; pass chat_template= to each call")
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())

@@ -12,6 +12,7 @@ def server(tiny_model):
     flags = ["--chat-template", TEMPLATE, "--default-chat-template-kwargs", DEFAULTS]
     flags += ["--root-path", "/llm/", "--return-tokens-as-token-ids"]
     flags += ["--disable-log-stats", "--log-interval", 0.001, "--enable-request-id-headers"]
+    flags += ["--async-scheduling", "--override-generation-config.max_new_tokens", 200]
     with serve(tiny_model, *flags) as running:
         yield running
 
@@ -73,3 +74,13 @@ def test_without_stats_requests_are_still_logged_and_counted(server):
     assert server.metrics()["generation_tokens_total"] >= 200
     server.logged("request own: ")
     assert "load: " not in "".join(server.log)
+
+
+@pytest.mark.parametrize(("asked", "given"), [(None, 200), (4, 4), (220, 200)])
+def test_the_operators_max_new_tokens_is_a_limit(server, asked, given):
+    answer = server.ask(COMPLETIONS, {"prompt": "a", "max_tokens": asked, "ignore_eos": True})
+    assert answer["usage"]["completion_tokens"] == given
+
+
+def test_a_flag_that_changes_nothing_is_in_the_timed_log(server):
+    assert any("Z INFO octavo: --async-scheduling changes nothing" in line for line in server.log)

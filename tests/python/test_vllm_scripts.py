@@ -153,13 +153,15 @@ def test_the_tokenizer_agrees_with_transformers(hub_model):
     assert [use(ours.get_tokenizer()) for use in uses] == [use(theirs) for use in uses]
     with one_line_error(TypeError, "return_tensors"):
         ours.get_tokenizer().apply_chat_template(CONVERSATION, return_tensors="pt")
+    with one_line_error(AttributeError, "pass chat_template="):
+        ours.get_tokenizer().chat_template = "{{ messages }}"
 
 
 def test_where_sampling_defaults_come_from(model_copy, tmp_path, caplog):
     stored = {"temperature": 0.5, "top_k": 7, "do_sample": False, "eos_token_id": 77}
-    write_json(model_copy / "generation_config.json", stored)
+    write_json(model_copy / "generation_config.json", stored | {"frequency_penalty": 1})
     (other := tmp_path / "other").mkdir()
-    write_json(other / "generation_config.json", {"top_p": 0.25})
+    write_json(other / "generation_config.json", {"top_p": 0.25, "frequency_penalty": 2})
 
     def defaults(**options):
         llm = load(model_copy, **options)
@@ -168,7 +170,7 @@ def test_where_sampling_defaults_come_from(model_copy, tmp_path, caplog):
 
     assert defaults() == SamplingParams(temperature=0, top_k=7)
     assert defaults(generation_config="vllm") == SamplingParams()
-    assert defaults(generation_config=other) == SamplingParams(top_p=0.25)
+    assert defaults(generation_config=other) == SamplingParams(top_p=0.25, frequency_penalty=2)
     overrides = {"do_sample": True, "presence_penalty": 1.5, "num_beams": 2}
     assert defaults(override_generation_config=overrides) == SamplingParams(
         temperature=0.5, top_k=7, presence_penalty=1.5

@@ -38,8 +38,7 @@ class Planner:
 
     def order(self, generation: Generation, default_seed: int | None) -> Order:
         """Nothing is made for each completion until the cost of them all is known to be allowed."""
-        defaults = {"max_tokens": generation.default_max_tokens} | self._model.recommended_sampling
-        params = SamplingParams(**{**defaults, **generation.sampling})
+        params = self._sampling(generation)
         given, structure = generation.input, params.structured_outputs
         self._check_count(1 if isinstance(given, Conversation) else len(given), params.n)
         if isinstance(given, Conversation):
@@ -87,6 +86,14 @@ class Planner:
                 except BadInput as error:
                     message = f"the tool {name[:100]!r}: {error}"
                     raise ApiError(400, message, "tools", reason="invalid_schema") from None
+
+    def _sampling(self, generation: Generation) -> SamplingParams:
+        defaults = {"max_tokens": generation.default_max_tokens} | self._model.recommended_sampling
+        params = SamplingParams(**{**defaults, **generation.sampling})
+        limit = self._model.max_tokens_limit
+        if limit is not None and (params.max_tokens is None or params.max_tokens > limit):
+            return replace(params, max_tokens=limit)
+        return params
 
     def _check_count(self, prompts: int, n: int) -> None:
         if n > self._options.max_n:
