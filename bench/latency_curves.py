@@ -94,7 +94,7 @@ def sweep(url: str, rates: Sequence[float], seconds: float, label: str, path: Pa
 def note_server(path: Path, flags: Sequence[str], log: str) -> None:
     """Adds what a client cannot see: the server's flags, its device and its cache."""
     result = results.load(path)
-    said = dict(re.findall(r"^octavo: (kernels|cache): (.*)", log, re.MULTILINE))
+    said = dict(re.findall(r" INFO octavo: (kernels|cache): (.*)", log))
     result.settings["server"] = {"flags": shlex.join(flags), **said}
     results.save(result, path)
 
