@@ -72,9 +72,9 @@ int MemoryBudget::count_pages(const std::vector<model::CacheNeed>& needs, std::s
   const std::size_t pages = room / page_bytes;
   const std::size_t needed = ceil_div(config_.max_model_len, config_.page_size);
   require<OutOfMemory>(
-      pages >= (config_.fit_model_len ? 1 : needed), "engine: one request of max_model_len (", config_.max_model_len,
-      " tokens) needs ", readable(needed * page_bytes), " of cache, but ", readable(room), " (",
-      pages * config_.page_size, " tokens) is left on ", config_.device,
+      pages >= (config_.fit_model_len ? 1 : needed), "engine: one request of max_model_len (",
+      config_.max_model_len, " tokens) needs ", readable(needed * page_bytes), " of cache, but ",
+      readable(room), " (", pages * config_.page_size, " tokens) is left on ", config_.device,
       " after weights and activations; lower max_model_len",
       allowed_ < usable_ ? ", raise gpu_memory_utilization" : "",
       page_bytes * 2 > wide_page_bytes ? ", use kv_cache_dtype fp8" : "", " or free some memory");
