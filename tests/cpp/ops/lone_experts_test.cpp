@@ -96,7 +96,7 @@ class LoneToken : public ExpertsTest {
     Scratch& mixer_scratch = scratch_for(linear_need);
     const ScratchNeed need = ops->experts_need(experts, 1) + linear_need;
     const auto run = [&](bool in_one, Scratch& scratch) {
-      driver().copy(residual.data, start.data, hidden * size_of(start.dtype), stream());
+      driver().copy(residual.data, start.data, shape.hidden * size_of(start.dtype), stream());
       Norm norm = {.residual = residual, .factor = 0.5F, .gains = gains};
       for (int layer = 0; layer < layers; ++layer) {
         ops->norm(norm, {x});
