@@ -97,9 +97,6 @@ void validate_device(const ModelSpec& model, Device device) {
     if (!device.is_cuda() || feed == nullptr) continue;
     require(feed->experts > 1,
             "model: a layer has one expert, but on a GPU it needs two or more; use the CPU");
-    require(!feed->clamp, "model: experts with a clamped SwiGLU do not run on a GPU; use the CPU");
-    require(!feed->router_bias && !feed->gate_up_bias && !feed->down_bias,
-            "model: routers and experts with biases do not run on a GPU; use the CPU");
   }
 }
 

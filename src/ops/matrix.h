@@ -71,6 +71,15 @@ struct RowSource {
   std::function<void(std::int64_t first, std::int64_t count, void* target)> read = {};
 };
 
+/// The rows of `NarrowFormat::draw`. It refers to `format`.
+inline RowSource random_rows(const NarrowFormat& format, float deviation, std::uint64_t seed) {
+  return {.read = [&format, deviation, seed](std::int64_t first, std::int64_t count, void* target) {
+    for (std::int64_t i = 0; i < count; ++i)
+      format.draw(deviation, seed, first + i,
+                  static_cast<std::byte*>(target) + i * format.row().bytes);
+  }};
+}
+
 /// Makes matrices on one device. Each is ready on return, and may outlive its maker.
 class MatrixMaker {
  public:

@@ -13,13 +13,6 @@ namespace octavo::ops {
 namespace {
 
 template <class T>
-float read_as(const std::byte* elements, std::int64_t index) {
-  T value;
-  std::memcpy(&value, elements + index * sizeof(T), sizeof(T));
-  return static_cast<float>(value);
-}
-
-template <class T>
 void write_as(T value, std::byte* target) {
   std::memcpy(target, &value, sizeof(T));
 }
@@ -42,17 +35,6 @@ float deviation_of(Code code) {
 }
 
 }  // namespace
-
-float scale_at(const std::byte* scales, ScaleType type, std::int64_t index) {
-  switch (type) {
-    case ScaleType::f32: return read_as<float>(scales, index);
-    case ScaleType::f16: return read_as<Float16>(scales, index);
-    case ScaleType::bf16: return read_as<BFloat16>(scales, index);
-    case ScaleType::e4m3: return read_as<E4M3>(scales, index);
-    case ScaleType::e8m0: break;
-  }
-  return std::bit_cast<float>(std::to_integer<std::uint32_t>(scales[index]) << 23);
-}
 
 ColumnGroups ColumnGroups::in_order(int first, int count, int width) {
   ColumnGroups groups;
@@ -97,17 +79,19 @@ void NarrowFormat::draw(float deviation, std::uint64_t seed, std::int64_t index,
                         std::byte* target) const {
   const NarrowRow parts = row();
   const std::uint64_t own = random_bits(seed, index);
-  for (std::int64_t at = 0; at < parts.scales; at += 8) {
-    const std::uint64_t codes = random_bits(own, at);
-    std::memcpy(target + at, &codes, std::min<std::int64_t>(8, parts.scales - at));
-  }
+  std::int64_t at = 0;
+  for (; at + 8 <= parts.scales; at += 8) write_as(random_bits(own, at), target + at);
+  const std::uint64_t last = random_bits(own, at);
+  std::memcpy(target + at, &last, parts.scales - at);
   // Integer codes lean to one side of zero. Scales of either sign keep the weights from doing so.
   const float step = deviation / deviation_of(code);
+  std::byte scales[2][sizeof(float)];
+  write_scale(has_factor ? 1 : step, scale_type, scales[1]);
+  write_scale((code == Code::e2m1 ? 1 : -1) * (has_factor ? 1 : step), scale_type, scales[0]);
+  const int size = size_of(scale_type);
   for (int group = 0; group < group_count(); ++group) {
     const std::uint64_t bits = random_bits(~own, group);
-    const float sign = code != Code::e2m1 && bits % 2 == 0 ? -1 : 1;
-    write_scale(sign * (has_factor ? 1 : step), scale_type,
-                target + parts.scales + group * size_of(scale_type));
+    std::copy_n(scales[bits % 2], size, target + parts.scales + group * size);
     if (has_zero_points) {
       target[parts.zero_points + group] = static_cast<std::byte>(middle() - bits / 2 % 2);
     }

@@ -5,11 +5,16 @@
 //
 //     weight = (the code's value - zero point) × scale × factor
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <string_view>
 #include <vector>
+
+#include "core/codec.h"
+#include "core/host_device.h"
 
 namespace octavo::ops {
 
@@ -87,11 +92,27 @@ struct NarrowFormat {
   void draw(float deviation, std::uint64_t seed, std::int64_t index, std::byte* target) const;
 };
 
-inline int code_at(const std::byte* codes, int bits, std::int64_t index) {
+OCTAVO_HOST_DEVICE int code_at(const std::byte* codes, int bits, std::int64_t index) {
   if (bits == 8) return std::to_integer<int>(codes[index]);
   return std::to_integer<int>(codes[index / 2]) >> (index % 2 * 4) & 15;
 }
 
-float scale_at(const std::byte* scales, ScaleType type, std::int64_t index);
+template <class T>
+OCTAVO_HOST_DEVICE float read_as(const std::byte* elements, std::int64_t index) {
+  T value;
+  std::memcpy(&value, elements + index * sizeof(T), sizeof(T));
+  return static_cast<float>(value);
+}
+
+OCTAVO_HOST_DEVICE float scale_at(const std::byte* scales, ScaleType type, std::int64_t index) {
+  switch (type) {
+    case ScaleType::f32: return read_as<float>(scales, index);
+    case ScaleType::f16: return read_as<Float16>(scales, index);
+    case ScaleType::bf16: return read_as<BFloat16>(scales, index);
+    case ScaleType::e4m3: return read_as<E4M3>(scales, index);
+    case ScaleType::e8m0: break;
+  }
+  return std::bit_cast<float>(std::to_integer<std::uint32_t>(scales[index]) << 23);
+}
 
 }  // namespace octavo::ops

@@ -44,7 +44,7 @@ struct Experts {
   const Matrix& gate_up;   ///< a stack of [gate's rows and then up's, hidden]
   const Matrix& down;      ///< a stack of [hidden, channels]
 
-  // These are optional, and only the CPU has them. The biases are float32.
+  // These are optional. The biases are float32.
   TensorView router_bias = {};              ///< [experts], added to the logits
   TensorView gate_up_bias = {};             ///< [experts, 2 × channels]
   TensorView down_bias = {};                ///< [experts, hidden]

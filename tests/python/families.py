@@ -107,7 +107,7 @@ CASES = {
         {"swiglu_limit": 1.7},
     ),
 }
-CPU_ONLY = {"gpt-oss": "clamped SwiGLU"}
+CPU_ONLY = {}
 """What a GPU's refusal of each names."""
 WITH_EXPERTS = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 _LAST_AXIS_IS_OUTPUT = ("o_proj.bias", "down_proj", "down_proj_bias")

@@ -15,12 +15,12 @@ from fp8_oracle import Oracle
 from library_checkpoints import pack_with_library, scheme
 from narrow_checkpoints import FORMATS, save_mxfp4_model, save_narrow_model, twin_of
 from passage import passage_for
-from running import ids, load, one_line_error
+from running import ids, load
 from test_accuracy import random_prompts, reference_logprobs
 from test_families import answers
-from test_fp8_accuracy import bound_on, ratio_to_yardstick
+from test_fp8_accuracy import bound_on, device_of, ratio_to_yardstick
 
-from octavo import SamplingParams
+from octavo import SamplingParams, _core
 
 # Two ranks cut a group of each expert's down projection in every format.
 EXPERTS = SHAPE | {"moe_intermediate_size": 144, "mlp_only_layers": []}
@@ -67,8 +67,15 @@ def make(wide, tmp_path_factory):
     return make
 
 
-def start(folder, **options):
-    return load(folder, skip_tokenizer_init=True, max_num_batched_tokens=61, **options)
+@pytest.fixture(autouse=True)
+def share_a_lone_gpu(monkeypatch):
+    if _core.cuda_device_count() < 2:
+        monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
+
+
+def start(folder, machine="cpu", **options):
+    options |= {"device": device_of(machine), "max_num_batched_tokens": 61}
+    return load(folder, skip_tokenizer_init=True, **options)
 
 
 def worst_ratio(folder, llm, twin=None):
@@ -80,38 +87,40 @@ def worst_ratio(folder, llm, twin=None):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("form", FORMATS)
-def test_each_format(make, form, ranks):
-    llm = start(make(form), tensor_parallel_size=ranks)
+def test_each_format(make, form, ranks, machine):
+    llm = start(make(form), machine, tensor_parallel_size=ranks)
     assert llm._model.engine.weight_kinds() == FORMATS[form].kinds
-    assert worst_ratio(make(form), llm) <= bound_on("cpu")
+    assert worst_ratio(make(form), llm) <= bound_on(machine)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(
     ("form", "family"), [*((form, "qwen3-moe") for form in WITH_EXPERTS), ("mxfp4", "gpt-oss")]
 )
-def test_experts(make, form, family, ranks):
+def test_experts(make, form, family, ranks, machine):
     folder = make(form, family)
-    assert worst_ratio(folder, start(folder, tensor_parallel_size=ranks)) <= bound_on("cpu")
+    assert worst_ratio(folder, start(folder, machine, tensor_parallel_size=ranks)) <= bound_on(
+        machine
+    )
 
 
 @pytest.mark.parametrize("family", ["glm-4", "phi-3-long"])
 @pytest.mark.parametrize("form", ["awq", "gptq-desc-act"])
-def test_rows_that_are_reordered_or_share_a_tensor(make, form, family):
+def test_rows_that_are_reordered_or_share_a_tensor(make, form, family, machine):
     folder = make(form, family)
-    llm = start(folder, tensor_parallel_size=2, max_model_len=256)
-    assert worst_ratio(folder, llm) <= bound_on("cpu")
+    llm = start(folder, machine, tensor_parallel_size=2, max_model_len=256)
+    assert worst_ratio(folder, llm) <= bound_on(machine)
 
 
 @pytest.mark.parametrize("name", LIBRARY)
-def test_checkpoints_that_compressed_tensors_wrote(wide, tmp_path, name):
+def test_checkpoints_that_compressed_tensors_wrote(wide, tmp_path, name, machine):
     (schemes, kinds), folder = LIBRARY[name], tmp_path / name
     spared = () if name == "mixed" else ("lm_head",)
     pack_with_library(wide, folder, schemes, spared).save_pretrained(twin_of(folder))
     for ranks in (1, 2):
-        llm = start(folder, tensor_parallel_size=ranks)
+        llm = start(folder, machine, tensor_parallel_size=ranks)
         assert llm._model.engine.weight_kinds() == kinds
-        assert worst_ratio(folder, llm) <= bound_on("cpu")
+        assert worst_ratio(folder, llm) <= bound_on(machine)
 
 
 @pytest.mark.parametrize("form", ["gptq-desc-act", "nvfp4-mixed"])
@@ -148,21 +157,13 @@ def test_bits_do_not_depend_on_the_batch(make, form, family):
 
 
 @torch.no_grad()
-def test_the_perplexity_of_real_weights_in_int4(real_weights, tmp_path):
+def test_the_perplexity_of_real_weights_in_int4(real_weights, tmp_path, device):
     reference = pack_with_library(real_weights, tmp_path, [scheme("W4A16", group_size=64)])
     tokens = passage_for(real_weights)
     expected = reference(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss.exp().item()
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-    (output,) = start(tmp_path).generate(ids(tokens), params, use_tqdm=False)
+    (output,) = start(tmp_path, device).generate(ids(tokens), params, use_tqdm=False)
     scored = zip(tokens[1:], output.prompt_logprobs[1:], strict=True)
     found = math.exp(-statistics.fmean(entries[token].logprob for token, entries in scored))
     print(f"\nperplexity of {len(tokens)} tokens: {found:.4f}, and {expected:.4f} in transformers")
     assert found == pytest.approx(expected, rel=0.01)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("load_format", ["auto", "dummy"])
-@pytest.mark.parametrize("form", ["awq", "gptq-v2-8-bit-rows", "nvfp4"])
-def test_a_gpu_refuses_each_format_by_name(make, form, load_format):
-    with one_line_error(ValueError, FORMATS[form].kinds.split()[-1], "GPU", "use the CPU"):
-        start(make(form), device="cuda", load_format=load_format)

@@ -59,18 +59,4 @@ __device__ __forceinline__ uint2 widen(std::uint32_t codes) {
   }
 }
 
-/// The e4m3 codes `2 × pair` and the next of a word. FP16 numbers come out 256 times too small.
-/// It is cheaper than `widen`, but only for weights: the NaN code comes out as a number.
-template <DType Math>
-__device__ __forceinline__ std::uint32_t widen_pair(std::uint32_t codes, int pair) {
-  std::uint32_t extended;  // each code in 16 bits, with its sign repeated
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(pair == 0 ? 0x9180 : 0xb3a2));
-  if constexpr (Math == DType::f16) {
-    return extended << 7 & 0xbf80bf80;
-  } else {
-    const auto tiny = bits_as<__nv_bfloat162>(extended << 4 & 0x87f087f0);
-    return bits_as<std::uint32_t>(__hmul2(tiny, __float2bfloat162_rn(0x1p120F)));
-  }
-}
-
 }  // namespace octavo::device::cuda

@@ -62,7 +62,8 @@ class CpuMatrixMaker final : public MatrixMaker {
 
   std::unique_ptr<Matrix> random(const MatrixShape& shape, const WeightFormat& format,
                                  float deviation, std::uint64_t seed) override {
-    if (format.narrow) return random_narrow(shape, *format.narrow, deviation, seed);
+    if (format.narrow)
+      return load_narrow(shape, *format.narrow, random_rows(*format.narrow, deviation, seed));
     require(format.dtype != DType::e4m3 || !format.scales.empty(),
             "ops: random e4m3 weights need scales");
     const auto draw = [&](std::int64_t first, std::int64_t count, void* target) {
@@ -84,17 +85,6 @@ class CpuMatrixMaker final : public MatrixMaker {
     fill(*matrix, source, format.row().bytes, narrow_run_bytes,
          [&](std::int64_t row, const std::byte* parts) { matrix->write_row(row, parts, format); });
     return matrix;
-  }
-
-  std::unique_ptr<Matrix> random_narrow(const MatrixShape& shape, const NarrowFormat& format,
-                                        float deviation, std::uint64_t seed) {
-    const auto draw = [&](std::int64_t first, std::int64_t count, void* target) {
-      for (std::int64_t i = 0; i < count; ++i) {
-        format.draw(deviation, seed, first + i,
-                    static_cast<std::byte*>(target) + i * format.row().bytes);
-      }
-    };
-    return load_narrow(shape, format, {.read = draw});
   }
 
   /// Calls `write(row, its bytes)` for each of the stacked rows, on all threads.

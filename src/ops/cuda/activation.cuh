@@ -2,17 +2,24 @@
 
 // Both activations are x × sigmoid(a function of x).
 
-#include "ops/ops.h"
+#include "ops/cuda/gate.h"
 
 namespace octavo::ops::cuda {
 
-constexpr float gelu_linear = 1.5957691F;  // 2 √(2 / π)
-constexpr float gelu_cubic = 0.044715F * gelu_linear;
+__device__ __forceinline__ float activate(float linear, float cubic, float x) {
+  return __fdividef(x, 1 + __expf(-x * fmaf(cubic * x, x, linear)));
+}
 
 __device__ __forceinline__ float activate(Activation activation, float x) {
   const bool is_silu = activation == Activation::silu;
-  return __fdividef(
-      x, 1 + __expf(-x * fmaf((is_silu ? 0 : gelu_cubic) * x, x, is_silu ? 1 : gelu_linear)));
+  return activate(is_silu ? 1 : gelu_linear, is_silu ? 0 : gelu_cubic, x);
+}
+
+/// NaN stays NaN.
+__device__ __forceinline__ float apply(const Gate& rule, float gate, float up) {
+  gate = gate > rule.limit ? rule.limit : gate;
+  up = fabsf(up) > rule.limit ? copysignf(rule.limit, up) : up;
+  return (up + rule.shift) * activate(rule.linear, rule.cubic, gate);
 }
 
 /// By way of tanh, which takes one special function where the usual form takes two. It errs by at

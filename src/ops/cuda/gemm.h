@@ -2,9 +2,9 @@
 
 // What each of Octavo's own GEMM kernels is given.
 
-#include <algorithm>
 #include <cstdint>
 
+#include "ops/cuda/packed/layout.h"
 #include "ops/routing.h"
 
 struct CUstream_st;
@@ -13,21 +13,22 @@ namespace octavo::ops::cuda {
 
 enum class Method : std::uint8_t {
   plain,         ///< 16-bit weights
-  widened,       ///< e4m3 weights, widened for 16-bit input
+  packed,        ///< weights in the tensor cores' own order, widened in registers for 16-bit input
   scaled_later,  ///< an FP8 GEMM of the bare codes, whose sums then get both sides' scales
   block_scaled,  ///< an FP8 GEMM that scales its sums after each group of columns
 };
 
 /// A matrix, or a stack of them, as kernels see it.
 struct Weights {
-  TensorView elements = {};  ///< [stacked rows, columns]
+  TensorView elements = {};  ///< [stacked rows, columns], or if they are packed, their codes' words
   int outputs = 0;           ///< the rows of each matrix
   Method method = Method::plain;
   /// For `block_scaled`: [blocks of stacked rows, `scale_stride`], one for each group of columns.
-  /// Otherwise that of a group and a stacked row is at group × `scale_stride` + row.
+  /// For `scaled_later`: one for each stacked row.
   const float* scales = nullptr;
   std::int64_t scale_stride = 0;
   float factor = 1;  ///< multiplies the scales
+  packed::Stack packed = {};
 };
 
 /// The rows of x that go to each matrix of a stack.
@@ -51,12 +52,5 @@ struct Gemm {
   TensorView unrounded = {};
   TensorView next_weights = {};  ///< optional: worth bringing into L2 while `x` is awaited
 };
-
-/// The most rows of x that `multiply_by_mma` takes without groups.
-constexpr int max_mma_tokens = 64;
-
-/// For `widened` weights, and `plain` ones in groups, on any GPU. `out` is of `x`'s type, or
-/// float32.
-void multiply_by_mma(const Gemm& gemm, const TensorView& out, CUstream_st* stream);
 
 }  // namespace octavo::ops::cuda

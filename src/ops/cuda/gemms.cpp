@@ -1,51 +1,31 @@
 #include "ops/cuda/gemms.h"
 
-#include <algorithm>
-
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/matrix.h"
 
 namespace octavo::ops::cuda {
-namespace {
-
-/// How many rows of e4m3 weights are widened at once: about 128 MiB of them.
-std::int64_t slab_rows(const TensorView& weights) {
-  return std::min(weights.shape[0], round_up(ceil_div(1 << 26, weights.shape[1]), 256));
-}
-
-}  // namespace
 
 Gemms::Gemms(const device::Driver& driver, DType dtype, const Queue& queue)
-    : dtype_(dtype), queue_(queue), cublas_(driver) {
+    : dtype_(dtype),
+      queue_(queue),
+      cublas_(driver),
+      packed_(driver.device(), dtype, queue, cublas_) {
   if (choose_generation(driver.device()) == Generation::hopper)
     hopper_ = HopperGemms::make(driver.device(), queue, cublas_.scales_blocks());
 }
 
 ScratchNeed Gemms::need(const Weights& weights, std::int64_t rows, bool is_grouped) const {
-  ScratchNeed need = ScratchNeed::of_tensor(dtype_, rows, weights.outputs);
-  if (is_grouped) return need;
-  if (weights.method != Method::widened) return hopper_ ? need + hopper_->need() : need;
-  if (rows > max_mma_tokens) {
-    need.temporary =
-        ScratchNeed::of_tensor(dtype_, slab_rows(weights.elements), weights.elements.shape[1]).kept;
-  }
-  return need;
+  const ScratchNeed need = ScratchNeed::of_tensor(dtype_, rows, weights.outputs);
+  if (weights.method == Method::packed) return need + packed_.need(weights, rows, is_grouped);
+  return hopper_ && !is_grouped ? need + hopper_->need() : need;
 }
 
 Result Gemms::multiply(const Gemm& gemm, const TensorView& out, Scratch& scratch) {
+  if (gemm.weights.method == Method::packed) return packed_.multiply(gemm, nullptr, out, scratch);
   if (may_use_hopper(gemm)) {
     if (const auto result = hopper_->multiply(gemm, out, scratch)) return *result;
   }
   const Weights& weights = gemm.weights;
-  const bool is_widened = weights.method == Method::widened;
-  if (gemm.groups.list != nullptr || (is_widened && gemm.x.rows() <= max_mma_tokens)) {
-    queue_.launch(out, multiply_by_mma, gemm, out);
-    return {out};
-  }
-  if (is_widened) {
-    widen_and_multiply(gemm, out, scratch);
-    return {out};
-  }
   LibraryGemm whole{gemm.x.elements, weights.elements, out, weights.factor};
   if (weights.method == Method::block_scaled) {
     whole.x.shape[0] = whole.out.shape[0] = gemm.x.scale_stride();
@@ -61,16 +41,29 @@ Result Gemms::multiply(const Gemm& gemm, const TensorView& out, Scratch& scratch
 Result Gemms::linear(const Gemm& gemm, const Epilogue& epilogue, Scratch& scratch) {
   const bool may_add = epilogue.residual && !epilogue.bias && may_use_hopper(gemm);
   if (may_add && hopper_->add(gemm, epilogue.residual)) return {};
-  Result result = multiply(gemm, scratch.plain(gemm.x.rows(), gemm.weights.outputs), scratch);
-  result.bias = epilogue.bias.as<float>();
+  const TensorView out = scratch.plain(gemm.x.rows(), gemm.weights.outputs);
+  const float* bias = epilogue.bias.as<float>();
+  if (gemm.weights.method == Method::packed) return packed_.multiply(gemm, bias, out, scratch);
+  Result result = multiply(gemm, out, scratch);
+  if (gemm.groups.list == nullptr) {
+    result.bias = bias;
+  } else if (bias != nullptr) {
+    queue_.launch(out, add_expert_biases, out, gemm.groups, bias);
+  }
   return result;
 }
 
-void Gemms::gated_linear(const Gemm& gemm, const Epilogue& epilogue, const Operand& out,
+void Gemms::gated_linear(const Gemm& gemm, const Epilogue& epilogue,
+                         const std::optional<ClampedSwiglu>& clamp, const Operand& out,
                          Scratch& scratch) {
-  if (epilogue.bias || !may_use_hopper(gemm) || !hopper_->gates(gemm, out.format.rounding)) {
+  const Gate gate = Gate::of(epilogue.activation, clamp);
+  if (gemm.weights.method == Method::packed && out.format.rounding == Rounding::none &&
+      packed_.gates(gemm)) {
+    packed_.gate(gemm, {out.elements, epilogue.bias.as<float>(), gate}, scratch);
+  } else if (epilogue.bias || clamp || !may_use_hopper(gemm) ||
+             !hopper_->gates(gemm, out.format.rounding)) {
     const Result gate_up = linear(gemm, {.bias = epilogue.bias}, scratch);
-    queue_.launch(out.elements, apply_gate, gate_up, epilogue.activation, out);
+    queue_.launch(out.elements, apply_gate, gate_up, gate, out);
   } else if (out.format.rounding != Rounding::per_row) {
     hopper_->gate(gemm, epilogue.activation, out);
   } else {
@@ -85,21 +78,8 @@ void Gemms::multiply_in_library(const LibraryGemm& gemm) {
   queue_.launch(gemm.out, [&](cudaStream_t stream) { cublas_.multiply(gemm, stream); });
 }
 
-/// Many tokens repay a pass that widens the weights, a slab at a time, for cuBLASLt.
-void Gemms::widen_and_multiply(const Gemm& gemm, const TensorView& out, const Scratch& scratch) {
-  const Weights& weights = gemm.weights;
-  const std::int64_t step = slab_rows(weights.elements);
-  for (std::int64_t first = 0; first < weights.outputs; first += step) {
-    const std::int64_t rows = std::min(step, weights.outputs - first);
-    const TensorView wide = scratch.temporary(dtype_, rows, gemm.x.width());
-    queue_.launch(wide, widen_weights, weights.elements.slice(0, first, rows),
-                  weights.scales + first, weights.scale_stride, wide);
-    multiply_in_library({gemm.x.elements, wide, out.slice(1, first, rows)});
-  }
-}
-
 bool Gemms::may_use_hopper(const Gemm& gemm) const {
-  return hopper_ && gemm.weights.method != Method::widened && gemm.x.rows() > 0;
+  return hopper_ && gemm.weights.method != Method::packed && gemm.x.rows() > 0;
 }
 
 }  // namespace octavo::ops::cuda

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "ops/cuda/cublaslt.h"
 #include "ops/cuda/hopper_gemms.h"
+#include "ops/cuda/packed/gemms.h"
 
 namespace octavo::ops::cuda {
 
@@ -21,18 +23,20 @@ class Gemms {
   Result multiply(const Gemm& gemm, const TensorView& out, Scratch& scratch);
   /// Whether `linear` takes `Gemm::unrounded` for this shape.
   bool rounds(const Gemm& gemm) const { return may_use_hopper(gemm) && hopper_->rounds(gemm); }
+  /// With groups, the bias of these two is [experts, outputs], and the result is settled.
   Result linear(const Gemm& gemm, const Epilogue& epilogue, Scratch& scratch);
-  void gated_linear(const Gemm& gemm, const Epilogue& epilogue, const Operand& out,
+  void gated_linear(const Gemm& gemm, const Epilogue& epilogue,
+                    const std::optional<ClampedSwiglu>& clamp, const Operand& out,
                     Scratch& scratch);
 
  private:
   void multiply_in_library(const LibraryGemm& gemm);
-  void widen_and_multiply(const Gemm& gemm, const TensorView& out, const Scratch& scratch);
   bool may_use_hopper(const Gemm& gemm) const;
 
   DType dtype_;
   Queue queue_;
   CublasLt cublas_;
+  packed::PackedGemms packed_;
   std::unique_ptr<HopperGemms> hopper_;  ///< null on other GPUs
 };
 

@@ -9,7 +9,7 @@
 
 namespace octavo::ops::cuda {
 
-/// Octavo's own GEMMs for Hopper, for any weights but widened ones. They decline the shapes at
+/// Octavo's own GEMMs for Hopper, for any weights but packed ones. They decline the shapes at
 /// which cuBLASLt is faster, but `multiply` never declines groups.
 class HopperGemms {
  public:

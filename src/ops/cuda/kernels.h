@@ -5,6 +5,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "ops/cuda/gate.h"
+#include "ops/cuda/gemm.h"
 #include "ops/ops.h"
 
 namespace octavo::ops::cuda {
@@ -18,14 +20,13 @@ void norm(const Norm& args, const Operand& out, cudaStream_t stream);
 void mean_squares(const Result& qkv, int q_width, int k_width, float factor, const TensorView& out,
                   cudaStream_t stream);
 void rope_append(const RopeAppend& args, cudaStream_t stream);
-/// out = activation(gate) × up, where each row of `gate_up` is its gate followed by its up.
-void apply_gate(const Result& gate_up, Activation activation, const Operand& out,
-                cudaStream_t stream);
+/// Each row of `gate_up` is its gate followed by its up.
+void apply_gate(const Result& gate_up, const Gate& gate, const Operand& out, cudaStream_t stream);
+/// Adds to each of the groups' rows of `x` its expert's row of `biases`.
+void add_expert_biases(const TensorView& x, const Groups& groups, const float* biases,
+                       cudaStream_t stream);
 /// out = x, which it may overwrite, and which has no mixture, nor a bias if `out` is rounded.
 void convert_rows(const Result& x, const Operand& out, cudaStream_t stream);
-/// out = codes × scales. The scale of a row and a group is at group × `group_stride` + row.
-void widen_weights(const TensorView& codes, const float* scales, std::int64_t group_stride,
-                   const TensorView& out, cudaStream_t stream);
 void apply_logit_rule(const TensorView& logits, const LogitRule& rule, cudaStream_t stream);
 void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
             Sample* samples, cudaStream_t stream);

@@ -14,22 +14,6 @@
 namespace octavo::ops::cuda {
 namespace {
 
-Method choose_method(const MatrixShape& shape, const WeightFormat& format, Generation generation) {
-  if (format.dtype != DType::e4m3) return Method::plain;
-  const Rounding rounding = format.input.rounding;
-  const Generation least =
-      shape.experts > 1 || rounding == Rounding::per_group ? Generation::hopper : Generation::ada;
-  if (generation < least || rounding == Rounding::none || shape.rows % 16 != 0)
-    return Method::widened;
-  if (rounding != Rounding::per_group) {
-    return format.groups(shape) == 1 ? Method::scaled_later : Method::widened;
-  }
-  const bool has_blocks = format.block_rows == group_columns &&
-                          format.groups(shape) == ceil_div(shape.columns, group_columns);
-  const bool experts_keep_apart = shape.experts == 1 || shape.rows % group_columns == 0;
-  return has_blocks && experts_keep_apart ? Method::block_scaled : Method::widened;
-}
-
 /// A power of two that keeps any sum of products of codes within FP16.
 float damping(std::int64_t columns) {
   static_assert(448 * 448 / 4 < 65504);
@@ -43,19 +27,6 @@ std::vector<float> by_block(const MatrixShape& shape, const WeightFormat& format
   std::vector<float> table(std::ssize(format.scales) / groups * stride);
   for (std::int64_t block = 0; block * stride < std::ssize(table); ++block) {
     std::copy_n(&format.scales[block * groups], groups, &table[block * stride]);
-  }
-  return table;
-}
-
-/// [groups, stacked rows]
-std::vector<float> by_row(const MatrixShape& shape, const WeightFormat& format, float factor) {
-  const std::int64_t groups = format.groups(shape);
-  const std::int64_t rows = shape.stacked_rows();
-  std::vector<float> table(groups * rows);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const float* scales = format.scales_of(shape, row);
-    for (std::int64_t group = 0; group < groups; ++group)
-      table[group * rows + row] = factor * scales[group];
   }
   return table;
 }
@@ -82,16 +53,43 @@ Generation choose_generation(Device device) {
   return std::min(asked, built);
 }
 
-CudaMatrix::CudaMatrix(const MatrixShape& shape, device::Tensor elements,
-                       const WeightFormat& format, Generation generation,
-                       const device::Driver& driver, Stream stream)
-    : Matrix(shape),
-      elements_(std::move(elements)),
-      weights_{.elements = elements_,
-               .outputs = static_cast<int>(shape.rows),
-               .method = choose_method(shape, format, generation)} {
+Method choose_method(const MatrixShape& shape, const WeightFormat& format, Generation generation) {
+  if (format.narrow) return Method::packed;
+  if (format.dtype != DType::e4m3)
+    return shape.experts > 1 && generation < Generation::hopper ? Method::packed : Method::plain;
+  const Rounding rounding = format.input.rounding;
+  const Generation least =
+      shape.experts > 1 || rounding == Rounding::per_group ? Generation::hopper : Generation::ada;
+  if (generation < least || rounding == Rounding::none || shape.rows % 16 != 0)
+    return Method::packed;
+  if (rounding != Rounding::per_group) {
+    return format.groups(shape) == 1 ? Method::scaled_later : Method::packed;
+  }
+  const bool has_blocks = format.block_rows == group_columns &&
+                          format.groups(shape) == ceil_div(shape.columns, group_columns);
+  const bool experts_keep_apart = shape.experts == 1 || shape.rows % group_columns == 0;
+  return has_blocks && experts_keep_apart ? Method::block_scaled : Method::packed;
+}
+
+std::vector<float> scales_by_row(const MatrixShape& shape, const WeightFormat& format,
+                                 float factor) {
+  const std::int64_t groups = format.groups(shape);
+  std::vector<float> table(shape.stacked_rows() * groups);
+  for (std::int64_t row = 0; row < shape.stacked_rows(); ++row) {
+    const float* scales = format.scales_of(shape, row);
+    std::transform(scales, scales + groups, &table[row * groups],
+                   [&](float scale) { return factor * scale; });
+  }
+  return table;
+}
+
+RowMajorMatrix::RowMajorMatrix(const MatrixShape& shape, device::Tensor elements,
+                               const WeightFormat& format, Method method,
+                               const device::Driver& driver, Stream stream)
+    : CudaMatrix(shape, method), elements_(std::move(elements)) {
+  weights_.elements = elements_;
   if (weights_.method == Method::plain) return;
-  if (weights_.method != Method::widened) input_ = format.input;
+  input_ = format.input;
   if (weights_.method == Method::scaled_later) weights_.factor = damping(shape.columns);
 
   std::vector<float> table;
@@ -99,22 +97,20 @@ CudaMatrix::CudaMatrix(const MatrixShape& shape, device::Tensor elements,
     weights_.scale_stride = round_up(format.groups(shape), 4);  // TMA copies 16 bytes at least
     table = by_block(shape, format, weights_.scale_stride);
   } else {
-    weights_.scale_stride = format.groups(shape) > 1 ? shape.stacked_rows() : 0;
     const float input_scale = input_.rounding == Rounding::fixed ? input_.fixed_scale : 1;
-    table = by_row(shape, format, input_scale / weights_.factor);
+    table = scales_by_row(shape, format, input_scale / weights_.factor);
   }
   scales_ = {driver, DType::f32, {std::ssize(table)}};
   driver.copy(scales_.data, table.data(), scales_.bytes(), stream);
   weights_.scales = scales_.as<float>();
 }
 
-std::size_t CudaMatrix::bytes() const {
+std::size_t RowMajorMatrix::bytes() const {
   return elements_.bytes() + (scales_ ? scales_.bytes() : 0);
 }
 
-std::string_view CudaMatrix::kind() const {
-  if (weights_.method == Method::plain) return name_of(elements_.dtype);
-  return weights_.method == Method::widened ? "widened fp8" : "fp8";
+std::string_view RowMajorMatrix::kind() const {
+  return weights_.method == Method::plain ? name_of(elements_.dtype) : "fp8";
 }
 
 }  // namespace octavo::ops::cuda

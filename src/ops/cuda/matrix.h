@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "device/tensor.h"
 #include "ops/cuda/gemm.h"
@@ -19,24 +20,38 @@ enum class Generation : std::uint8_t {
 /// The newest that `device` and this build allow, or an older one that OCTAVO_CUDA_FP8 names.
 Generation choose_generation(Device device);
 
-/// Row-major weights, with their scales in the layout that their method reads.
-class CudaMatrix final : public Matrix {
+Method choose_method(const MatrixShape& shape, const WeightFormat& format, Generation generation);
+
+class CudaMatrix : public Matrix {
  public:
-  CudaMatrix(const MatrixShape& shape, device::Tensor elements, const WeightFormat& format,
-             Generation generation, const device::Driver& driver, Stream stream);
+  const Weights& weights() const { return weights_; }
+
+ protected:
+  CudaMatrix(const MatrixShape& shape, Method method)
+      : Matrix(shape), weights_{.outputs = static_cast<int>(shape.rows), .method = method} {}
+
+  Weights weights_;
+};
+
+/// Weights for any method but `packed`, with their scales in the layout that it reads.
+class RowMajorMatrix final : public CudaMatrix {
+ public:
+  RowMajorMatrix(const MatrixShape& shape, device::Tensor elements, const WeightFormat& format,
+                 Method method, const device::Driver& driver, Stream stream);
 
   InputFormat input() const override { return input_; }
   std::size_t bytes() const override;
   std::string_view kind() const override;
 
-  const Weights& weights() const { return weights_; }
-
  private:
   device::Tensor elements_;
   device::Tensor scales_;
-  Weights weights_;
   InputFormat input_;
 };
+
+/// e4m3's scales × `factor`, as [stacked rows, groups].
+std::vector<float> scales_by_row(const MatrixShape& shape, const WeightFormat& format,
+                                 float factor);
 
 inline const Weights& weights_of(const Matrix& matrix) {
   return static_cast<const CudaMatrix&>(matrix).weights();

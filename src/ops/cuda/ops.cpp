@@ -140,7 +140,7 @@ class CudaOps final : public Ops {
   Operand gated_linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                        InputFormat out_format, Scratch& scratch) override {
     const Operand out = scratch.operand(out_format, x.rows(), weights.shape().rows / 2);
-    gemms_.gated_linear(gemm_of(x, weights, epilogue), epilogue, out, scratch);
+    gemms_.gated_linear(gemm_of(x, weights, epilogue), epilogue, {}, out, scratch);
     return out;
   }
 
@@ -165,6 +165,7 @@ class CudaOps final : public Ops {
                      .grouping = grouping,
                      .tokens = tokens,
                      .logits = logits.as<float>(),
+                     .logit_bias = experts.router_bias.as<float>(),
                      .choice_bias = experts.choice_bias.as<float>(),
                      .totals = words(1, count).as<int>(),
                      .sorted = scratch.operand(experts.gate_up.input(), grouping.rows, x.shape[1]),
@@ -178,7 +179,7 @@ class CudaOps final : public Ops {
                     weights_of(experts.router).elements);
     } else {
       if (tokens.norm.residual) norm(tokens.norm, {x});
-      find_logits(x, experts.router, logits, args.totals, scratch);
+      find_logits(args, experts.router, logits, scratch);
       queue_.launch(x, cuda::route, args);
     }
     return {.sorted = args.sorted,
@@ -199,13 +200,15 @@ class CudaOps final : public Ops {
     gemm.groups.are_new = true;
     const Operand out =
         scratch.operand(experts.down.input(), gemm.x.rows(), experts.down.shape().columns);
-    gemms_.gated_linear(gemm, {.activation = activation}, out, scratch);
+    gemms_.gated_linear(gemm, {.bias = experts.gate_up_bias, .activation = activation},
+                        experts.clamp, out, scratch);
     return out;
   }
 
   Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
                         const Result& shared, Scratch& scratch) override {
-    const Result outputs = gemms_.linear(grouped_gemm_of(x, experts.down, routing), {}, scratch);
+    const Result outputs = gemms_.linear(grouped_gemm_of(x, experts.down, routing),
+                                         {.bias = experts.down_bias}, scratch);
     return mixture_of(outputs.elements, routing, shared, scratch);
   }
 
@@ -237,6 +240,7 @@ class CudaOps final : public Ops {
     const int top_k = experts.rule.top_k;
     const Weights& gate_up = weights_of(experts.gate_up);
     if (tokens.x.shape[0] != 1 || tokens.norm.update.column_scales != nullptr ||
+        experts.router_bias || experts.gate_up_bias || experts.down_bias || experts.clamp ||
         !Teams::suit(gate_up, weights_of(experts.down), top_k, multiprocessors_))
       return {};
     return {.forecast = forecast_.as<std::int32_t>(),
@@ -245,15 +249,16 @@ class CudaOps final : public Ops {
   }
 
   /// It also clears `Route::totals`.
-  void find_logits(const TensorView& x, const Matrix& router, const TensorView& logits, int* totals,
+  void find_logits(const Route& args, const Matrix& router, const TensorView& logits,
                    Scratch& scratch) {
-    if (x.shape[0] <= h100.most_router_tokens) {
-      queue_.launch(x, find_router_logits, x, weights_of(router).elements, logits, totals);
+    const TensorView& x = args.tokens.x;
+    if (x.shape[0] <= h100.most_router_tokens || args.logit_bias != nullptr) {
+      queue_.launch(x, find_router_logits, args, weights_of(router).elements, logits);
       return;
     }
     project(x, router, {}, logits, scratch);
     queue_.launch(x, [&](cudaStream_t stream) {
-      cudaMemsetAsync(totals, 0, logits.shape[1] * sizeof(int), stream);
+      cudaMemsetAsync(args.totals, 0, logits.shape[1] * sizeof(int), stream);
     });
   }
 

@@ -46,7 +46,8 @@ struct Route {
   int experts;
   Grouping grouping;
   RoutedTokens tokens;
-  const float* logits;  ///< [tokens, experts]
+  const float* logits;      ///< [tokens, experts]
+  const float* logit_bias;  ///< optional, as is the next; the logits include it
   const float* choice_bias;
   int* totals;  ///< scratch: [experts], zeros
   // The results, as in `Routing`.
@@ -60,9 +61,9 @@ struct Route {
   Handover handover;
 };
 
-/// logits = x × routerᵀ, for few tokens and a 16-bit router. It also clears `Route::totals`.
-void find_router_logits(const TensorView& x, const TensorView& router, const TensorView& logits,
-                        int* totals, CUstream_st* stream);
+/// logits = x × routerᵀ + bias, for a 16-bit router. It also clears `Route::totals`.
+void find_router_logits(const Route& args, const TensorView& router, const TensorView& logits,
+                        CUstream_st* stream);
 void route(const Route& args, CUstream_st* stream);
 
 // On Hopper alone.

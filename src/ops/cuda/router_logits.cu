@@ -16,7 +16,8 @@ constexpr int block_tokens = 8;
 template <DType Math>
 __global__ void __launch_bounds__(warps* warp_size)
     router_logits_kernel(const __grid_constant__ TensorView x,
-                         const __grid_constant__ TensorView router, float* logits, int* totals) {
+                         const __grid_constant__ TensorView router, const float* bias,
+                         float* logits, int* totals) {
   __shared__ float parts[warps][block_tokens][block_experts];
   const auto warp = static_cast<int>(threadIdx.x / warp_size);
   const int row = lane_index() / 4;
@@ -25,6 +26,9 @@ __global__ void __launch_bounds__(warps* warp_size)
   int column = warp * warp_columns;
   RowPart top = RowPart::load(router, first_expert + row, column);
   RowPart bottom = RowPart::load(router, first_expert + row + 8, column);
+  const auto expert = static_cast<int>(threadIdx.x % block_experts);
+  float sum =
+      bias != nullptr && first_expert + expert < router.shape[0] ? bias[first_expert + expert] : 0;
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x < block_experts &&
       first_expert + threadIdx.x < router.shape[0])
@@ -44,11 +48,9 @@ __global__ void __launch_bounds__(warps* warp_size)
   __syncthreads();  // every warp's part is written
 
   const auto token = static_cast<int>(threadIdx.x / block_experts);
-  const auto expert = static_cast<int>(threadIdx.x % block_experts);
   if (token >= block_tokens || first_token + token >= x.shape[0] ||
       first_expert + expert >= router.shape[0])
     return;
-  float sum = 0;
 #pragma unroll
   for (const auto& part : parts) sum += part[token][expert];
   logits[(first_token + token) * router.shape[0] + first_expert + expert] = sum;
@@ -56,13 +58,15 @@ __global__ void __launch_bounds__(warps* warp_size)
 
 }  // namespace
 
-void find_router_logits(const TensorView& x, const TensorView& router, const TensorView& logits,
-                        int* totals, cudaStream_t stream) {
+void find_router_logits(const Route& args, const TensorView& router, const TensorView& logits,
+                        cudaStream_t stream) {
+  const TensorView& x = args.tokens.x;
   const dim3 grid(static_cast<unsigned>(ceil_div(x.shape[0], block_tokens)),
                   static_cast<unsigned>(ceil_div(router.shape[0], block_experts)));
   launch_early(
       x.dtype == DType::bf16 ? router_logits_kernel<DType::bf16> : router_logits_kernel<DType::f16>,
-      {grid, warps * warp_size}, stream, x, router, logits.as<float>(), totals);
+      {grid, warps * warp_size}, stream, x, router, args.logit_bias, logits.as<float>(),
+      args.totals);
 }
 
 }  // namespace octavo::ops::cuda

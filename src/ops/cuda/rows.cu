@@ -1,7 +1,7 @@
 // The simple kernels that make one pass over rows.
 
-#include "device/cuda/widen.cuh"
 #include "ops/cuda/activation.cuh"
+#include "ops/cuda/expert_rows.cuh"
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/row_grid.cuh"
 #include "ops/cuda/row_io.cuh"
@@ -35,21 +35,17 @@ __global__ void gather_rows_kernel(const uint4* x, DType dtype, const std::int32
   octet.store(out, dtype, grid_row() * width + grid_column());
 }
 
-__global__ void widen_weights_kernel(const uint2* codes, const float* scales,
-                                     std::int64_t group_stride, int width, void* out, DType dtype) {
-  if (grid_column() >= width) return;
+__global__ void add_expert_biases_kernel(void* x, DType dtype, int width, Groups groups,
+                                         const float* biases) {
+  await_inputs();
+  const std::int64_t expert = expert_of_row(groups, static_cast<int>(grid_row()));
+  if (grid_column() >= width || expert < 0) return;
   const std::int64_t index = grid_row() * width + grid_column();
-  const float scale = scales[grid_column() / group_columns * group_stride + grid_row()];
-  const uint2 words = codes[index / Octet::size];
-  Octet octet;
+  Octet octet = Octet::load(x, dtype, index);
+  const Octet bias = Octet::load(biases, DType::f32, expert * width + grid_column());
 #pragma unroll
-  for (int i = 0; i < Octet::size; i += 2) {
-    const std::uint32_t pair = widen_pair<DType::f16>(i < 4 ? words.x : words.y, i / 2 % 2);
-    const float2 values = unpack_pair(DType::f16, pair);
-    octet[i] = 256 * values.x * scale;
-    octet[i + 1] = 256 * values.y * scale;
-  }
-  octet.store(out, dtype, index);
+  for (int i = 0; i < Octet::size; ++i) octet[i] += bias[i];
+  octet.store(x, dtype, index);
 }
 
 __global__ void apply_logit_rule_kernel(float* logits, std::int64_t count, LogitRule rule) {
@@ -69,7 +65,7 @@ __global__ void __launch_bounds__(max_row_threads, 1)
 
 template <Rounding Kind, int Held, bool HasBias>
 __global__ void __launch_bounds__(max_row_threads, 1)
-    apply_gate_kernel(const __grid_constant__ Result gate_up, Activation activation,
+    apply_gate_kernel(const __grid_constant__ Result gate_up, const Gate rule,
                       const __grid_constant__ Operand out) {
   const RowShare<Held> share(out.elements);
   prefetch_vector(gate_up.column_scales, gate_up.elements.shape[1]);
@@ -80,7 +76,7 @@ __global__ void __launch_bounds__(max_row_threads, 1)
     const Octet gate = gates(slot);
     Octet up = ups(slot);
 #pragma unroll
-    for (int i = 0; i < Octet::size; ++i) up[i] *= activate(activation, gate[i]);
+    for (int i = 0; i < Octet::size; ++i) up[i] = apply(rule, gate[i], up[i]);
     return up;
   });
 }
@@ -107,10 +103,10 @@ void gather_rows(const TensorView& x, const TensorView& rows, float factor, cons
                rows.as<std::int32_t>(), width_of(out), factor, out.as<uint4>());
 }
 
-void widen_weights(const TensorView& codes, const float* scales, std::int64_t group_stride,
-                   const TensorView& out, cudaStream_t stream) {
-  widen_weights_kernel<<<grid_over(out).grid, row_threads, 0, stream>>>(
-      codes.as<uint2>(), scales, group_stride, width_of(out), out.data, out.dtype);
+void add_expert_biases(const TensorView& x, const Groups& groups, const float* biases,
+                       cudaStream_t stream) {
+  launch_early(add_expert_biases_kernel, grid_over(x), stream, x.data, x.dtype, width_of(x), groups,
+               biases);
 }
 
 void apply_logit_rule(const TensorView& logits, const LogitRule& rule, cudaStream_t stream) {
@@ -125,12 +121,11 @@ void convert_rows(const Result& x, const Operand& out, cudaStream_t stream) {
   });
 }
 
-void apply_gate(const Result& gate_up, Activation activation, const Operand& out,
-                cudaStream_t stream) {
+void apply_gate(const Result& gate_up, const Gate& gate, const Operand& out, cudaStream_t stream) {
   launch_rows(out, [&](auto kind, auto held, const Launch& launch) {
     launch_early(gate_up.bias != nullptr ? apply_gate_kernel<kind.value, held.value, true>
                                          : apply_gate_kernel<kind.value, held.value, false>,
-                 launch, stream, gate_up, activation, out);
+                 launch, stream, gate_up, gate, out);
   });
 }
 

@@ -51,6 +51,18 @@ TEST_P(Mixtures, TakeEveryEncoding) {
   });
 }
 
+TEST_P(Mixtures, TakeEveryNarrowFormat) {
+  const auto shapes = gpu_cases<MixtureShape>({{5, 144, 48}}, {{3, 400, 264}, {4, 2880, 704}});
+  for_each_generation([&] {
+    for (const MixtureShape shape : shapes) {
+      for (const Encoding encoding : narrow_encodings()) {
+        check_means(make_layer(shape, top_two, encoding),
+                    gpu_cases<int>({0, 16}, {4, 64, 90, 300}));
+      }
+    }
+  });
+}
+
 TEST_P(Mixtures, TakeTinyWidths) {
   const auto shapes = cases<MixtureShape>({{8, 32, 48}, {3, 48, 32}}, {{3, 1, 1}, {4, 37, 131}});
   for (const MixtureShape shape : shapes) {
@@ -223,6 +235,8 @@ TEST_P(Mixtures, Sanitize) {
       const Layer many = make_layer({20, 256, 128}, top_two, encoding);
       for (const int tokens : {1, 2}) check_mixture(many, random_batch(many, tokens));
     }
+    for (const Encoding encoding : narrow_encodings())
+      check_means(make_layer({3, 272, 144}, top_two, encoding), {0, 16, 90});
   });
 }
 

@@ -42,9 +42,11 @@ Spots GemmTest::choose_spots(std::int64_t rows, std::int64_t columns, std::int64
 }
 
 double GemmTest::sum_error(Encoding encoding, Rounding rounding, bool is_tiled) const {
-  if (rounding != Rounding::none) return 2e-2;  // FP8 tensor cores keep short sums
-  // For many rows, a GPU rounds the real values of widened weights to 16 bits.
-  const bool rounds_weights = !on_cpu() && is_tiled && encoding.scales != Scales::none;
+  if (rounding != Rounding::none) return 2e-2;        // FP8 tensor cores keep short sums
+  if (on_cpu() && encoding.is_narrow()) return 3e-4;  // it rounds their input to 16-bit integers
+  // A GPU rounds the real values of integer weights to 16 bits, and for many rows, those of all.
+  const bool rounds_weights =
+      !on_cpu() && (encoding.is_integer() || (is_tiled && encoding.scales != Scales::none));
   return rounds_weights ? 4 * rounding_error(weight_dtype()) : 1e-4;
 }
 

@@ -20,20 +20,20 @@ Gemm gemm(int tokens, int outputs, int depth) {
 }
 
 void expect_each_step_once(const Gemm& gemm, int groups, int multiprocessors) {
-  const auto shares = Shares::of(gemm, gemm.weights.outputs, multiprocessors, 4);
+  const auto shares = Streamed::shares(gemm, gemm.weights.outputs, multiprocessors, 4);
   ASSERT_LE(shares.blocks, multiprocessors);
   ASSERT_TRUE(shares.splits.value() == 1 || shares.count <= multiprocessors) << "room for partials";
   std::map<std::pair<int, int>, int> steps_done;
   for (int index = 0; index < shares.count; ++index) {
     const Shares::Share share = shares[index];
     ASSERT_TRUE(share.group < groups && share.row < gemm.weights.outputs &&
-                share.row % Shares::tile_rows == 0);
+                share.row % Streamed::tile_rows == 0);
     ASSERT_EQ(std::exchange(steps_done[{share.group, share.row}], share.end), share.begin);
     ASSERT_LT(share.begin, share.end);
   }
-  ASSERT_EQ(std::ssize(steps_done), groups * ceil_div(gemm.weights.outputs, Shares::tile_rows));
+  ASSERT_EQ(std::ssize(steps_done), groups * ceil_div(gemm.weights.outputs, Streamed::tile_rows));
   for (const auto& tile : steps_done)
-    ASSERT_EQ(tile.second, ceil_div(gemm.x.width(), Shares::step_bytes));
+    ASSERT_EQ(tile.second, ceil_div(gemm.x.width(), Streamed::step_bytes));
 }
 
 TEST(Shares, TakeEveryStepOfEveryTileOnce) {

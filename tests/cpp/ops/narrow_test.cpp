@@ -1,7 +1,5 @@
 // GEMMs with weights of 4 and 8 bits, against sums in double precision.
 
-#include <gmock/gmock.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -9,27 +7,28 @@
 
 #include "core/codec.h"
 #include "core/random.h"
-#include "ops/fixture.h"
+#include "ops/gemm_checks.h"
 
 namespace octavo::ops::testing {
 namespace {
 
 constexpr int outputs = 75;  // a panel and a bit
-constexpr int columns = 203;
 
 /// The columns in a random order, in groups of these ends.
 ColumnGroups shuffled(std::vector<std::int32_t> ends) {
+  const int columns = ends.back();
   ColumnGroups groups{.ends = std::move(ends), .order = std::vector<std::int32_t>(columns)};
   std::iota(groups.order.begin(), groups.order.end(), 0);
   std::ranges::sort(groups.order, {}, [](int column) { return random_bits(1, column); });
   return groups;
 }
 
-std::vector<NarrowFormat> all_formats() {
+std::vector<NarrowFormat> formats_of(int columns) {
   std::vector<NarrowFormat> formats;
   for (const ColumnGroups& groups :
        {ColumnGroups::in_order(0, 192, 64), ColumnGroups::in_order(5, columns, 16),
-        ColumnGroups::in_order(0, columns, columns), shuffled({0, 37, 37, 38, 150, columns})}) {
+        ColumnGroups::in_order(32, columns, 96), ColumnGroups::in_order(0, columns, columns),
+        shuffled({0, 37, 37, 38, 150, columns})}) {
     formats.push_back({Code::int4, ScaleType::f16, false, false, {groups}});
     formats.push_back({Code::int4, ScaleType::bf16, true, false, {groups}});
     formats.push_back({Code::int8, ScaleType::f32, false, false, {groups}});
@@ -100,8 +99,10 @@ struct Rows {
   }
 };
 
-class Narrow : public OpsTest {
+class Narrow : public GemmTest {
  protected:
+  std::vector<NarrowFormat> all_formats() const { return formats_of(on_cpu() ? 203 : 200); }
+
   std::unique_ptr<Matrix> load(const NarrowFormat& format, const Rows& rows) {
     const std::int64_t row_bytes = std::ssize(rows.bytes) / outputs;
     const auto read_rows = [&](std::int64_t first, std::int64_t count, void* target) {
@@ -111,8 +112,8 @@ class Narrow : public OpsTest {
   }
 
   /// x × weightsᵀ, `chunk` rows at a time.
-  std::vector<float> multiply(Ops& with, const std::vector<float>& x, const Matrix& weights,
-                              int chunk) {
+  std::vector<float> in_chunks(Ops& with, const std::vector<float>& x, const Matrix& weights,
+                               int chunk) {
     const Case scope(*this, concat("chunks of ", chunk));
     const std::int64_t rows = std::ssize(x) / weights.shape().columns;
     const TensorView input = activations(x, rows, weights.shape().columns);
@@ -120,7 +121,7 @@ class Narrow : public OpsTest {
     for (std::int64_t first = 0; first < rows; first += chunk) {
       Scratch& scratch = scratch_for(with.linear_need(weights, chunk));
       const TensorView part = input.slice(0, first, std::min<std::int64_t>(chunk, rows - first));
-      std::ranges::copy(read(with.linear({part}, weights, {}, scratch).elements),
+      std::ranges::copy(read(with.settle(with.linear({part}, weights, {}, scratch))),
                         std::back_inserter(out));
     }
     return out;
@@ -133,37 +134,42 @@ TEST_P(Narrow, EveryFormatGivesTheProductOfItsWeights) {
     SCOPED_TRACE(describe(format));
     const int width = format.columns();
     const Rows rows(format);
-    const std::vector<float> x = random_values(tokens * width, DType::f32, 1);
+    const std::vector<float> x = random_values(tokens * width, activation_dtype(), 1);
     std::vector<double> expected;
     for (int i = 0; i < tokens * outputs; ++i) {
       const double* weights = &rows.weights[i % outputs * width];
       expected.push_back(
           std::inner_product(weights, weights + width, &x[i / outputs * width], 0.0));
     }
-    // Rounding moves an input by 1/65534 of the largest at most, which is under 3.5.
-    const std::vector<float> found = multiply(*ops, x, *load(format, rows), tokens);
+    // The CPU moves an input by 1/65534 of the largest at most, which is under 3.5. A GPU rounds
+    // the sum, and each integer weight; these scales are exact.
+    const double relative = on_cpu() ? 0 : rounding_error(activation_dtype());
+    const std::vector<float> found = in_chunks(*ops, x, *load(format, rows), tokens);
     for (int i = 0; i < tokens * outputs; ++i) {
       double weight = 0;
       for (int c = 0; c < width; ++c) weight += std::abs(rows.weights[i % outputs * width + c]);
-      ASSERT_NEAR(found[i], expected[i], weight * 3.5 / 65534) << i;
+      const double each = on_cpu() || format.code == Code::e2m1 ? 3.5 / 65534 : relative / 2;
+      ASSERT_NEAR(found[i], expected[i], weight * each + relative * std::abs(expected[i])) << i;
     }
   }
 }
 
 TEST_P(Narrow, BitsDependOnNeitherChunksNorThreads) {
+  if (!on_cpu()) GTEST_SKIP() << "only the CPU promises that";
   for (const NarrowFormat& format : all_formats()) {
     SCOPED_TRACE(describe(format));
     const auto weights = load(format, Rows(format));
     const std::vector<float> x = random_values(41 * format.columns(), DType::f32, 2);
-    const std::vector<float> alone = multiply(*cpu_ops_with(1), x, *weights, 1);
+    const std::vector<float> alone = in_chunks(*cpu_ops_with(1), x, *weights, 1);
     for (int chunk = 2; chunk <= 12; ++chunk) {
-      EXPECT_TRUE(multiply(*ops, x, *weights, chunk) == alone) << chunk;
+      EXPECT_TRUE(in_chunks(*ops, x, *weights, chunk) == alone) << chunk;
     }
-    EXPECT_TRUE(multiply(*cpu_ops_with(3), x, *weights, 41) == alone);
+    EXPECT_TRUE(in_chunks(*cpu_ops_with(3), x, *weights, 41) == alone);
   }
 }
 
 TEST_P(Narrow, TheLargestSumsDoNotOverflow) {
+  if (!on_cpu()) GTEST_SKIP() << "only the CPU sums integers";
   constexpr int width = 20000;
   const NarrowFormat format{Code::int8, ScaleType::f32, true, false, {{.ends = {width}}}};
   for (const int code : {0, 255}) {
@@ -174,7 +180,7 @@ TEST_P(Narrow, TheLargestSumsDoNotOverflow) {
       std::memcpy(target, row.data(), row.size());
     };
     const auto weights = maker->load({1, width}, {.narrow = format}, {.read = read_row});
-    EXPECT_TRUE(all_close(multiply(*ops, std::vector<float>(width, -3), *weights, 1),
+    EXPECT_TRUE(all_close(in_chunks(*ops, std::vector<float>(width, -3), *weights, 1),
                           {-3.0 * (2 * code - 255) * width}, 1e-5, 0));
   }
 }
@@ -184,9 +190,12 @@ TEST_P(Narrow, AnInputThatIsNotFiniteSpoilsItsOwnRowAlone) {
     std::vector<float> x(3 * format.columns());
     x[77] = NAN;
     x.back() = -INFINITY;
-    const std::vector<float> found = multiply(*ops, x, *load(format, Rows(format)), 3);
+    const std::vector<float> found = in_chunks(*ops, x, *load(format, Rows(format)), 3);
     for (int i = 0; i < 3 * outputs; ++i) {
-      ASSERT_TRUE(i / outputs == 1 ? found[i] == 0 : std::isnan(found[i])) << describe(format);
+      ASSERT_TRUE(i / outputs == 1 ? found[i] == 0
+                  : on_cpu()       ? std::isnan(found[i])
+                                   : !std::isfinite(found[i]))
+          << describe(format);
     }
   }
 }
@@ -209,7 +218,7 @@ TEST_P(Narrow, RandomWeightsAreCentredAndHaveTheirDeviation) {
     std::vector<float> identity(width * width);
     for (int i = 0; i < width; ++i) identity[i * width + i] = 1;
     const auto matrix = maker->random({outputs, width}, {.narrow = format}, 0.02F, 3);
-    const std::vector<float> weights = multiply(*ops, identity, *matrix, width);
+    const std::vector<float> weights = in_chunks(*ops, identity, *matrix, width);
     const double squares = std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.0);
     EXPECT_NEAR(std::sqrt(squares / weights.size()), 0.02, 0.004) << describe(format);
     EXPECT_NEAR(std::accumulate(weights.begin(), weights.end(), 0.0) / weights.size(), 0, 0.001)
@@ -217,19 +226,47 @@ TEST_P(Narrow, RandomWeightsAreCentredAndHaveTheirDeviation) {
   }
 }
 
-OCTAVO_TEST_ON(Narrow, "cpu");
+TEST_P(Narrow, EveryTilingSplitAndGateMatchesPlainSums) {
+  const auto tests =
+      gpu_cases<GemmCase>({{1, 48, 136}, {9, 160, 1096}, {33, 72, 272}}, {{16, 17000, 328},
+                                                                          {17, 4096, 1096},
+                                                                          {64, 14336, 200},
+                                                                          {97, 3072, 576},
+                                                                          {200, 7000, 320},
+                                                                          {2100, 264, 1096}});
+  for_each_generation([&] {
+    for (GemmCase test : tests) {
+      for (const Encoding encoding : narrow_encodings()) {
+        test.encoding = encoding;
+        test.has_bias = !test.has_bias;
+        check_update(test);
+        check_gated(test);
+      }
+    }
+  });
+}
 
-using NarrowOnAGpu = Narrow;
+TEST_P(Narrow, AnOutputHeadMayHaveAnOddNumberOfRows) {
+  for_each_generation([&] {
+    for (const Encoding encoding : narrow_encodings()) {
+      for (const int rows : gpu_cases<int>({3}, {40, 100, 2100})) {
+        const Case scope(*this, concat(rows, " rows, ", encoding));
+        const Gemm gemm = prepare({rows, 1001, 192, encoding}, 1001);
+        check_sums(gemm, project(gemm.plain, *gemm.matrix), 1e-5);
+      }
+    }
+  });
+}
 
-TEST_P(NarrowOnAGpu, IsRefusedByName) {
-  for (const NarrowFormat& format : all_formats()) {
-    EXPECT_THAT([&] { load(format, Rows(format)); },
-                ::testing::ThrowsMessage<InvalidArgument>(
-                    ::testing::HasSubstr(concat(format.name(), " weights do not run on a GPU"))));
+TEST_P(Narrow, WeightsTakeTheirPackedSizeWithinFivePercent) {
+  for (const Encoding encoding : narrow_encodings()) {
+    const Weights weights{{2880, 2880}, encoding, weight_dtype()};
+    EXPECT_LE(weights.make(*maker)->bytes(), 1.05 * 2880 * weights.narrow.value().row().bytes)
+        << encoding;
   }
 }
 
-OCTAVO_TEST_ON(NarrowOnAGpu, "cuda");
+OCTAVO_TEST_ON(Narrow, "cpu", "cuda");
 
 }  // namespace
 }  // namespace octavo::ops::testing

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "ops/matrix.h"
@@ -21,11 +22,21 @@ enum class Scales : std::uint8_t {
   blocks,
   broken_blocks,  ///< each row has its own for each group of columns
   found,          ///< the weights come in 16 bits, and are quantised as they are loaded
+  // The rest are narrow formats.
+  gptq,       ///< INT4 in groups of 128
+  awq,        ///< INT4 with zero points, in groups of 32
+  reordered,  ///< INT4 in groups of 64, whose columns each expert has in an order of its own
+  int8,       ///< with zero points, in groups of 64
+  mxfp4,
+  nvfp4,
 };
 
 struct Encoding {
   Scales scales = Scales::none;
   Rounding rounding = Rounding::none;
+
+  bool is_narrow() const { return scales >= Scales::gptq; }
+  bool is_integer() const { return is_narrow() && scales < Scales::mxfp4; }
 };
 
 constexpr Encoding block_fp8 = {Scales::blocks, Rounding::per_group};
@@ -34,9 +45,12 @@ constexpr Encoding block_fp8 = {Scales::blocks, Rounding::per_group};
 std::vector<Encoding> all_encodings();
 /// One for each way of multiplying.
 std::vector<Encoding> main_encodings();
+std::vector<Encoding> narrow_encodings();
 
 const char* name_of(Rounding rounding);
 std::ostream& operator<<(std::ostream& out, Encoding encoding);
+
+std::optional<NarrowFormat> narrow_format(const MatrixShape& shape, Encoding encoding);
 
 /// Their products with inputs of about 1 are about 1.
 struct Weights {
@@ -44,6 +58,7 @@ struct Weights {
   Encoding encoding;
   DType wide;  ///< the model's 16-bit type
   std::uint64_t seed = 2;
+  std::optional<NarrowFormat> narrow = narrow_format(shape, encoding);
 
   WeightFormat format() const;
   /// It refers to this object.

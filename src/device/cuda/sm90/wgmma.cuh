@@ -69,6 +69,7 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
 #define OCTAVO_SUMS_8(d, c) OCTAVO_SUMS_4(d, c), OCTAVO_SUMS_4(d, c + 2)
 #define OCTAVO_SUMS_16(d, c) OCTAVO_SUMS_8(d, c), OCTAVO_SUMS_8(d, c + 4)
 #define OCTAVO_SUMS_32(d, c) OCTAVO_SUMS_16(d, c), OCTAVO_SUMS_16(d, c + 8)
+#define OCTAVO_SUMS_48(d, c) OCTAVO_SUMS_32(d, c), OCTAVO_SUMS_16(d, c + 16)
 #define OCTAVO_SUMS_64(d, c) OCTAVO_SUMS_32(d, c), OCTAVO_SUMS_32(d, c + 16)
 #define OCTAVO_SUMS_128(d, c) OCTAVO_SUMS_64(d, c), OCTAVO_SUMS_64(d, c + 32)
 #define OCTAVO_NAMES_4 "%0, %1, %2, %3"
@@ -76,8 +77,9 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
 #define OCTAVO_NAMES_16 OCTAVO_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define OCTAVO_NAMES_32 OCTAVO_NAMES_16 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define OCTAVO_NAMES_64 OCTAVO_NAMES_32 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+#define OCTAVO_NAMES_48 OCTAVO_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define OCTAVO_NAMES_64 OCTAVO_NAMES_48 ", " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define OCTAVO_NAMES_128 OCTAVO_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
@@ -111,6 +113,22 @@ __device__ __forceinline__ void await_products(float (&result)[2][Columns]) {
                  : OCTAVO_SUMS_64(result, First)                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                            \
   }
+
+#define OCTAVO_REGISTER_SHAPE(shape, sums, inputs)                                                 \
+  if constexpr (Rows == 2 * sums) {                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned." shape " {" OCTAVO_NAMES_##sums "}, " inputs       \
+                 ", 1, 1, 1, 0;"                                                                   \
+                 : OCTAVO_SUMS_##sums(result, 0)                                                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                            \
+  }
+
+#define OCTAVO_REGISTERS_BY_ROWS(kind)                                                             \
+  OCTAVO_REGISTER_SHAPE("m64n8" kind, 4, "{%4, %5, %6, %7}, %8")                                   \
+  OCTAVO_REGISTER_SHAPE("m64n16" kind, 8, "{%8, %9, %10, %11}, %12")                               \
+  OCTAVO_REGISTER_SHAPE("m64n32" kind, 16, "{%16, %17, %18, %19}, %20")                            \
+  OCTAVO_REGISTER_SHAPE("m64n64" kind, 32, "{%32, %33, %34, %35}, %36")                            \
+  OCTAVO_REGISTER_SHAPE("m64n96" kind, 48, "{%48, %49, %50, %51}, %52")                            \
+  OCTAVO_REGISTER_SHAPE("m64n128" kind, 64, "{%64, %65, %66, %67}, %68")
 // clang-format on
 
 /// result (+)= A × Bᵀ over 32 bytes of each row, in e4m3, BF16 or FP16.
@@ -138,6 +156,18 @@ __device__ __forceinline__ void multiply_registers(const Fragment& a, std::uint6
   }
 }
 
+/// result += A × Bᵀ over 16 columns of B's first `Rows` rows.
+template <DType Math, int Rows, int Columns>
+__device__ __forceinline__ void multiply_registers_by_rows(const Fragment& a, std::uint64_t b,
+                                                           float (&result)[2][Columns]) {
+  static_assert(Rows <= 4 * Columns && (Rows == 8 || Rows == 16 || Rows % 32 == 0) && Rows <= 128);
+  if constexpr (Math == DType::bf16) {
+    OCTAVO_REGISTERS_BY_ROWS("k16.f32.bf16.bf16")
+  } else {
+    OCTAVO_REGISTERS_BY_ROWS("k16.f32.f16.f16")
+  }
+}
+
 /// result (+)= A × Bᵀ in e4m3, over 32 bytes of each of B's 72 or 136 rows.
 template <bool Add, int Columns>
 __device__ __forceinline__ void multiply_fp8_registers(const Fragment& a, std::uint64_t b,
@@ -158,17 +188,21 @@ __device__ __forceinline__ void multiply_fp8_registers(const Fragment& a, std::u
   // clang-format on
 }
 
+#undef OCTAVO_REGISTERS_BY_ROWS
+#undef OCTAVO_REGISTER_SHAPE
 #undef OCTAVO_FROM_REGISTERS
 #undef OCTAVO_FROM_SHARED
 #undef OCTAVO_SHARED_SHAPE
 #undef OCTAVO_NAMES_128
 #undef OCTAVO_NAMES_64
+#undef OCTAVO_NAMES_48
 #undef OCTAVO_NAMES_32
 #undef OCTAVO_NAMES_16
 #undef OCTAVO_NAMES_8
 #undef OCTAVO_NAMES_4
 #undef OCTAVO_SUMS_128
 #undef OCTAVO_SUMS_64
+#undef OCTAVO_SUMS_48
 #undef OCTAVO_SUMS_32
 #undef OCTAVO_SUMS_16
 #undef OCTAVO_SUMS_8

@@ -25,7 +25,7 @@ class Choice final : public HopperGemms {
         library_scales_blocks_(library_scales_blocks) {}
 
   ScratchNeed need() const override {
-    return ScratchNeed::of_tensor(DType::f32, partial_rows(), Shares::tile_rows);
+    return ScratchNeed::of_tensor(DType::f32, partial_rows(), Streamed::tile_rows);
   }
 
   std::optional<Result> multiply(const Gemm& gemm, const TensorView& out,
@@ -41,18 +41,19 @@ class Choice final : public HopperGemms {
       queue_.launch(out, multiply_streamed, gemm, shares, out);
       return Result{out};
     }
-    const TensorView partials = scratch.tensor(DType::f32, partial_rows(), Shares::tile_rows);
+    const TensorView partials = scratch.tensor(DType::f32, partial_rows(), Streamed::tile_rows);
     queue_.launch(out, multiply_streamed, gemm, shares, partials);
     return Result{
         .elements = out, .partials = partials.as<float>(), .splits = shares.splits.value()};
   }
 
   bool rounds(const Gemm& gemm) const override {
-    if (gemm.weights.method != Method::block_scaled || gemm.x.rows() > Shares::max_rounding_tokens)
+    if (gemm.weights.method != Method::block_scaled ||
+        gemm.x.rows() > Streamed::max_rounding_tokens)
       return false;
     const Shares shares = plain_shares(gemm, true);
     return shares.count == shares.blocks &&
-           ceil_div(shares.steps, shares.splits.value()) <= Shares::max_rounding_steps;
+           ceil_div(shares.steps, shares.splits.value()) <= Streamed::max_rounding_steps;
   }
 
   bool add(const Gemm& gemm, const TensorView& residual) const override {
@@ -85,33 +86,33 @@ class Choice final : public HopperGemms {
 
  private:
   /// A split GEMM has at most one share for each multiprocessor.
-  int partial_rows() const { return multiprocessors_ * Shares::max_tokens; }
+  int partial_rows() const { return multiprocessors_ * Streamed::max_tokens; }
 
   /// For what the tiled GEMM has declined.
   bool suits_stream(const Gemm& gemm) const {
-    if (gemm.groups.list != nullptr || gemm.x.rows() <= Shares::max_tokens) return true;
+    if (gemm.groups.list != nullptr || gemm.x.rows() <= Streamed::max_tokens) return true;
     if (gemm.weights.method != Method::block_scaled) return false;
     // With block scales, cuBLASLt does not split the depth where tiles are few.
     return !library_scales_blocks_ ||
-           Shares::of(gemm, gemm.weights.outputs, multiprocessors_, Result::max_splits)
+           Streamed::shares(gemm, gemm.weights.outputs, multiprocessors_, Result::max_splits)
                    .splits.value() > 1;
   }
 
   Shares plain_shares(const Gemm& gemm, bool may_leave_partials) const {
     const int outputs = gemm.weights.outputs;
     const bool may_split = may_leave_partials && gemm.groups.list == nullptr && outputs % 8 == 0;
-    return Shares::of(gemm, outputs, multiprocessors_, may_split ? Result::max_splits : 1);
+    return Streamed::shares(gemm, outputs, multiprocessors_, may_split ? Result::max_splits : 1);
   }
 
   Shares gated_shares(const Gemm& gemm) const {
-    return Shares::of(gemm, gemm.weights.outputs / 2, multiprocessors_, 1);
+    return Streamed::shares(gemm, gemm.weights.outputs / 2, multiprocessors_, 1);
   }
 
   bool suits_tiles(const Gemm& gemm, EpilogueKind kind) const {
     const bool has_blocks = gemm.weights.method == Method::block_scaled;
     if (kind == EpilogueKind::gate ? !has_whole_halves(gemm) : gemm.weights.outputs % 8 != 0)
       return false;
-    if (gemm.groups.list != nullptr) return gemm.groups.max_rows > Shares::max_tokens;
+    if (gemm.groups.list != nullptr) return gemm.groups.max_rows > Streamed::max_tokens;
     const auto tiles = Tiles::of(gemm, multiprocessors_);
     if (has_blocks) return tiles.filling() >= h100.least_block_filling;
     if (kind == EpilogueKind::gate) return tiles.filling() >= h100.least_gated_filling;

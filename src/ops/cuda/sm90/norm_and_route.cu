@@ -114,8 +114,8 @@ __device__ __forceinline__ void send_logits(const Params& p, RouterPart weights,
     const int token = lane_index() / block_experts;
     const int expert = first + lane_index() % block_experts;
     if (own_warp() < static_cast<int>(gridDim.x) && token < p.tokens && expert < p.route.experts) {
-      const float logit =
-          reinterpret_cast<const WarpValues*>(shared.parts[lane_index()])->total(Sum{});
+      float logit = reinterpret_cast<const WarpValues*>(shared.parts[lane_index()])->total(Sum{});
+      if (p.route.logit_bias != nullptr) logit += p.route.logit_bias[expert];
       shared.inbox.send(own_warp(), &shared.logits[token][expert], logit);
     }
     first += max_blocks * block_experts;
@@ -196,6 +196,8 @@ __global__ void __maxnreg__(quick_norm_registers)
   const bool is_routed = place.exists && is_present(route.tokens, token);
   Chooser<Experts / warp_size> chooser(route.rule, route.experts, route.choice_bias);
   shared.set_up();
+  if (route.logit_bias != nullptr && static_cast<int>(threadIdx.x) < route.experts)
+    prefetch_to_l1(route.logit_bias + threadIdx.x);
   cooperative_groups::this_cluster().sync();  // every block is set up
   if (threadIdx.x == 0) shared.inbox.expect(p.tokens * route.experts * sizeof(float));
   await_inputs();

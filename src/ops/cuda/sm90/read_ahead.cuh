@@ -59,7 +59,7 @@ __device__ __forceinline__ void read_next_weights(const TensorView& next,
 __device__ __forceinline__ void read_first_experts(const TensorMap& map, const Gemm& gemm,
                                                    const Shares& shares, int parts,
                                                    const PhaseBarrier& has_input) {
-  constexpr int box_bytes = Shares::tile_rows * Shares::step_bytes;
+  constexpr int box_bytes = Streamed::tile_rows * Streamed::step_bytes;
   constexpr int room = (36 << 20) / box_bytes;
   constexpr int bytes_per_cycle = 2000;  // for all blocks
   const int outputs = gemm.weights.outputs;

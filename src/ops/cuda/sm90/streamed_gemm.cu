@@ -5,11 +5,10 @@
 
 #include "ops/cuda/sm90/streamed_gemm.h"
 
-#include <climits>
-
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/launch.h"
 #include "ops/cuda/activation.cuh"
+#include "ops/cuda/shares.cuh"
 #include "ops/cuda/sm90/block_scales.cuh"
 #include "ops/cuda/sm90/read_ahead.cuh"
 #include "ops/cuda/sm90/step.cuh"
@@ -20,10 +19,10 @@ namespace octavo::ops::cuda::sm90 {
 namespace {
 
 constexpr int consumers = 2;
-constexpr int consumer_rows = Shares::tile_rows / consumers;
+constexpr int consumer_rows = Streamed::tile_rows / consumers;
 constexpr int consumer_warps = consumers * group_warps;
 constexpr int threads = (consumer_warps + 3) * warp_size;
-static_assert(Shares::step_bytes == TensorMap::box_bytes && consumer_rows == 64 &&
+static_assert(Streamed::step_bytes == TensorMap::box_bytes && consumer_rows == 64 &&
               consumer_warps == streaming_warps);
 
 struct Params {
@@ -38,8 +37,8 @@ struct Params {
 
 template <int Tokens, bool HasBlocks, bool Gated>
 struct Ring {
-  using Weights = TileLayout<consumer_rows, Shares::step_bytes>;
-  using X = TileLayout<Tokens, Shares::step_bytes>;
+  using Weights = TileLayout<consumer_rows, Streamed::step_bytes>;
+  using X = TileLayout<Tokens, Streamed::step_bytes>;
   static constexpr int tokens = Tokens;
   static constexpr bool has_blocks = HasBlocks;
   static constexpr bool is_gated = Gated;
@@ -49,8 +48,8 @@ struct Ring {
     alignas(1024) std::byte x[X::bytes];
   };
   static constexpr int size = (222 << 10) / sizeof(Stage);
-  static constexpr bool can_round = HasBlocks && !Gated && Tokens == Shares::max_rounding_tokens;
-  static_assert(!can_round || size >= Shares::max_rounding_steps);
+  static constexpr bool can_round = HasBlocks && !Gated && Tokens == Streamed::max_rounding_tokens;
+  static_assert(!can_round || size >= Streamed::max_rounding_steps);
 
   Stage stages[size];
   WeightScale weight_scales[size];
@@ -69,43 +68,15 @@ struct Task : Shares::Share {
   bool is_gate;
 };
 
-__device__ __forceinline__ RowGroup group_at(const Params& p, int index) {
-  const Groups& groups = p.gemm.groups;
-  if (groups.list == nullptr) {
-    const int token = index * p.shares.height;
-    return {0, token, min(p.shares.height, static_cast<int>(p.gemm.x.rows()) - token)};
-  }
-  return bits_as<RowGroup>(__ldcg(reinterpret_cast<const int4*>(groups.list + index)));
-}
-
-/// If the groups are new, it waits for them, with the first share worked out. Each share's group is
-/// asked for a share ahead, since the answer takes a microsecond while memory is busy.
 template <bool Gated, class Visit>
 __device__ __forceinline__ void for_each_task(const Params& p, Visit visit) {
-  const Groups& groups = p.gemm.groups;
-  int index = static_cast<int>(blockIdx.x);
-  Shares::Share next = p.shares[index];
-  next.group = pinned(next.group);
-  if (groups.are_new) {
-    await_previous_kernel();
-    release_next_kernel();
-  }
-  RowGroup next_group = group_at(p, next.group);
-  const int count = groups.list == nullptr ? INT_MAX : __ldcg(groups.count);
-  while (index < p.shares.count && next.group < count) {
-    const Shares::Share share = next;
-    const RowGroup group = next_group;
-    index += p.shares.blocks;
-    if (index < p.shares.count) {
-      next = p.shares[index];
-      next_group = group_at(p, next.group);
-    }
+  for_each_share(p.gemm, p.shares, [&](const Shares::Share& share, const RowGroup& group) {
 #pragma unroll 1
     for (int part = 0; part < (Gated ? 2 : 1); ++part) {
       const int stacked_row = group.expert * p.gemm.weights.outputs + part * p.outputs + share.row;
       visit(Task{share, stacked_row, group.first_row, group.rows, Gated && part == 0});
     }
-  }
+  });
 }
 
 /// Calls `copy(task, step, stage)` for each of the block's steps, as stages come free.
@@ -341,7 +312,7 @@ __global__ void __launch_bounds__(threads, 1)
 
 template <DType Format, bool HasBlocks, bool Gated, int Tokens = 16>
 void launch_for_tokens(const Params& params, int tokens, cudaStream_t stream) {
-  if constexpr (Tokens < Shares::max_tokens) {
+  if constexpr (Tokens < Streamed::max_tokens) {
     if (tokens > Tokens)
       return launch_for_tokens<Format, HasBlocks, Gated, 2 * Tokens>(params, tokens, stream);
   }
@@ -356,7 +327,7 @@ void launch(const Gemm& gemm, const Shares& shares, Activation activation, const
             cudaStream_t stream) {
   const int tokens = shares.height;
   const Params params{.x = {gemm.x.elements, tokens},
-                      .weights = {gemm.weights.elements, Shares::tile_rows},
+                      .weights = {gemm.weights.elements, Streamed::tile_rows},
                       .gemm = gemm,
                       .shares = shares,
                       .out = out,

@@ -38,7 +38,7 @@ class InputRounder {
  private:
   static constexpr int lanes = group_columns / Octet::size;
   static constexpr int half_warps = streaming_warps * warp_size / lanes;
-  static_assert(Shares::max_rounding_steps <= half_warps);
+  static_assert(Streamed::max_rounding_steps <= half_warps);
 
   /// `Batch` of them at a time, so that their latencies overlap.
   template <int Batch, class Ring>

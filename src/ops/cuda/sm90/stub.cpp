@@ -1,5 +1,6 @@
 #include "ops/cuda/hopper_gemms.h"
 #include "ops/cuda/lone_experts.h"
+#include "ops/cuda/packed/kernels.h"
 #include "ops/cuda/route.h"
 
 namespace octavo::ops::cuda {
@@ -28,5 +29,13 @@ void forecast_and_route(const Route& /*args*/, const TensorView& /*router*/,
 }
 
 void run_lone_experts(const LoneExperts& /*args*/, CUstream_st* /*stream*/) { refuse(); }
+
+template <DType Math>
+void packed::multiply_by_wgmma(const Job& /*job*/, CUstream_st* /*stream*/) {
+  refuse();
+}
+
+template void packed::multiply_by_wgmma<DType::bf16>(const Job&, CUstream_st*);
+template void packed::multiply_by_wgmma<DType::f16>(const Job&, CUstream_st*);
 
 }  // namespace octavo::ops::cuda

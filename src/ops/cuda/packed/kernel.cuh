@@ -1,0 +1,95 @@
+#pragma once
+
+// 16-bit activations times packed weights. Two warps stream weights through a ring in shared
+// memory, two add the matching columns of x, and eight multiply. Each of those decodes its own
+// strips in registers, once for all tokens. The weights are the tensor cores' A operand, so a few
+// tokens waste little.
+//
+// `Cores` has the instructions: `multiply<Tokens>(stage, layout, warp, lane, sums)` adds one stage.
+
+#include <algorithm>
+
+#include "device/cuda/launch.h"
+#include "ops/cuda/packed/epilogue.cuh"
+
+namespace octavo::ops::cuda::packed {
+
+constexpr int consumer_threads = consumer_warps * warp_size;
+constexpr int threads = consumer_threads + 2 * feed_threads;
+
+/// Calls `function` with the fewest tokens that the cores can take in place of `tokens`.
+template <class S, int Tokens = (S::tokens <= 16 ? 8 : 32), class Function>
+__device__ __forceinline__ void with_tokens(int tokens, Function function) {
+  if constexpr (Tokens < S::tokens) {
+    if (tokens > Tokens) return with_tokens<S, Tokens + (Tokens < 32 ? 8 : 32)>(tokens, function);
+  }
+  function(std::integral_constant<int, Tokens>{});
+}
+
+template <class S, class Cores>
+__device__ __forceinline__ void consume(const Job& job, Ring<S> ring, int warp) {
+  const auto lane = static_cast<int>(held_lane_index());
+  for_each_task<S>(job, [&](const Task& task) {
+    const TaskEpilogue<S> epilogue(job, task, warp, lane);
+    Sums<S> sums = {};
+    await_previous_kernel();
+    with_tokens<S>(task.tokens, [&](auto tokens) {
+#pragma unroll 1
+      for (int step = task.begin; step < task.end; ++step) {
+        ring.consume([&](const S& stage) {
+          Cores::template multiply<tokens.value>(stage, job.gemm.weights.packed.layout, warp, lane,
+                                                 sums);
+        });
+      }
+    });
+    epilogue.store(sums);
+  });
+}
+
+/// With few tokens, a block leaves registers for the small kernels on either side of it.
+template <class S, class Cores>
+constexpr int registers = S::tokens <= 16 ? Cores::few_registers : 168;
+
+template <class S, class Cores>
+__global__ void __maxnreg__((registers<S, Cores>))
+    packed_gemm_kernel(const __grid_constant__ Job job, int stages) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  __shared__ Barriers barriers;
+  if (!job.gemm.groups.are_new) release_next_kernel();
+  if (threadIdx.x < max_stages) {
+    barriers.full[threadIdx.x].initialise(2 * feed_threads);
+    barriers.free[threadIdx.x].initialise(consumer_warps);
+  }
+  __syncthreads();  // the barriers exist
+
+  const Ring<S> ring(reinterpret_cast<S*>(memory), barriers, stages);
+  const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
+  if (warp < consumer_warps) {
+    Cores::template become_consumer<S>();
+    consume<S, Cores>(job, ring, warp);
+  } else {
+    Cores::template become_producer<S>();
+    const auto thread = static_cast<int>(threadIdx.x % feed_threads);
+    warp < consumer_warps + feed_threads / warp_size ? feed_weights(job, ring, thread)
+                                                     : feed_input(job, ring, thread);
+    commit_copies();
+    wait_for_copies<0>();  // a thread's copies must not outlive it
+  }
+  await_previous_kernel();  // even with no task
+}
+
+/// Launches the kernel if the job has this tiling.
+template <class C, class Cores, int WarpStrips, int Tokens>
+void launch_if_tiled(const Job& job, cudaStream_t stream) {
+  if (job.tiling != Tiling{WarpStrips, Tokens}) return;
+  using S = Stage<C, WarpStrips, Tokens>;
+  constexpr int barrier_room = 1024;
+  static_assert(sizeof(Barriers) <= barrier_room && 2 * sizeof(S) + barrier_room <= 99 << 10,
+                "the limit of sm_86 and sm_89");
+  const int stages = std::min<int>((job.shared_bytes - barrier_room) / sizeof(S), max_stages);
+  launch_early(packed_gemm_kernel<S, Cores>,
+               {static_cast<unsigned>(job.shares.blocks), threads, stages * sizeof(S)}, stream, job,
+               stages);
+}
+
+}  // namespace octavo::ops::cuda::packed

@@ -1,0 +1,61 @@
+#pragma once
+
+// The kernels that read packed weights, on the current device.
+
+#include <optional>
+
+#include "ops/cuda/gate.h"
+#include "ops/cuda/shares.h"
+
+namespace octavo::ops::cuda::packed {
+
+constexpr int consumer_warps = 8;
+
+/// A block's part of a GEMM. Each consumer warp has its own strips, and all tokens.
+struct Tiling {
+  int warp_strips;  ///< with two, the matrix needs an even number of rows
+  int tokens;
+
+  constexpr int strips() const { return consumer_warps * warp_strips; }
+  constexpr int rows() const { return strips() * strip_rows; }
+  /// The columns of a step.
+  constexpr int depth(Codec codec) const {
+    return bits_of(codec) == 4 && warp_strips == 1 ? 2 * tile_columns : tile_columns;
+  }
+  bool operator==(const Tiling&) const = default;
+};
+
+constexpr Tiling few_tokens = {1, 16};
+constexpr Tiling some_tokens = {1, 64};
+constexpr Tiling many_rows = {2, 64};
+constexpr Tiling many_tokens = {2, 128};  ///< with `wgmma` alone
+
+struct Output {
+  /// Dense [splits, tokens, outputs], in x's type or float32. With a gate: [tokens, outputs / 2].
+  TensorView elements = {};
+  const float* bias = nullptr;  ///< optional: [experts, outputs]
+  std::optional<Gate> gate = {};
+};
+
+struct Job {
+  Gemm gemm;  ///< with x gathered, if the weights need that
+  Tiling tiling;
+  Shares shares;
+  Output output;
+  int shared_bytes;  ///< that a block may take
+};
+
+template <DType Math>
+void multiply_by_mma(const Job& job, CUstream_st* stream);
+
+/// On Hopper alone, for codecs of 4 bits.
+template <DType Math>
+void multiply_by_wgmma(const Job& job, CUstream_st* stream);
+
+/// out = x in the order of `Stack::inputs`.
+void gather_input(const Gemm& gemm, const TensorView& out, CUstream_st* stream);
+
+/// Writes the real values of a single matrix's rows, from `first` on: a multiple of 16.
+void widen_rows(const Stack& weights, int first, const TensorView& out, CUstream_st* stream);
+
+}  // namespace octavo::ops::cuda::packed

@@ -1,0 +1,5 @@
+#include "ops/cuda/packed/mma.cuh"
+
+namespace octavo::ops::cuda::packed {
+template void multiply_by_mma<DType::f16>(const Job&, cudaStream_t);
+}  // namespace octavo::ops::cuda::packed

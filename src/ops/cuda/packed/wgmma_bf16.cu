@@ -1,0 +1,5 @@
+#include "ops/cuda/packed/wgmma.cuh"
+
+namespace octavo::ops::cuda::packed {
+template void multiply_by_wgmma<DType::bf16>(const Job&, cudaStream_t);
+}  // namespace octavo::ops::cuda::packed
