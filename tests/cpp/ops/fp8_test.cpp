@@ -121,7 +121,7 @@ TEST_P(Fp8, ARowOfZerosGivesZerosAndNanStaysInItsRow) {
 }
 
 TEST_P(Fp8, LoadingGivesEachRowOfWideWeightsItsOwnScale) {
-  constexpr int size = 48;
+  constexpr int size = 96;
   for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
     auto values = rounded_to(dtype, random_values(size * size, weight_dtype(), 1));
     for (int i = 0; i < size * size; ++i) values[i] = std::ldexp(values[i], i / size % 12);

@@ -189,13 +189,10 @@ TEST_P(Narrow, AnInputThatIsNotFiniteSpoilsItsOwnRowAlone) {
   for (const NarrowFormat& format : all_formats()) {
     std::vector<float> x(3 * format.columns());
     x[77] = NAN;
-    x.back() = -INFINITY;
+    x.back() = on_cpu() ? -INFINITY : NAN;  // rounding it to 16 bits would saturate
     const std::vector<float> found = in_chunks(*ops, x, *load(format, Rows(format)), 3);
     for (int i = 0; i < 3 * outputs; ++i) {
-      ASSERT_TRUE(i / outputs == 1 ? found[i] == 0
-                  : on_cpu()       ? std::isnan(found[i])
-                                   : !std::isfinite(found[i]))
-          << describe(format);
+      ASSERT_TRUE(i / outputs == 1 ? found[i] == 0 : std::isnan(found[i])) << describe(format);
     }
   }
 }

@@ -52,17 +52,17 @@ constexpr int registers = S::tokens <= 16 ? Cores::few_registers : 168;
 
 template <class S, class Cores>
 __global__ void __maxnreg__((registers<S, Cores>))
-    packed_gemm_kernel(const __grid_constant__ Job job, int stages) {
+    packed_gemm_kernel(const __grid_constant__ Job job, int size) {
   extern __shared__ __align__(1024) std::byte memory[];
-  __shared__ Barriers barriers;
   if (!job.gemm.groups.are_new) release_next_kernel();
-  if (threadIdx.x < max_stages) {
-    barriers.full[threadIdx.x].initialise(2 * feed_threads);
-    barriers.free[threadIdx.x].initialise(consumer_warps);
+  auto* stages = reinterpret_cast<S*>(memory);
+  if (static_cast<int>(threadIdx.x) < size) {
+    stages[threadIdx.x].full.initialise(2 * feed_threads);
+    stages[threadIdx.x].free.initialise(consumer_warps);
   }
   __syncthreads();  // the barriers exist
 
-  const Ring<S> ring(reinterpret_cast<S*>(memory), barriers, stages);
+  const Ring<S> ring(stages, size);
   const int warp = __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
   if (warp < consumer_warps) {
     Cores::template become_consumer<S>();
@@ -79,14 +79,12 @@ __global__ void __maxnreg__((registers<S, Cores>))
 }
 
 /// Launches the kernel if the job has this tiling.
-template <class C, class Cores, int WarpStrips, int Tokens>
+template <class C, class Cores, const Tiling& T>
 void launch_if_tiled(const Job& job, cudaStream_t stream) {
-  if (job.tiling != Tiling{WarpStrips, Tokens}) return;
-  using S = Stage<C, WarpStrips, Tokens>;
-  constexpr int barrier_room = 1024;
-  static_assert(sizeof(Barriers) <= barrier_room && 2 * sizeof(S) + barrier_room <= 99 << 10,
-                "the limit of sm_86 and sm_89");
-  const int stages = std::min<int>((job.shared_bytes - barrier_room) / sizeof(S), max_stages);
+  if (job.tiling != T) return;
+  using S = Stage<C, T.warp_strips, T.tokens, T.step_bytes>;
+  static_assert(2 * sizeof(S) <= 99 << 10, "the limit of sm_86 and sm_89");
+  const auto stages = static_cast<int>(job.shared_bytes / sizeof(S));
   launch_early(packed_gemm_kernel<S, Cores>,
                {static_cast<unsigned>(job.shares.blocks), threads, stages * sizeof(S)}, stream, job,
                stages);

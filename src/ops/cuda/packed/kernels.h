@@ -2,6 +2,7 @@
 
 // The kernels that read packed weights, on the current device.
 
+#include <algorithm>
 #include <optional>
 
 #include "ops/cuda/gate.h"
@@ -15,20 +16,21 @@ constexpr int consumer_warps = 8;
 struct Tiling {
   int warp_strips;  ///< with two, the matrix needs an even number of rows
   int tokens;
+  int step_bytes;  ///< of a row of weights, unless that is less than a tile
 
   constexpr int strips() const { return consumer_warps * warp_strips; }
   constexpr int rows() const { return strips() * strip_rows; }
   /// The columns of a step.
   constexpr int depth(Codec codec) const {
-    return bits_of(codec) == 4 && warp_strips == 1 ? 2 * tile_columns : tile_columns;
+    return std::max(8 * step_bytes / bits_of(codec), tile_columns);
   }
   bool operator==(const Tiling&) const = default;
 };
 
-constexpr Tiling few_tokens = {1, 16};
-constexpr Tiling some_tokens = {1, 64};
-constexpr Tiling many_rows = {2, 64};
-constexpr Tiling many_tokens = {2, 128};  ///< with `wgmma` alone
+constexpr Tiling few_tokens = {1, 16, 128};
+constexpr Tiling some_tokens = {1, 64, 64};
+constexpr Tiling many_rows = {2, 64, 64};
+constexpr Tiling many_tokens = {2, 128, 32};  ///< with `wgmma` alone
 
 struct Output {
   /// Dense [splits, tokens, outputs], in x's type or float32. With a gate: [tokens, outputs / 2].

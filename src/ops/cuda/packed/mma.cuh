@@ -72,9 +72,9 @@ struct MmaCores {
 template <DType Math>
 void multiply_by_mma(const Job& job, cudaStream_t stream) {
   with_codec<Math>(job.gemm.weights.packed.layout, [&]<class C>(C) {
-    launch_if_tiled<C, MmaCores, few_tokens.warp_strips, few_tokens.tokens>(job, stream);
-    launch_if_tiled<C, MmaCores, some_tokens.warp_strips, some_tokens.tokens>(job, stream);
-    launch_if_tiled<C, MmaCores, many_rows.warp_strips, many_rows.tokens>(job, stream);
+    launch_if_tiled<C, MmaCores, few_tokens>(job, stream);
+    launch_if_tiled<C, MmaCores, some_tokens>(job, stream);
+    launch_if_tiled<C, MmaCores, many_rows>(job, stream);
   });
 }
 

@@ -12,16 +12,15 @@ namespace octavo::ops::cuda::packed {
 
 /// As many threads copy weights, and as many others x.
 constexpr int feed_threads = 2 * warp_size;
-constexpr int max_stages = 24;
 
 /// What one step multiplies.
-template <class Decoder, int WarpStrips, int Tokens>
+template <class Decoder, int WarpStrips, int Tokens, int StepBytes>
 struct Stage {
   using C = Decoder;
   static constexpr int warp_strips = WarpStrips;
   static constexpr int tokens = Tokens;
-  static constexpr int strips = Tiling{WarpStrips, Tokens}.strips();
-  static constexpr int depth = Tiling{WarpStrips, Tokens}.depth(C::kind);
+  static constexpr int strips = Tiling{WarpStrips, Tokens, StepBytes}.strips();
+  static constexpr int depth = Tiling{WarpStrips, Tokens, StepBytes}.depth(C::kind);
   static constexpr int tiles = depth / tile_columns;
   static constexpr int code_bytes = tiles * tile_bytes(C::kind);
   static constexpr int record_bytes =
@@ -37,49 +36,58 @@ struct Stage {
   alignas(1024) std::byte x[X::bytes];  ///< the rows past a task's tokens are left as they were
   alignas(16) std::byte codes[strips][code_bytes];
   alignas(16) std::byte records[strips][record_bytes > 0 ? record_bytes : unit_bytes];
-};
-
-struct Barriers {
-  PhaseBarrier full[max_stages];  ///< every producer thread's copies have landed
-  PhaseBarrier free[max_stages];  ///< every consumer warp has read the stage
+  PhaseBarrier full;  ///< every producer thread's copies have landed
+  PhaseBarrier free;  ///< every consumer warp has read the stage
 };
 
 /// One thread's walk around the ring, which has as many stages as the GPU has room for.
 template <class S>
 class Ring {
  public:
-  __device__ __forceinline__ Ring(S* stages, Barriers& barriers, int size)
-      : stages_(stages), barriers_(barriers), size_(size) {}
+  /// For the whole warp. The shuffle keeps the address in a register: the assembler would rather
+  /// work it out anew at each step, which is slow.
+  __device__ __forceinline__ Ring(S* stages, int size)
+      : begin_(__shfl_sync(all_lanes, shared_address(stages), 0)),
+        end_(begin_ + size * sizeof(S)) {}
 
   /// `copy(stage)` starts this thread's copies.
   template <class Copy>
   __device__ __forceinline__ void produce(Copy copy) {
-    barriers_.free[at_].wait(lap_ ^ 1);
-    copy(stages_[at_]);
-    barriers_.full[at_].arrive_after_copies();
+    S& stage = current();
+    stage.free.wait(lap_ ^ 1);
+    copy(stage);
+    stage.full.arrive_after_copies();
     advance();
   }
 
+  /// It asks after the next stage before it reads this one, so that the answer costs no time.
   template <class Read>
   __device__ __forceinline__ void consume(Read read) {
-    barriers_.full[at_].wait(lap_);
-    read(stages_[at_]);
-    barriers_.free[at_].arrive();
+    S& stage = current();
+    if (!is_full_) stage.full.wait(lap_);
     advance();
+    is_full_ = current().full.has_ended(lap_);
+    read(stage);
+    stage.free.arrive();
   }
 
  private:
+  __device__ __forceinline__ S& current() const {
+    return *static_cast<S*>(__cvta_shared_to_generic(at_));
+  }
+
   __device__ __forceinline__ void advance() {
-    if (++at_ < size_) return;
-    at_ = 0;
+    at_ += sizeof(S);
+    if (at_ != end_) return;
+    at_ = begin_;
     lap_ ^= 1;
   }
 
-  S* stages_;
-  Barriers& barriers_;
-  const int size_;
-  int at_ = 0;
+  const SharedAddress begin_;
+  const SharedAddress end_;
+  SharedAddress at_ = begin_;
   int lap_ = 0;
+  bool is_full_ = false;  ///< the current stage is known to be
 };
 
 /// A share, for as many of its group's tokens as a block holds.

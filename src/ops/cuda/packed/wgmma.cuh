@@ -9,6 +9,10 @@
 
 namespace octavo::ops::cuda::packed {
 
+__device__ __forceinline__ void await_earlier_products() {
+  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
 struct WgmmaCores {
   static constexpr int few_registers = 80;
   template <class S>
@@ -29,22 +33,23 @@ struct WgmmaCores {
                                                   int lane, Sums<S>& sums) {
     const MatrixDescriptor<typename S::X> x(stage.x);
     publish_to_tensor_cores();  // x, which `cp.async` wrote
-    Fragment weights[S::tiles * S::warp_strips][tile_fragments];
 #pragma unroll
     for (int part = 0; part < S::tiles * S::warp_strips; ++part) {
       const int tile = part / S::warp_strips;
       const int strip = part % S::warp_strips;
-      stage.reader(layout, warp * S::warp_strips + strip, tile, lane).decode(weights[part]);
+      Fragment weights[tile_fragments];
+      stage.reader(layout, warp * S::warp_strips + strip, tile, lane).decode(weights);
 #pragma unroll
-      for (Fragment& fragment : weights[part]) pin(fragment);
+      for (Fragment& fragment : weights) pin(fragment);
       begin_products();
 #pragma unroll
       for (int i = 0; i < tile_fragments; ++i) {
         multiply_registers_by_rows<S::C::math, Tokens>(
-            weights[part][i], x.columns_from(2 * (tile * tile_columns + i * fragment_columns)),
+            weights[i], x.columns_from(2 * (tile * tile_columns + i * fragment_columns)),
             sums[strip]);
       }
       commit_products();
+      await_earlier_products();  // which frees their fragments' registers
     }
 #pragma unroll
     for (auto& strip : sums) await_products<0>(strip);
@@ -55,10 +60,10 @@ template <DType Math>
 void multiply_by_wgmma(const Job& job, cudaStream_t stream) {
   with_codec<Math>(job.gemm.weights.packed.layout, [&]<class C>(C) {
     if constexpr (bits_of(C::kind) == 4) {
-      launch_if_tiled<C, WgmmaCores, few_tokens.warp_strips, few_tokens.tokens>(job, stream);
-      launch_if_tiled<C, WgmmaCores, some_tokens.warp_strips, some_tokens.tokens>(job, stream);
-      launch_if_tiled<C, WgmmaCores, many_rows.warp_strips, many_rows.tokens>(job, stream);
-      launch_if_tiled<C, WgmmaCores, many_tokens.warp_strips, many_tokens.tokens>(job, stream);
+      launch_if_tiled<C, WgmmaCores, few_tokens>(job, stream);
+      launch_if_tiled<C, WgmmaCores, some_tokens>(job, stream);
+      launch_if_tiled<C, WgmmaCores, many_rows>(job, stream);
+      launch_if_tiled<C, WgmmaCores, many_tokens>(job, stream);
     }
   });
 }
