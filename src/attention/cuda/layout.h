@@ -24,4 +24,10 @@ OCTAVO_HOST_DEVICE constexpr int value_channel(bool fp8, int half, int index) {
   return fp8 ? 2 * index + half : 8 * half + index;
 }
 
+/// A lane delivers four consecutive channels of every 16, from this one on. Over an FP8 cache it
+/// holds them already. Otherwise it holds two pairs, and trades one with its neighbour.
+OCTAVO_HOST_DEVICE constexpr int first_delivered_channel(bool fp8, int lane) {
+  return fp8 ? lane % 4 * 4 : lane % 2 * 8 + lane % 4 / 2 * 4;
+}
+
 }  // namespace octavo::attention::cuda

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
 
 namespace octavo::attention::cuda {
@@ -33,6 +34,20 @@ struct State {
     log_sum = peak + __log2f(total);
   }
 };
+
+/// The four channels from `first_delivered_channel` on, given a lane's sums for a fragment of V in
+/// the order of `value_channel`. The whole warp must call it.
+template <bool Fp8>
+__device__ __forceinline__ float4 delivered_channels(const float* own) {
+  if constexpr (Fp8) {
+    return {own[0], own[2], own[1], own[3]};
+  } else {
+    const bool odd = lane_index() % 2 == 1;
+    const float first = __shfl_xor_sync(all_lanes, odd ? own[0] : own[2], 1);
+    const float second = __shfl_xor_sync(all_lanes, odd ? own[1] : own[3], 1);
+    return odd ? float4{first, second, own[2], own[3]} : float4{own[0], own[1], first, second};
+  }
+}
 
 /// Folds states into one, in the order given.
 template <int Count>

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <set>
 
 namespace octavo::attention::cuda {
@@ -61,6 +62,26 @@ TEST(Fragments, FourLanesHoldEachChannelOnce) {
     }
     EXPECT_EQ(channels.size(), 16);
     EXPECT_EQ(*channels.rbegin(), 15);
+  }
+}
+
+TEST(Fragments, ALaneDeliversFourConsecutiveChannels) {
+  for (int lane = 0; lane < 32; ++lane) {
+    const auto held = [](bool fp8, int holder, int i) {
+      return value_channel(fp8, i / 2, accumulator_column(holder, i % 2));
+    };
+    const auto four_from = [](int first) {
+      return std::array{first, first + 1, first + 2, first + 3};
+    };
+    const std::array own = {held(true, lane, 0), held(true, lane, 2), held(true, lane, 1),
+                            held(true, lane, 3)};
+    EXPECT_EQ(own, four_from(first_delivered_channel(true, lane)));
+
+    // An even lane ends up with both lanes' first pairs, and an odd lane with their second.
+    const int pair = lane % 2 * 2;
+    const std::array traded = {held(false, lane & ~1, pair), held(false, lane & ~1, pair + 1),
+                               held(false, lane | 1, pair), held(false, lane | 1, pair + 1)};
+    EXPECT_EQ(traded, four_from(first_delivered_channel(false, lane)));
   }
 }
 

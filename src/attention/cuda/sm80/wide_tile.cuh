@@ -32,23 +32,15 @@ class WideTile {
     alignas(128) std::byte values[key_step * row_bytes];
   };
 
-  union Shared {
-    struct {
-      Stage ring[stages];
-      QueryTile<format, head_dim, rows> queries;
-    } inputs;
-    ResultTile<head_dim, rows> results;
+  struct Shared {
+    QueryTile<format, head_dim, rows> queries;
+    Stage ring[stages];
   };
 
   __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
     WideTile(task, shared).attend();
-    sync_group();  // every warp's results are written
-    const Delivery<head_dim, rows, Kind> delivery(task, task.params.wide);
-    delivery.template put_all<head_dim / 32>([&](int row, int channel) {
-      return shared.results.template at<head_dim / 32>(row, channel);
-    });
-    delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
-    sync_group();  // the results are read, and the next task may overwrite them
+    wait_for_copies<0>();
+    sync_group();  // no warp reads or fills the ring and the queries, so the next task may
   }
 
  private:
@@ -63,12 +55,12 @@ class WideTile {
       : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
 
   __device__ __forceinline__ void attend() {
-    Stage* const ring = shared_.inputs.ring;
+    Stage* const ring = shared_.ring;
     for (int stage = 0; stage < stages - 1; ++stage) fetch(ring[stage]);
-    shared_.inputs.queries.fill(task_, QueryRows<head_dim, rows>(task_));
+    shared_.queries.fill(task_, QueryRows<head_dim, rows>(task_));
     sync_group();  // the queries are written
     const auto row_of = [&](int r) { return this->row_of(r); };
-    Rows softmax([&](int r) { return shared_.inputs.queries.scales[row_of(r)]; });
+    Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
 
     const KeyRange keys = task_.piece.keys;
     const KeyRange needed = task_.visible_to_any(warp_ * warp_rows, warp_rows);
@@ -90,10 +82,7 @@ class WideTile {
       spare = stage;
       stage = stage + 1 == stages ? 0 : stage + 1;
     }
-
-    wait_for_copies<0>();
-    sync_group();  // the results take the place of the ring and the queries
-    store(softmax);
+    deliver(softmax);
   }
 
   __device__ __forceinline__ int row_of(int r) const {
@@ -119,7 +108,7 @@ class WideTile {
   }
 
   __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
-    const TileReader<math, head_dim, rows> query_tile{shared_address(shared_.inputs.queries.rows)};
+    const TileReader<math, head_dim, rows> query_tile{shared_address(shared_.queries.rows)};
     const Reader key_tile{shared_address(stage.keys)};
 #pragma unroll
     for (int channel = 0; channel < head_dim; channel += 16) {
@@ -158,19 +147,21 @@ class WideTile {
     }
   }
 
-  __device__ __forceinline__ void store(Rows& softmax) const {
+  __device__ __forceinline__ void deliver(Rows& softmax) const {
+    constexpr bool fp8 = size_of(format) == 1;
+    const Delivery<head_dim, rows, Kind> delivery(task_, task_.params.wide);
     const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
 #pragma unroll
     for (int r = 0; r < thread_rows; ++r) {
-      const float log_sum = softmax.finish(r, scale);
-      if (lane_index() % 4 == 0) shared_.results.log_sums[row_of(r)] = log_sum;
+      State<head_dim / 16> state;
+      state.log_sum = softmax.finish(r, scale);
 #pragma unroll
-      for (int c = 0; c < head_dim / 4; ++c) {
-        const int channel =
-            value_channel(size_of(format) == 1, c / 2 % 2, accumulator_column(lane_index(), c % 2));
-        shared_.results.means[row_of(r)][c / 4 * 16 + channel] = softmax.sums[r][c];
+      for (int i = 0; i < head_dim / 16; ++i) {
+        state.means[i] = delivered_channels<fp8>(&softmax.sums[r][4 * i]);
       }
+      delivery.put(row_of(r), first_delivered_channel(fp8, lane_index()), state);
     }
+    delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
   }
 
   const Task& task_;

@@ -51,7 +51,6 @@ class Consumer {
     const Delivery<head_dim, consumer_rows, Tile::scoring, consumers> delivery(
         task, task.params.wide, index_);
     const float scale = task.params.cache.v_scale.at(task.kv_head);
-    const int lane = lane_index() % 4;
     constexpr bool arranged = Tile::Values::change != Change::none;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -59,7 +58,7 @@ class Consumer {
       state.log_sum = softmax.finish(r, scale);
 #pragma unroll
       for (int i = 0; i < head_dim / 16; ++i) state.means[i] = four_channels(softmax.sums[r], i);
-      delivery.put(row_of(r), arranged ? 4 * lane : lane % 2 * 8 + lane / 2 * 4, state);
+      delivery.put(row_of(r), first_delivered_channel(arranged, lane_index()), state);
     }
     delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
   }
@@ -67,18 +66,12 @@ class Consumer {
   /// Four consecutive channels of a row's i-th 16. The producer has arranged that for FP8; else
   /// neighbouring lanes trade a pair.
   __device__ __forceinline__ static float4 four_channels(const float (&sums)[head_dim / 4], int i) {
-    if constexpr (Tile::Values::change == Change::transpose) {
-      return {sums[4 * i], sums[4 * i + 2], sums[4 * i + 1], sums[4 * i + 3]};
-    } else if constexpr (Tile::Values::change == Change::widen) {
+    if constexpr (Tile::Values::change == Change::widen) {
       const float* low = &sums[2 * i];
       const float* high = &sums[2 * i + head_dim / 8];
       return {low[0], low[1], high[0], high[1]};
     } else {
-      const float* own = &sums[4 * i];
-      const bool odd = lane_index() % 2 == 1;
-      const float first = __shfl_xor_sync(all_lanes, odd ? own[0] : own[2], 1);
-      const float second = __shfl_xor_sync(all_lanes, odd ? own[1] : own[3], 1);
-      return odd ? float4{first, second, own[2], own[3]} : float4{own[0], own[1], first, second};
+      return delivered_channels<Tile::Values::change == Change::transpose>(&sums[4 * i]);
     }
   }
 
