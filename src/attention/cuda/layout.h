@@ -24,6 +24,17 @@ OCTAVO_HOST_DEVICE constexpr int value_channel(bool fp8, int half, int index) {
   return fp8 ? 2 * index + half : 8 * half + index;
 }
 
+/// Where a large head is cut into `Slices` runs of channels, that many neighbouring warps form a
+/// crew: they take the same rows and keys, and a slice each.
+template <int Slices>
+struct WarpPlace {
+  int crew;
+  int slice;
+
+  OCTAVO_HOST_DEVICE constexpr explicit WarpPlace(int warp)
+      : crew(warp / Slices), slice(warp % Slices) {}
+};
+
 /// A lane delivers four consecutive channels of every 16, from this one on. Over an FP8 cache it
 /// holds them already. Otherwise it holds two pairs, and trades one with its neighbour.
 OCTAVO_HOST_DEVICE constexpr int first_delivered_channel(bool fp8, int lane) {

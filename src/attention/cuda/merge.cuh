@@ -94,16 +94,8 @@ struct ResultTile {
   alignas(16) float means[Rows][HeadDim + 8];  ///< padded to spread a column over the banks
   float log_sums[Rows];
 
-  /// `Count` fours, spread evenly over the row from `channel` on.
-  template <int Count>
-  __device__ __forceinline__ State<Count> at(int row, int channel) const {
-    State<Count> state;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      state.means[i] = *reinterpret_cast<const float4*>(&means[row][channel + i * HeadDim / Count]);
-    }
-    state.log_sum = log_sums[row];
-    return state;
+  __device__ __forceinline__ State<1> at(int row, int channel) const {
+    return {{*reinterpret_cast<const float4*>(&means[row][channel])}, log_sums[row]};
   }
 };
 
@@ -127,10 +119,10 @@ class Delivery {
     }
   }
 
-  /// Hands over all rows, from `state_at(row, channel)`.
-  template <int Count, class StateAt>
+  /// Hands over all rows, four channels at a time, from `state_at(row, channel)`.
+  template <class StateAt>
   __device__ __forceinline__ void put_all(StateAt state_at) const {
-    for_each_share<Count>([&](int row, int channel) { put(row, channel, state_at(row, channel)); });
+    for_each_share<1>([&](int row, int channel) { put(row, channel, state_at(row, channel)); });
   }
 
   /// The last split of a tile to get here merges them all, in the order of their keys. To hide the

@@ -5,40 +5,50 @@
 // The warps take turns at runs of 16 keys, each with a ring and a softmax of its own, so the loop
 // has no barrier between warps. Keys are on the M side of both products, Sᵀ = K Qᵀ and Oᵀ = Vᵀ Pᵀ,
 // where rows come in eights and not in sixteens.
+//
+// A large head may be cut into slices, so that each warp's ring and sums stay small. Crews of warps
+// then take the turns, and meet once a step to add up their scores.
 
 #include "attention/cuda/fragments.cuh"
 #include "attention/cuda/merge.cuh"
 #include "attention/cuda/page_reader.cuh"
 #include "attention/cuda/queries.cuh"
+#include "attention/cuda/score_exchange.cuh"
 #include "attention/cuda/scores.cuh"
 #include "attention/cuda/softmax.cuh"
 
 namespace octavo::attention::cuda {
 
 /// Computed by one warpgroup.
-template <DType Format, int HeadDim, Scoring Kind>
+template <DType Format, int HeadDim, Scoring Kind, int Slices = 1>
 struct NarrowTile {
   static constexpr DType format = Format;
   static constexpr DType math = math_type(format);
   static constexpr int head_dim = HeadDim;
   static constexpr int warps = group_warps;
+  static constexpr int crews = warps / Slices;
+  static constexpr int slice_dim = head_dim / Slices;
   static constexpr int rows = 16;
   static constexpr int warp_keys = 16;
-  static constexpr int key_step = warps * warp_keys;
+  static constexpr int key_step = crews * warp_keys;
   static constexpr int row_bytes = head_dim * size_of(format);
+  static constexpr int slice_bytes = row_bytes / Slices;
 
   struct Stage {
-    alignas(128) std::byte keys[warp_keys * row_bytes];
-    alignas(128) std::byte values[warp_keys * row_bytes];
+    alignas(128) std::byte keys[warp_keys * slice_bytes];
+    alignas(128) std::byte values[warp_keys * slice_bytes];
   };
   static constexpr int stages = (64 << 10) / (warps * sizeof(Stage));
   static_assert(stages >= 1 && (stages & (stages - 1)) == 0, "a power of two, as depths are");
 
   struct Shared {
-    QueryTile<format, head_dim, rows> queries;
+    union {
+      QueryTile<format, head_dim, rows> queries;
+      ScoreExchange<Slices, rows / 4> exchange;
+    };
     union {
       Stage rings[warps][stages];
-      ResultTile<head_dim, warps * rows> results;
+      ResultTile<head_dim, crews * rows> results;
     };
   };
 
@@ -50,11 +60,11 @@ struct NarrowTile {
     }
     sync_group();  // every warp's results are written
     const Delivery<head_dim, rows, Kind> delivery(task, task.params.narrow);
-    delivery.template put_all<1>([&](int row, int channel) {
-      State<1> states[warps];
+    delivery.put_all([&](int row, int channel) {
+      State<1> states[crews];
 #pragma unroll
-      for (int w = 0; w < warps; ++w)
-        states[w] = shared.results.template at<1>(w * rows + row, channel);
+      for (int crew = 0; crew < crews; ++crew)
+        states[crew] = shared.results.at(crew * rows + row, channel);
       Merger<1> merger;
       merger.add(states);
       return merger.finish();
@@ -70,12 +80,14 @@ struct NarrowTile {
 
  private:
   /// One warp's part, for `Eights` × 8 rows. A thread holds two rows of each eight, two keys of
-  /// each run, and two channels of each 16.
+  /// each run, and two channels of each 16 in its slice.
   template <int Eights>
   class Warp {
    public:
     __device__ __forceinline__ Warp(const Task& task, Shared& shared)
-        : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
+        : task_(task),
+          shared_(shared),
+          pages_(task, place_.crew * warp_keys, key_step, place_.slice * slice_bytes) {}
 
     __device__ __forceinline__ void attend() {
       const QueryRows<head_dim, rows> queries(task_);
@@ -86,14 +98,19 @@ struct NarrowTile {
       }
       share(queries);
       Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
+      if constexpr (Slices > 1) sync_group();  // the exchange takes the place of the queries
 
-      const KeyRange keys = task_.piece.keys;
+      // Crews share the exchange's barrier, so all take as many steps as the first. Keys past the
+      // piece's end are masked.
+      const int first = task_.piece.keys.begin + place_.crew * warp_keys;
+      const int end = task_.piece.keys.end + (Slices > 1 ? place_.crew * warp_keys : 0);
       const KeyRange plain = task_.plain_keys<Kind>(0, rows);
-      for (int key = keys.begin + warp_ * warp_keys, stage = 0; key < keys.end; key += key_step) {
+      for (int key = first, stage = 0, side = 0; key < end; key += key_step, side ^= 1) {
         Scores scores = {};
         await_oldest();
         score(ring[stage], scores);
         fetch_keys(ring[stage]);
+        shared_.exchange.add_up(scores, place_, side);
         if (key < plain.begin || key + warp_keys > plain.end) {
           shape_scores<Kind, 1>(scores, softmax.scales, task_, row_of, key + lane_index() / 4);
         }
@@ -110,10 +127,11 @@ struct NarrowTile {
     }
 
    private:
-    static constexpr bool holds_queries = head_dim <= 128;  ///< else the sums need the registers
+    static constexpr bool holds_queries = slice_dim <= 128;  ///< else the sums need the registers
+    static_assert(holds_queries || Slices == 1, "the exchange overwrites the queries");
     using Scores = float[2 * Eights][2];
-    using Rows = Softmax<2 * Eights, head_dim / 8, 0b11100>;
-    using Reader = TileReader<format, head_dim, warp_keys>;
+    using Rows = Softmax<2 * Eights, slice_dim / 8, 0b11100>;
+    using Reader = TileReader<format, slice_dim, warp_keys>;
 
     __device__ __forceinline__ static int row_of(int r) {
       return r / 2 * 8 + lane_index() % 4 * 2 + r % 2;
@@ -149,19 +167,20 @@ struct NarrowTile {
       sync_group();  // the queries are written
       if constexpr (holds_queries) {
 #pragma unroll
-        for (int c = 0; c < head_dim / 16; ++c) queries_[c] = read_query(c);
+        for (int c = 0; c < slice_dim / 16; ++c) queries_[c] = read_query(c);
       }
     }
 
     __device__ __forceinline__ Fragment read_query(int c) const {
-      const TileReader<math, head_dim, rows> tile{shared_address(shared_.queries.rows)};
+      using Slice = TileReader<math, slice_dim, rows>;
+      const Slice tile{shared_address(shared_.queries.rows) + place_.slice * Slice::Layout::bytes};
       return tile.template by_channels<Side::b>(0, 16 * c);
     }
 
     __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
       const Reader tile{shared_address(stage.keys)};
 #pragma unroll
-      for (int c = 0; c < head_dim / 16; ++c) {
+      for (int c = 0; c < slice_dim / 16; ++c) {
         const Fragment keys = tile.template by_channels<Side::a>(0, 16 * c);
         const Fragment queries = holds_queries ? queries_[c] : read_query(c);
 #pragma unroll
@@ -182,7 +201,7 @@ struct NarrowTile {
       const Reader tile{shared_address(stage.values)};
       auto& sums = softmax.sums;
 #pragma unroll
-      for (int c = 0; c < head_dim / 8; c += 2) {
+      for (int c = 0; c < slice_dim / 8; c += 2) {
         const Fragment values = tile.template by_rows<Side::a>(0, 8 * c);
 #pragma unroll
         for (int r = 0; r < 2 * Eights; r += 2) {
@@ -196,13 +215,14 @@ struct NarrowTile {
       const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
 #pragma unroll
       for (int r = 0; r < 2 * Eights; ++r) {
-        const int row = warp_ * rows + row_of(r);
+        const int row = place_.crew * rows + row_of(r);
         const float log_sum = softmax.finish(r, scale);
-        if (lane_index() < 4) shared_.results.log_sums[row] = log_sum;
+        if (place_.slice == 0 && lane_index() < 4) shared_.results.log_sums[row] = log_sum;
 #pragma unroll
-        for (int c = 0; c < head_dim / 8; ++c) {
+        for (int c = 0; c < slice_dim / 8; ++c) {
           const int channel = value_channel(size_of(format) == 1, c % 2, lane_index() / 4);
-          shared_.results.means[row][c / 2 * 16 + channel] = softmax.sums[r][c];
+          shared_.results.means[row][place_.slice * slice_dim + c / 2 * 16 + channel] =
+              softmax.sums[r][c];
         }
       }
     }
@@ -210,9 +230,10 @@ struct NarrowTile {
     const Task& task_;
     Shared& shared_;
     const int warp_ = warp_index();
+    const WarpPlace<Slices> place_{warp_};
     const int depth_ = task_.piece.depth < stages ? task_.piece.depth : stages;  ///< stages in use
     PageReader<typename Reader::Layout, warp_keys, Reuse::unlikely> pages_;
-    Fragment queries_[head_dim / 16];
+    Fragment queries_[slice_dim / 16];
   };
 };
 

@@ -16,9 +16,14 @@ class PageReader {
   static constexpr int passes = Keys * Layout::units / warp_size;
   static_assert(Layout::units <= warp_size && Keys * Layout::units % warp_size == 0);
 
-  /// The warp takes the rows from `first_row` on of each step's `key_step`.
-  __device__ __forceinline__ PageReader(const Task& task, int first_row, int key_step)
-      : task_(task), key_step_(key_step), key_(task.piece.keys.begin + first_row + lane_ % Keys) {
+  /// The warp takes the rows from `first_row` on of each step's `key_step`, and of each row the
+  /// layout's width from `first_byte` on.
+  __device__ __forceinline__ PageReader(const Task& task, int first_row, int key_step,
+                                        int first_byte = 0)
+      : task_(task),
+        first_byte_(first_byte),
+        key_step_(key_step),
+        key_(task.piece.keys.begin + first_row + lane_ % Keys) {
     // The first steps are fetched back to back, too quickly to hide one lookup behind another.
     const int later = key_ + lane_ % 8 * key_step;
     if (later < task.piece.keys.end) prefetch_to_l1(page_id(later));
@@ -41,7 +46,7 @@ class PageReader {
     for (int pass = 0; pass < passes; ++pass) {
       places_[pass] = __shfl_sync(all_lanes, place, row_of(lane_, pass));
     }
-    const bool in_head = unit_of(lane_) * unit_bytes < cache.head_dim * cache.element_bytes;
+    const bool in_head = own_byte() < cache.head_dim * cache.element_bytes;
     rows_left_ =
         in_head ? task_.piece.keys.end - key_ + static_cast<int>(lane_ % Keys) - row_of(lane_, 0)
                 : 0;
@@ -67,9 +72,13 @@ class PageReader {
   }
 
  private:
+  __device__ __forceinline__ int own_byte() const {
+    return first_byte_ + unit_of(lane_) * unit_bytes;
+  }
+
   /// This lane's unit of the task's head, in the first slot. Opaque, or it is added up every time.
   __device__ __forceinline__ const std::byte* own_unit(const std::byte* half) const {
-    half += task_.kv_head * task_.params.cache.head_stride + unit_of(lane_) * unit_bytes;
+    half += task_.kv_head * task_.params.cache.head_stride + own_byte();
     asm("" : "+l"(half));
     return half;
   }
@@ -83,6 +92,7 @@ class PageReader {
   }
 
   const Task& task_;
+  const int first_byte_;
   const unsigned lane_ = held_lane_index();
   const std::byte* const keys_ = own_unit(task_.params.cache.k);
   const std::byte* const values_ = own_unit(task_.params.cache.v);

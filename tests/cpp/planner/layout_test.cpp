@@ -45,6 +45,37 @@ TYPED_TEST(Layouts, FixedRowsMayBeAddedApart) {
   }
 }
 
+template <int Rows, int RowBytes, int Slices>
+void expect_slices_end_to_end() {
+  using Whole = TileLayout<Rows, RowBytes>;
+  using Slice = TileLayout<Rows, RowBytes / Slices>;
+  for (int row = 0; row < Rows; ++row) {
+    for (int unit = 0; unit < Whole::units; ++unit) {
+      ASSERT_EQ(Whole::offset(row, unit),
+                unit / Slice::units * Slice::bytes + Slice::offset(row, unit % Slice::units));
+    }
+  }
+}
+
+TEST(Slices, OfATileAreTilesLaidEndToEnd) { expect_slices_end_to_end<16, 512, 2>(); }
+
+template <int Slices>
+void expect_each_place_once() {
+  std::set<int> places;
+  for (int warp = 0; warp < 4; ++warp) {
+    const WarpPlace<Slices> place(warp);
+    EXPECT_LT(place.slice, Slices);
+    places.insert(place.crew * Slices + place.slice);
+  }
+  EXPECT_EQ(places, (std::set{0, 1, 2, 3}));
+}
+
+TEST(Slices, EveryCrewHasAWarpForEach) {
+  expect_each_place_once<1>();
+  expect_each_place_once<2>();
+  expect_each_place_once<4>();
+}
+
 TEST(Fragments, MaskBitsNameTheColumnsBeforeAnEnd) {
   for (int end = -20; end < 300; ++end) {
     for (int i = 0; i < 32; ++i) {

@@ -9,9 +9,13 @@
 
 namespace octavo::attention::cuda::sm80 {
 
+/// Slices of 128 channels keep one stage of the four rings within 32 KiB.
+template <DType Format, int HeadDim, Scoring Kind>
+using Narrow = NarrowTile<Format, HeadDim, Kind, ceil_div(HeadDim, 128)>;
+
 template <DType Format, int HeadDim, Scoring Kind>
 union Shared {
-  typename NarrowTile<Format, HeadDim, Kind>::Shared narrow;
+  typename Narrow<Format, HeadDim, Kind>::Shared narrow;
   typename WideTile<Format, HeadDim, Kind>::Shared wide;
 };
 
@@ -22,7 +26,7 @@ __global__ void __launch_bounds__(group_threads, 2) attend(const __grid_constant
   const PendingPiece narrow = open_queue(params, 0);
   const PendingPiece wide = open_queue(params, 1);
   for_each_task(params, narrow, [&](const Task& task) {
-    NarrowTile<Format, HeadDim, Kind>::compute(task, shared.narrow);
+    Narrow<Format, HeadDim, Kind>::compute(task, shared.narrow);
   });
   for_each_task(params, wide, [&](const Task& task) {
     WideTile<Format, HeadDim, Kind>::compute(task, shared.wide);
@@ -39,7 +43,7 @@ Kernel describe() {
           .threads = group_threads,
           .shared_bytes = shared_bytes,
           .head_dim = HeadDim,
-          .narrow = narrow_cost<NarrowTile<Format, HeadDim, Kind>>(h100.mma_narrow),
+          .narrow = narrow_cost<Narrow<Format, HeadDim, Kind>>(h100.mma_narrow),
           .wide = wide_cost<WideTile<Format, HeadDim, Kind>>(h100.mma_wide)};
 }
 
