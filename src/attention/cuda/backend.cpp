@@ -13,25 +13,6 @@
 namespace octavo::attention::cuda {
 namespace {
 
-/// Onto the current device.
-void load(const Kernel& kernel) {
-  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(kernel.shared_bytes)),
-        "attention: loading the kernel");
-}
-
-/// Loads the kernel, and returns how many of its blocks the device runs at once.
-int resident_blocks(const Kernel& kernel, int device) {
-  const DeviceScope scope(device);
-  load(kernel);
-  int blocks = 0;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel.entry, kernel.threads,
-                                                      kernel.shared_bytes),
-        "attention: sizing the grid");
-  require<DeviceError>(blocks > 0, "attention: the kernel does not fit this GPU's multiprocessors");
-  return std::min(blocks, 2) * attribute(cudaDevAttrMultiProcessorCount, device);
-}
-
 double memory_bytes_per_ns(int device) {
   const double transfers_per_ns = 2e-6 * attribute(cudaDevAttrMemoryClockRate, device);
   const double bus_bytes = attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8.0;
@@ -39,7 +20,7 @@ double memory_bytes_per_ns(int device) {
 }
 
 PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Options& options) {
-  const int blocks = resident_blocks(kernel, spec.device.index);
+  const int blocks = kernel.blocks * attribute(cudaDevAttrMultiProcessorCount, spec.device.index);
   const int team_size = choose_team_size(spec.num_kv_heads, blocks);
   const double step_bytes =
       2.0 * kernel.narrow.key_step * team_size * spec.head_dim * size_of(spec.dtype);
@@ -121,7 +102,6 @@ class CudaBackend final : public Backend {
         soft_cap_(options.soft_cap),
         alibi_slopes_(upload(*driver_, options.alibi_slopes)) {
     const DeviceScope scope(spec.device.index);
-    load(sink_kernel_);
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel_.entry), "attention: loading the kernel");
     name_ = concat("cuda ", kernel_.family, " sm_", attributes.ptxVersion,
@@ -180,7 +160,8 @@ class CudaBackend final : public Backend {
                   .softmax_scale = call.softmax_scale,
                   .cache = Pages::of("attention.run", call.cache),
                   .narrow = narrow_.view(),
-                  .wide = wide_.view()};
+                  .wide = wide_.view(),
+                  .stages = kernel_.stages};
     launch(call.sinks ? sink_kernel_ : kernel_, params, stream);
   }
 

@@ -16,6 +16,8 @@ struct Kernel {
   const void* entry = nullptr;
   int threads = 0;
   std::size_t shared_bytes = 0;
+  int blocks = 0;  ///< that a multiprocessor runs at once
+  Stages stages = {};
   int head_dim = 0;  ///< smaller heads are padded to this
   Math math = Math::exact;
   bool starts_early = false;  ///< it waits for the previous kernel itself, once it is set up
@@ -23,8 +25,9 @@ struct Kernel {
   TileCost wide = {};
 };
 
-/// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another. The
-/// choices for one cache have the same tiles and grid, so they can run each other's plans.
+/// The fastest kernel for the cache and its device, unless OCTAVO_CUDA_ISA names another, loaded
+/// onto that device. The choices for one cache have the same tiles and grid, so they can run each
+/// other's plans.
 Kernel choose_kernel(const CacheSpec& spec, Math math, Scoring scoring);
 
 template <class Tile>
@@ -42,8 +45,9 @@ constexpr TileCost wide_cost(Speed speed) {
 // Each gives the kernel for the smallest of the head sizes 64, 128 and 256 that holds `head_dim`.
 
 namespace sm80 {
+/// Its rings fit a multiprocessor with that much shared memory.
 template <DType Format, Scoring Kind>
-Kernel kernel_for(int head_dim);
+Kernel kernel_for(int head_dim, std::size_t multiprocessor_bytes);
 }  // namespace sm80
 
 namespace sm90 {

@@ -47,7 +47,7 @@ struct NarrowTile {
       ScoreExchange<Slices, rows / 4> exchange;
     };
     union {
-      Stage rings[warps][stages];
+      Stage rings[stages][warps];  ///< a launch may leave off the later stages
       ResultTile<head_dim, crews * rows> results;
     };
   };
@@ -91,10 +91,9 @@ struct NarrowTile {
 
     __device__ __forceinline__ void attend() {
       const QueryRows<head_dim, rows> queries(task_);
-      Stage* const ring = shared_.rings[warp_];
       for (int stage = 0; stage < depth_; ++stage) {
-        fetch_keys(ring[stage]);
-        fetch_values(ring[stage]);
+        fetch_keys(ring(stage));
+        fetch_values(ring(stage));
       }
       share(queries);
       Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
@@ -108,16 +107,16 @@ struct NarrowTile {
       for (int key = first, stage = 0, side = 0; key < end; key += key_step, side ^= 1) {
         Scores scores = {};
         await_oldest();
-        score(ring[stage], scores);
-        fetch_keys(ring[stage]);
+        score(ring(stage), scores);
+        fetch_keys(ring(stage));
         shared_.exchange.add_up(scores, place_, side);
         if (key < plain.begin || key + warp_keys > plain.end) {
           shape_scores<Kind, 1>(scores, softmax.scales, task_, row_of, key + lane_index() / 4);
         }
         softmax.weigh(scores);
         await_oldest();
-        accumulate(ring[stage], scores, softmax);
-        fetch_values(ring[stage]);
+        accumulate(ring(stage), scores, softmax);
+        fetch_values(ring(stage));
         stage = stage + 1 == depth_ ? 0 : stage + 1;
       }
 
@@ -136,6 +135,8 @@ struct NarrowTile {
     __device__ __forceinline__ static int row_of(int r) {
       return r / 2 * 8 + lane_index() % 4 * 2 + r % 2;
     }
+
+    __device__ __forceinline__ Stage& ring(int stage) const { return shared_.rings[stage][warp_]; }
 
     // K and V are separate groups of copies, so each is fetched again as soon as it has been read.
     __device__ __forceinline__ void fetch_keys(Stage& stage) {
@@ -231,7 +232,8 @@ struct NarrowTile {
     Shared& shared_;
     const int warp_ = warp_index();
     const WarpPlace<Slices> place_{warp_};
-    const int depth_ = task_.piece.depth < stages ? task_.piece.depth : stages;  ///< stages in use
+    /// The stages in use.
+    const int depth_ = min(min(task_.piece.depth, task_.params.stages.narrow), stages);
     PageReader<typename Reader::Layout, warp_keys, Reuse::unlikely> pages_;
     Fragment queries_[slice_dim / 16];
   };

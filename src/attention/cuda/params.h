@@ -44,6 +44,12 @@ struct ScoreOptions {
   Rows sinks = {};  ///< the same for every token; its data may be null
 };
 
+/// How many stages of each tile's ring lie within a launch's shared memory.
+struct Stages {
+  int narrow = 0;  ///< a power of two
+  int wide = 0;    ///< 1, or the whole ring. Only the `mma.sync` kernel reads it
+};
+
 /// The one argument of an attention kernel.
 struct Params {
   const Piece* pieces = nullptr;
@@ -61,6 +67,7 @@ struct Params {
   Pages cache = {};
   Partials narrow = {};
   Partials wide = {};
+  Stages stages = {};
 };
 
 }  // namespace octavo::attention::cuda

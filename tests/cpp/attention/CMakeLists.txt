@@ -1,8 +1,9 @@
 octavo_test(attention
   SOURCES
     problem.cpp conformance.cpp c_api_test.cpp
-    append_test.cpp cascade_test.cpp error_test.cpp fast_math_test.cpp mask_test.cpp number_test.cpp
-    property_test.cpp ragged_test.cpp sanitize_test.cpp score_test.cpp shape_test.cpp state_test.cpp
+    append_test.cpp cascade_test.cpp error_test.cpp fast_math_test.cpp isa_test.cpp mask_test.cpp
+    number_test.cpp property_test.cpp ragged_test.cpp sanitize_test.cpp score_test.cpp
+    shape_test.cpp state_test.cpp
   LIBRARIES octavo::attention octavo_c_calls OpenMP::OpenMP_CXX)
 
 # The run above takes the machine's widest instruction set; these take the narrower ones.
@@ -12,6 +13,8 @@ foreach(isa baseline avx2)
     ENVIRONMENT OCTAVO_CPU_ISA=${isa} SKIP_REGULAR_EXPRESSION "this CPU only goes up to")
 endforeach()
 
-# On Hopper, it takes the wgmma kernels; this takes those of the other GPUs.
-add_test(NAME attention_mma COMMAND test_attention --gtest_filter=*/cuda)
-set_tests_properties(attention_mma PROPERTIES ENVIRONMENT OCTAVO_CUDA_ISA=mma)
+# On Hopper, it takes the wgmma kernels; these take those of the other GPUs, large and small.
+foreach(isa mma mma-100k)
+  add_test(NAME attention_${isa} COMMAND test_attention --gtest_filter=*/cuda)
+  set_tests_properties(attention_${isa} PROPERTIES ENVIRONMENT OCTAVO_CUDA_ISA=${isa})
+endforeach()

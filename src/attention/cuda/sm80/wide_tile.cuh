@@ -4,6 +4,9 @@
 //
 // The warps share a ring of K and V, and each owns a run of rows. FP8 stays FP8 in shared memory
 // and is widened in registers, which halves the reads that the products compete with.
+//
+// Where shared memory is short, the ring has one stage, whose halves take turns: V arrives while K
+// is scored, and the next K while V is summed. That costs a second barrier a step.
 
 #include "attention/cuda/fragments.cuh"
 #include "attention/cuda/merge.cuh"
@@ -34,7 +37,7 @@ class WideTile {
 
   struct Shared {
     QueryTile<format, head_dim, rows> queries;
-    Stage ring[stages];
+    Stage ring[stages];  ///< a launch may leave off all but the first
   };
 
   __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
@@ -55,8 +58,7 @@ class WideTile {
       : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
 
   __device__ __forceinline__ void attend() {
-    Stage* const ring = shared_.ring;
-    for (int stage = 0; stage < stages - 1; ++stage) fetch(ring[stage]);
+    start_ring();
     shared_.queries.fill(task_, QueryRows<head_dim, rows>(task_));
     sync_group();  // the queries are written
     const auto row_of = [&](int r) { return this->row_of(r); };
@@ -65,22 +67,19 @@ class WideTile {
     const KeyRange keys = task_.piece.keys;
     const KeyRange needed = task_.visible_to_any(warp_ * warp_rows, warp_rows);
     const KeyRange plain = task_.plain_keys<Kind>(warp_ * warp_rows, warp_rows);
-    for (int key = keys.begin, stage = 0, spare = stages - 1; key < keys.end; key += key_step) {
-      wait_for_copies<stages - 2>();
-      sync_group();  // this stage has landed, and every warp has left the spare one
-      fetch(ring[spare]);
-      if (key < needed.end && key + key_step > needed.begin) {
-        Scores scores = {};
-        score(ring[stage], scores);
-        if (key < plain.begin || key + key_step > plain.end) {
-          shape_scores<Kind, 2>(scores, softmax.scales, task_, row_of,
-                                key + accumulator_column(lane_index(), 0));
-        }
-        softmax.weigh(scores);
-        accumulate(ring[stage], scores, softmax);
+    for (int key = keys.begin; key < keys.end; key += key_step) {
+      const Stage& stage = await_keys();
+      const bool is_needed = key < needed.end && key + key_step > needed.begin;
+      Scores scores;
+      if (is_needed) score(stage, scores);
+      await_values();
+      if (!is_needed) continue;
+      if (key < plain.begin || key + key_step > plain.end) {
+        shape_scores<Kind, 2>(scores, softmax.scales, task_, row_of,
+                              key + accumulator_column(lane_index(), 0));
       }
-      spare = stage;
-      stage = stage + 1 == stages ? 0 : stage + 1;
+      softmax.weigh(scores);
+      accumulate(stage, scores, softmax);
     }
     deliver(softmax);
   }
@@ -89,10 +88,55 @@ class WideTile {
     return warp_ * warp_rows + 8 * r + lane_index() / 4;
   }
 
-  __device__ __forceinline__ void fetch(Stage& stage) {
+  __device__ __forceinline__ bool has_one_stage() const { return task_.params.stages.wide == 1; }
+
+  __device__ __forceinline__ void fetch_keys(Stage& stage) {
     pages_.advance();
     pages_.copy(Half::k, shared_address(stage.keys), warp_ * warp_keys);
+  }
+
+  __device__ __forceinline__ void fetch_values(Stage& stage) {
     pages_.copy(Half::v, shared_address(stage.values), warp_ * warp_keys);
+  }
+
+  __device__ __forceinline__ void fetch(Stage& stage) {
+    fetch_keys(stage);
+    fetch_values(stage);
+    commit_copies();
+  }
+
+  /// Fills all but the last stage, or the keys of the only one.
+  __device__ __forceinline__ void start_ring() {
+    if (has_one_stage()) {
+      fetch_keys(shared_.ring[0]);
+      commit_copies();
+    } else {
+      for (int stage = 0; stage < stages - 1; ++stage) fetch(shared_.ring[stage]);
+    }
+  }
+
+  /// Returns the next step's stage, and starts to refill what the last step read.
+  __device__ __forceinline__ const Stage& await_keys() {
+    if (has_one_stage()) {
+      wait_for_copies<0>();
+      sync_group();  // this step's keys have landed, and every warp has summed the last values
+      fetch_values(shared_.ring[0]);
+      commit_copies();
+    } else {
+      wait_for_copies<stages - 2>();
+      sync_group();  // this step's stage has landed, and every warp has left the last one
+      fetch(shared_.ring[stage_]);
+      stage_ = stage_ + 1 == stages ? 0 : stage_ + 1;
+    }
+    return shared_.ring[stage_];
+  }
+
+  /// In a ring of several stages, the values came with their keys.
+  __device__ __forceinline__ void await_values() {
+    if (!has_one_stage()) return;
+    wait_for_copies<0>();
+    sync_group();  // this step's values have landed, and every warp has scored its keys
+    fetch_keys(shared_.ring[0]);
     commit_copies();
   }
 
@@ -110,6 +154,11 @@ class WideTile {
   __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
     const TileReader<math, head_dim, rows> query_tile{shared_address(shared_.queries.rows)};
     const Reader key_tile{shared_address(stage.keys)};
+#pragma unroll
+    for (auto& row : scores) {
+#pragma unroll
+      for (float& product : row) product = 0;
+    }
 #pragma unroll
     for (int channel = 0; channel < head_dim; channel += 16) {
       Fragment queries[thread_rows / 2];
@@ -167,6 +216,7 @@ class WideTile {
   const Task& task_;
   Shared& shared_;
   const int warp_ = warp_index();
+  int stage_ = has_one_stage() ? 0 : stages - 1;  ///< of the latest step
   PageReader<typename Reader::Layout, warp_keys, Reuse::likely> pages_;
 };
 

@@ -76,6 +76,8 @@ Kernel describe() {
           .entry = reinterpret_cast<const void*>(attend<Narrow, Wide>),
           .threads = groups * group_threads,
           .shared_bytes = sizeof(Shared<Narrow, Wide>),
+          .blocks = 1,
+          .stages = {.narrow = Narrow::stages},
           .head_dim = HeadDim,
           .math = Mode,
           .starts_early = true,
