@@ -30,11 +30,14 @@ Isa choose_isa(const CacheSpec& spec) {
       built_for_hopper && attribute(cudaDevAttrComputeCapabilityMajor, spec.device.index) == 9;
   const char* setting = std::getenv("OCTAVO_CUDA_ISA");
   const std::string_view asked = setting == nullptr ? "" : setting;
-  if (asked.empty()) return hopper ? Isa::wgmma : Isa::mma;
+  const bool fits_wgmma = spec.head_dim <= sm90::max_head_dim;
+  if (asked.empty()) return hopper && fits_wgmma ? Isa::wgmma : Isa::mma;
   if (asked == "mma") return Isa::mma;
   if (asked == "mma-100k") return Isa::mma_100k;
   require(asked == "wgmma", "attention: OCTAVO_CUDA_ISA is '", asked,
           "', but it must be mma, mma-100k or wgmma");
+  require(fits_wgmma, "attention: head_dim is ", spec.head_dim,
+          ", but OCTAVO_CUDA_ISA asks for wgmma, which takes at most ", sm90::max_head_dim);
   require<DeviceError>(hopper, "attention: OCTAVO_CUDA_ISA asks for wgmma, ",
                        "which needs a Hopper GPU and a build for sm_90a");
   return Isa::wgmma;
@@ -109,9 +112,9 @@ Kernel choose_format(const CacheSpec& spec, Math math, Scoring scoring) {
 
 Kernel choose_kernel(const CacheSpec& spec, Math math, Scoring scoring) {
   const int multiple = 16 / size_of(spec.dtype);
-  require(spec.head_dim <= 256 && spec.head_dim % multiple == 0, "attention: head_dim is ",
-          spec.head_dim, ", but on a GPU a ", spec.dtype, " cache needs a multiple of ", multiple,
-          " up to 256");
+  require(spec.head_dim <= sm80::max_head_dim && spec.head_dim % multiple == 0,
+          "attention: head_dim is ", spec.head_dim, ", but on a GPU a ", spec.dtype,
+          " cache needs a multiple of ", multiple, " up to ", sm80::max_head_dim);
   const DeviceScope scope(spec.device.index);
   Kernel kernel = choose_format(spec, math, scoring);
   kernel.blocks = std::min(kernel.blocks, load(kernel));

@@ -42,15 +42,19 @@ constexpr TileCost wide_cost(Speed speed) {
   return {Tile::rows, Tile::key_step, operations / speed.rate, speed.start, speed.partial};
 }
 
-// Each gives the kernel for the smallest of the head sizes 64, 128 and 256 that holds `head_dim`.
+// Each gives the kernel for the smallest power of two, from 64 on, that holds `head_dim`.
 
 namespace sm80 {
+constexpr int max_head_dim = 512;
+
 /// Its rings fit a multiprocessor with that much shared memory.
 template <DType Format, Scoring Kind>
 Kernel kernel_for(int head_dim, std::size_t multiprocessor_bytes);
 }  // namespace sm80
 
 namespace sm90 {
+constexpr int max_head_dim = 256;
+
 template <DType Format, Math Mode, Scoring Kind>
 Kernel kernel_for(int head_dim);
 }  // namespace sm90

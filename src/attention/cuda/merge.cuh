@@ -109,13 +109,14 @@ class Delivery {
   __device__ __forceinline__ Delivery(const Task& task, const Partials& partials, int part = 0)
       : task_(task), partials_(partials), part_(part) {}
 
-  /// Hands over this thread's share of one row: `Count` fours, spread evenly from `channel` on.
-  template <int Count>
+  /// Hands over this thread's share of one row: `Count` fours, spread evenly over `Span` channels,
+  /// from `channel` on.
+  template <int Span = HeadDim, int Count>
   __device__ __forceinline__ void put(int row, int channel, const State<Count>& state) const {
     if (task_.piece.splits == 1) {
-      store_output(row, channel, state);
+      store_output<Span>(row, channel, state);
     } else if (row < task_.piece.rows) {
-      store_partial(row, channel, state);
+      store_partial<Span>(row, channel, state);
     }
   }
 
@@ -138,7 +139,7 @@ class Delivery {
         for (int s = 0; s < Batch; ++s) states[s] = load_partial<Count>(split + s, row, channel);
         merger.add(states);
       }
-      store_output(row, channel, merger.finish());
+      store_output<HeadDim>(row, channel, merger.finish());
     });
   }
 
@@ -158,13 +159,13 @@ class Delivery {
     return static_cast<int>(partial * gridDim.x + blockIdx.x) * Parts + part_;
   }
 
-  template <int Count>
+  template <int Span, int Count>
   __device__ __forceinline__ void store_partial(int row, int channel,
                                                 const State<Count>& state) const {
     const int index = index_of(task_.piece.partial) * Rows + row;
     auto* target = reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) __stcg(target + i * HeadDim / Count / 4, state.means[i]);
+    for (int i = 0; i < Count; ++i) __stcg(target + i * Span / Count / 4, state.means[i]);
     if (channel == 0) __stcg(partials_.log_sums + index, state.log_sum);
   }
 
@@ -181,9 +182,9 @@ class Delivery {
     return state;
   }
 
-  template <int Count>
+  template <int Span, int Count>
   __device__ __forceinline__ void store_output(int row, int channel, State<Count> state) const {
-    constexpr int stride = HeadDim / Count;
+    constexpr int stride = Span / Count;
     const Params& params = task_.params;
     const Task::Place place = task_.place(row);
     if (!place.exists) return;

@@ -83,6 +83,13 @@ TEST_P(Cascade, EqualsThePlainCall) {
   expect_reference(sharing({.query = DType::e4m3, .math = Math::fast}));
 }
 
+TEST_P(Cascade, WithHeadsOf512) {
+  for (const DType cache : {DType::e4m3, DType::bf16}) {
+    SCOPED_TRACE(cache);
+    expect_reference(sharing({.heads = 8, .kv_heads = 1, .head_dim = 512, .cache = cache}));
+  }
+}
+
 TEST_P(Cascade, WithACapSinksAndATree) {
   expect_reference(sharing({.soft_cap = 2, .sinks = {6, 0}, .custom_mask = CustomMask::tree}));
 }

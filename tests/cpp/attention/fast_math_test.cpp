@@ -27,7 +27,7 @@ TEST_P(FastMath, Fp8QueriesWithEveryFormat) {
 
 TEST_P(FastMath, MixedBatchWithEveryOption) {
   for (const DType query : {DType::bf16, DType::f16, DType::e4m3}) {
-    for (const int head_dim : {64, 80, 128, 256}) {
+    for (const int head_dim : {64, 80, 128, 256, 512}) {
       SCOPED_TRACE(concat(query, " queries, head size ", head_dim));
       expect_reference({.requests = {{1, 17}, {40, 7}, {0, 40}, {70, 900}, {30, 0}, {150, 150}},
                         .heads = 6,

@@ -47,16 +47,17 @@ Plan plan_many_decodes(Attention attention) {
   return attention.plan({offsets, lengths, offsets, page_ids});
 }
 
-TEST_P(ForcedIsa, SmallMultiprocessorsRunAsManyBlocksAsLargeOnes) {
+TEST_P(ForcedIsa, SmallMultiprocessorsRunTwoBlocksUnlessRowsTakeAKibibyte) {
+  const int two_blocks = plan_many_decodes(make("mma", {.heads = 2, .kv_heads = 1})).workers;
   for (const DType cache : cache_formats) {
-    for (const int head_dim : {64, 128, 256}) {
+    for (const int head_dim : {64, 128, 256, 512}) {
       SCOPED_TRACE(concat(cache, ", head size ", head_dim));
       const Case c{.heads = 2, .kv_heads = 1, .head_dim = head_dim, .cache = cache};
       const Plan small = plan_many_decodes(make("mma-100k", c));
-      const Plan large = plan_many_decodes(make("mma", c));
+      const int expected = head_dim * size_of(cache) < 1024 ? two_blocks : two_blocks / 2;
       EXPECT_THAT(small.kernels, HasSubstr("100 KiB"));
       // A plan may leave its last few blocks idle.
-      EXPECT_NEAR(small.workers, large.workers, large.workers / 10.0);
+      EXPECT_NEAR(small.workers, expected, expected / 10.0);
     }
   }
 }
@@ -71,6 +72,11 @@ TEST_P(ForcedIsa, LongAndShortRingsRunInOneProcess) {
     problem.run(attention);
     EXPECT_TRUE(is_close(c, problem.take_result(), expected));
   }
+}
+
+TEST_P(ForcedIsa, WgmmaRefusesHeadsOf512) {
+  EXPECT_THAT([&] { make("wgmma", {.head_dim = 512}); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("head_dim is 512")));
 }
 
 TEST_P(ForcedIsa, AnUnknownNameIsRefused) {

@@ -21,7 +21,7 @@ std::vector<Request> requests_at_edges() {
 }
 
 TEST_P(Masks, CausalAlignsBottomRight) {
-  for (const int head_dim : {64, 128, 256}) {
+  for (const int head_dim : {64, 128, 256, 512}) {
     SCOPED_TRACE(concat("head size ", head_dim));
     expect_counts(
         {.requests = requests_at_edges(), .heads = 2, .kv_heads = 1, .head_dim = head_dim});

@@ -47,15 +47,16 @@ TEST_P(Numbers, Float32QueriesAreForTheCpu) {
 TEST_P(Numbers, EveryFiniteCodePassesThroughV) {
   for (const DType query : query_types) {
     for (const DType cache : cache_formats) {
-      for (const int head_dim : {64, 128, 256}) {
+      for (const int head_dim : {64, 128, 256, 512}) {
         SCOPED_TRACE(concat(query, " over ", cache, ", head size ", head_dim));
         const auto every_code = [=](const Element& e) {
-          const float value = decode(cache, e.head * head_dim + e.channel);
+          const float value = decode(cache, (e.head * head_dim + e.channel) % 256);
           return std::isfinite(value) ? value : 0;
         };
+        const int heads = std::max(256 / head_dim, 1);
         const Case c{.requests = {{1, 1}, {12, 1}, {40, 1}},
-                     .heads = 256 / head_dim,
-                     .kv_heads = 256 / head_dim,
+                     .heads = heads,
+                     .kv_heads = heads,
                      .head_dim = head_dim,
                      .query = query,
                      .cache = cache,
@@ -63,7 +64,7 @@ TEST_P(Numbers, EveryFiniteCodePassesThroughV) {
                      .q = constant(0),
                      .v = every_code};
         Result expected{.out = {}, .lse = std::vector<float>(c.tokens() * c.heads, 0)};
-        for (int i = 0; i < c.tokens() * 256; ++i) {
+        for (int i = 0; i < c.tokens() * heads * head_dim; ++i) {
           expected.out.push_back(every_code({0, 0, 0, i % 256}));
         }
         EXPECT_TRUE(is_exact(c, solve(c), expected, 0));

@@ -31,7 +31,7 @@ class Dice {
 void draw_tensors(Dice& dice, Case& c) {
   c.kv_heads = dice.among({1, 2, 3});
   c.heads = c.kv_heads * dice.among({1, 2, 4, 7});
-  c.head_dim = dice.among({32, 64, 80, 96, 128, 192, 256});
+  c.head_dim = dice.among({32, 64, 80, 96, 128, 192, 256, 320, 512});
   c.query = dice.among({DType::bf16, DType::f16, DType::e4m3});
   c.cache = cache_formats[dice.below(cache_formats.size())];
   c.k_scale = dice.among({1.0F, 0.25F, 0.7F});

@@ -12,7 +12,7 @@ namespace {
 OCTAVO_CONFORMANCE_SUITE(Sanitize);
 
 TEST_P(Sanitize, EveryVariantOnEveryRoute) {
-  for (const int head_dim : {64, 128, 256}) {
+  for (const int head_dim : {64, 128, 256, 512}) {
     for (const DType cache : cache_formats) {
       SCOPED_TRACE(concat(cache, ", head size ", head_dim));
       expect_reference_on_every_route(
@@ -22,7 +22,7 @@ TEST_P(Sanitize, EveryVariantOnEveryRoute) {
 }
 
 TEST_P(Sanitize, EveryVariantWithScoreOptions) {
-  for (const int head_dim : {64, 128, 256}) {
+  for (const int head_dim : {64, 128, 256, 512}) {
     for (const DType cache : cache_formats) {
       SCOPED_TRACE(concat(cache, ", head size ", head_dim));
       expect_reference_on_every_route({.heads = 2,

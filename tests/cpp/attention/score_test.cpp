@@ -102,7 +102,7 @@ TEST_P(Scores, MaskThatLeavesOneKeyOrNone) {
 
 TEST_P(Scores, AllAtOnceInEveryFormatAndHeadSize) {
   for (const DType cache : cache_formats) {
-    for (const int head_dim : {64, 96, 192}) {
+    for (const int head_dim : {64, 96, 192, 480, 512}) {
       SCOPED_TRACE(concat(cache, ", head size ", head_dim));
       expect_reference({.requests = {{1, 17}, {4, 2100}, {40, 7}, {70, 400}},
                         .head_dim = head_dim,

@@ -21,18 +21,33 @@ TEST_P(Shapes, OddHeadGroups) {
 
 TEST_P(Shapes, OddHeadSizesAreRightOrRefusedByName) {
   for (const DType cache : {DType::e4m3, DType::bf16}) {
-    for (const int head_dim : {16, 72, 80, 96, 112, 192, 272}) {
+    for (const int head_dim : {16, 72, 80, 96, 112, 192, 272, 392, 528}) {
       SCOPED_TRACE(concat(cache, ", head size ", head_dim));
       const Case c{.requests = {{1, 70}, {7, 33}, {40, 90}, {1, 2051}},
                    .head_dim = head_dim,
                    .cache = cache};
-      const bool may_refuse = head_dim > 256 || head_dim * size_of(cache) % 16 != 0;
+      const bool may_refuse = head_dim > 512 || head_dim * size_of(cache) % 16 != 0;
       try {
         expect_reference(c);
       } catch (const InvalidArgument& error) {
         EXPECT_TRUE(may_refuse) << error.what();
         EXPECT_THAT(error.what(), testing::HasSubstr(std::to_string(head_dim)));
       }
+    }
+  }
+}
+
+TEST_P(Shapes, HeadsOf512InGroupsOfEight) {
+  for (const DType cache : cache_formats) {
+    for (const int kv_heads : {2, 4}) {
+      SCOPED_TRACE(concat(cache, ", ", kv_heads, " KV heads"));
+      expect_reference({.requests = {{1, 1100}, {2, 33}, {0, 9}, {5, 70}, {23, 23}, {1, 0}},
+                        .heads = 8 * kv_heads,
+                        .kv_heads = kv_heads,
+                        .head_dim = 512,
+                        .cache = cache,
+                        .per_head_scales = true,
+                        .padding_rows = 2});
     }
   }
 }

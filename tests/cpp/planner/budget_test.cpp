@@ -48,5 +48,10 @@ TEST(Budget, ShortRingsAreCostedAsSlower) {
   EXPECT_LT(narrow_speed(32 << 10).rate, h100.mma_narrow.rate);
 }
 
+TEST(Budget, RepeatedScoresAreCosted) {
+  EXPECT_EQ(wide_speed(1).rate, h100.mma_wide.rate);
+  EXPECT_FLOAT_EQ(wide_speed(2).rate * 1.5F, h100.mma_wide.rate);
+}
+
 }  // namespace
 }  // namespace octavo::attention::cuda::sm80

@@ -12,7 +12,7 @@ template <class Layout>
 class Layouts : public testing::Test {};
 
 using Tiles = testing::Types<TileLayout<16, 64>, TileLayout<128, 128>, TileLayout<64, 256>,
-                             TileLayout<16, 512>>;
+                             TileLayout<16, 512>, TileLayout<32, 1024>>;
 TYPED_TEST_SUITE(Layouts, Tiles);
 
 TYPED_TEST(Layouts, UnitsFillTheTileExactly) {
@@ -57,7 +57,11 @@ void expect_slices_end_to_end() {
   }
 }
 
-TEST(Slices, OfATileAreTilesLaidEndToEnd) { expect_slices_end_to_end<16, 512, 2>(); }
+TEST(Slices, OfATileAreTilesLaidEndToEnd) {
+  expect_slices_end_to_end<16, 512, 2>();
+  expect_slices_end_to_end<16, 1024, 2>();
+  expect_slices_end_to_end<16, 1024, 4>();
+}
 
 template <int Slices>
 void expect_each_place_once() {

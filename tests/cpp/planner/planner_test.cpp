@@ -150,6 +150,8 @@ TEST(Planner, CoversEveryRowAndKeyOnceWithinItsBounds) {
     const int kv_heads = pick({1, 2, 3, 8, 20, 160});
     PlannerModel model = hopper(kv_heads * pick({1, 4, 7, 71}), kv_heads, pick({1, 28, 132, 216}));
     model.narrow_queues = pick({1, 3});
+    model.narrow.key_step = pick({16, 32, 64});
+    model.wide.rows = pick({32, 64, 128});
     model.mask = {.causal = pick({0, 1, 1}) == 1, .window = pick({0, 0, 1, 700})};
     model.allow_splits = pick({0, 1, 1}) == 1;
     Requests requests(up_to({2, 8, 60}));

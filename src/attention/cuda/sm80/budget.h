@@ -1,7 +1,7 @@
 #pragma once
 
-// How many stages the `mma.sync` kernel's rings get, from the shared memory of a multiprocessor.
-// Plain arithmetic, so the host can test it.
+// How many stages the `mma.sync` kernel's rings get, from the shared memory of a multiprocessor,
+// and how fast its tiles then are. Plain arithmetic, so the host can test it.
 
 #include <algorithm>
 #include <cstddef>
@@ -61,6 +61,13 @@ constexpr Budget choose_budget(const Footprint& narrow, const Footprint& wide,
 constexpr Speed narrow_speed(std::size_t ring_bytes) {
   Speed speed = h100.mma_narrow;
   speed.rate = std::min(speed.rate, static_cast<float>(ring_bytes) / h100.memory_latency);
+  return speed;
+}
+
+/// Q Kᵀ, which is half of a wide tile's operations, is computed again for each slice of V.
+constexpr Speed wide_speed(int slices) {
+  Speed speed = h100.mma_wide;
+  speed.rate *= 2 / static_cast<float>(1 + slices);
   return speed;
 }
 

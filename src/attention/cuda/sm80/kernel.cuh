@@ -54,10 +54,11 @@ Kernel describe(std::size_t multiprocessor_bytes) {
 
   constexpr Budget small = choose_budget(narrow, wide, small_multiprocessor_bytes);
   static_assert(small.blocks * (small.shared_bytes + reserved_bytes) <= small_multiprocessor_bytes);
-  static_assert(small.blocks == 2, "eight warps run on every GPU");
+  constexpr bool huge = Wide::row_bytes > 512;  // one stage and the queries take 64 KiB
+  static_assert(small.blocks == (huge ? 1 : 2));
   constexpr Budget a100 = choose_budget(narrow, wide, a100_multiprocessor_bytes);
-  static_assert(a100.blocks == 2 && a100.narrow_stages == Narrow::stages, "an A100 has room");
-  static_assert(a100.wide_stages == Wide::stages, "an A100 has room");
+  static_assert(a100.blocks == 2 && a100.narrow_stages == Narrow::stages);
+  static_assert(a100.wide_stages == (huge ? 1 : Wide::stages));
 
   const Budget budget = choose_budget(narrow, wide, multiprocessor_bytes);
   return {.family = "mma.sync",
@@ -68,14 +69,15 @@ Kernel describe(std::size_t multiprocessor_bytes) {
           .stages = {.narrow = budget.narrow_stages, .wide = budget.wide_stages},
           .head_dim = HeadDim,
           .narrow = narrow_cost<Narrow>(narrow_speed(budget.narrow_stages * narrow.stage_bytes)),
-          .wide = wide_cost<Wide>(h100.mma_wide)};
+          .wide = wide_cost<Wide>(wide_speed(Wide::slices))};
 }
 
 template <DType Format, Scoring Kind>
 Kernel kernel_for(int head_dim, std::size_t multiprocessor_bytes) {
   if (head_dim <= 64) return describe<Format, 64, Kind>(multiprocessor_bytes);
   if (head_dim <= 128) return describe<Format, 128, Kind>(multiprocessor_bytes);
-  return describe<Format, 256, Kind>(multiprocessor_bytes);
+  if (head_dim <= 256) return describe<Format, 256, Kind>(multiprocessor_bytes);
+  return describe<Format, 512, Kind>(multiprocessor_bytes);
 }
 
 }  // namespace octavo::attention::cuda::sm80

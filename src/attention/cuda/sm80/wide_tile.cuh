@@ -7,6 +7,11 @@
 //
 // Where shared memory is short, the ring has one stage, whose halves take turns: V arrives while K
 // is scored, and the next K while V is summed. That costs a second barrier a step.
+//
+// The sums of a head of 512 do not fit a warp's registers, so a crew of two warps owns each run of
+// rows. Both compute its scores, and each sums one slice of V's channels.
+
+#include <algorithm>
 
 #include "attention/cuda/fragments.cuh"
 #include "attention/cuda/merge.cuh"
@@ -17,7 +22,7 @@
 
 namespace octavo::attention::cuda::sm80 {
 
-/// A thread holds one row of each eight, and two keys and two channels of each eight.
+/// A thread holds one row of each eight, and two keys and two channels of each eight in its slice.
 template <DType Format, int HeadDim, Scoring Kind>
 class WideTile {
  public:
@@ -25,9 +30,12 @@ class WideTile {
   static constexpr DType math = math_type(format);
   static constexpr int head_dim = HeadDim;
   static constexpr int warps = group_warps;
-  static constexpr int rows = HeadDim <= 128 ? 128 : 64;  // 128 sums a thread, at most
+  static constexpr int slices = ceil_div(head_dim, 256);
+  static constexpr int crews = warps / slices;
+  static constexpr int slice_dim = head_dim / slices;
+  static constexpr int rows = crews * (slice_dim <= 128 ? 32 : 16);  // 128 sums a thread, at most
   static constexpr int row_bytes = head_dim * size_of(format);
-  static constexpr int key_step = row_bytes <= 128 ? 64 : 8192 / row_bytes;
+  static constexpr int key_step = std::clamp(8192 / row_bytes, 16, 64);
   static constexpr int stages = 3;
 
   struct Stage {
@@ -47,15 +55,17 @@ class WideTile {
   }
 
  private:
-  static constexpr int warp_rows = rows / warps;
-  static constexpr int warp_keys = key_step / warps;  ///< that each warp copies
+  static constexpr int warp_rows = rows / crews;
+  static constexpr int warp_keys = key_step / crews;  ///< whose slice each warp copies
   static constexpr int thread_rows = warp_rows / 8;
   using Scores = float[thread_rows][key_step / 4];
-  using Rows = Softmax<thread_rows, head_dim / 4, 0b00011>;
-  using Reader = TileReader<format, head_dim, key_step>;
+  using Rows = Softmax<thread_rows, slice_dim / 4, 0b00011>;
+  using Slice = TileReader<format, slice_dim, key_step>;
 
   __device__ __forceinline__ WideTile(const Task& task, Shared& shared)
-      : task_(task), shared_(shared), pages_(task, warp_ * warp_keys, key_step) {}
+      : task_(task),
+        shared_(shared),
+        pages_(task, place_.crew * warp_keys, key_step, place_.slice * (row_bytes / slices)) {}
 
   __device__ __forceinline__ void attend() {
     start_ring();
@@ -65,8 +75,8 @@ class WideTile {
     Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
 
     const KeyRange keys = task_.piece.keys;
-    const KeyRange needed = task_.visible_to_any(warp_ * warp_rows, warp_rows);
-    const KeyRange plain = task_.plain_keys<Kind>(warp_ * warp_rows, warp_rows);
+    const KeyRange needed = task_.visible_to_any(first_row(), warp_rows);
+    const KeyRange plain = task_.plain_keys<Kind>(first_row(), warp_rows);
     for (int key = keys.begin; key < keys.end; key += key_step) {
       const Stage& stage = await_keys();
       const bool is_needed = key < needed.end && key + key_step > needed.begin;
@@ -84,19 +94,25 @@ class WideTile {
     deliver(softmax);
   }
 
+  __device__ __forceinline__ int first_row() const { return place_.crew * warp_rows; }
+
   __device__ __forceinline__ int row_of(int r) const {
-    return warp_ * warp_rows + 8 * r + lane_index() / 4;
+    return first_row() + 8 * r + lane_index() / 4;
+  }
+
+  __device__ __forceinline__ SharedAddress own_slice(const std::byte* tile) const {
+    return shared_address(tile) + place_.slice * Slice::Layout::bytes;
   }
 
   __device__ __forceinline__ bool has_one_stage() const { return task_.params.stages.wide == 1; }
 
   __device__ __forceinline__ void fetch_keys(Stage& stage) {
     pages_.advance();
-    pages_.copy(Half::k, shared_address(stage.keys), warp_ * warp_keys);
+    pages_.copy(Half::k, own_slice(stage.keys), place_.crew * warp_keys);
   }
 
   __device__ __forceinline__ void fetch_values(Stage& stage) {
-    pages_.copy(Half::v, shared_address(stage.values), warp_ * warp_keys);
+    pages_.copy(Half::v, own_slice(stage.values), place_.crew * warp_keys);
   }
 
   __device__ __forceinline__ void fetch(Stage& stage) {
@@ -153,7 +169,7 @@ class WideTile {
 
   __device__ __forceinline__ void score(const Stage& stage, Scores& scores) const {
     const TileReader<math, head_dim, rows> query_tile{shared_address(shared_.queries.rows)};
-    const Reader key_tile{shared_address(stage.keys)};
+    const TileReader<format, head_dim, key_step> key_tile{shared_address(stage.keys)};
 #pragma unroll
     for (auto& row : scores) {
 #pragma unroll
@@ -164,8 +180,7 @@ class WideTile {
       Fragment queries[thread_rows / 2];
 #pragma unroll
       for (int r = 0; r < thread_rows; r += 2) {
-        queries[r / 2] =
-            query_tile.template by_channels<Side::a>(warp_ * warp_rows + 8 * r, channel);
+        queries[r / 2] = query_tile.template by_channels<Side::a>(first_row() + 8 * r, channel);
       }
 #pragma unroll
       for (int key = 0; key < key_step; key += 16) {
@@ -177,16 +192,16 @@ class WideTile {
     }
   }
 
-  __device__ __forceinline__ static void accumulate(const Stage& stage, const Scores& weights,
-                                                    Rows& softmax) {
-    const Reader value_tile{shared_address(stage.values)};
+  __device__ __forceinline__ void accumulate(const Stage& stage, const Scores& weights,
+                                             Rows& softmax) const {
+    const Slice value_tile{own_slice(stage.values)};
 #pragma unroll
     for (int key = 0; key < key_step; key += 16) {
       Fragment packed[thread_rows / 2];
 #pragma unroll
       for (int r = 0; r < thread_rows; r += 2) packed[r / 2] = pack_weights<math>(weights, r, key);
 #pragma unroll
-      for (int channel = 0; channel < head_dim; channel += 16) {
+      for (int channel = 0; channel < slice_dim; channel += 16) {
         const Fragment values = value_tile.template by_rows<Side::b>(key, channel);
 #pragma unroll
         for (int r = 0; r < thread_rows; r += 2) {
@@ -200,24 +215,25 @@ class WideTile {
     constexpr bool fp8 = size_of(format) == 1;
     const Delivery<head_dim, rows, Kind> delivery(task_, task_.params.wide);
     const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
+    const int channel = place_.slice * slice_dim + first_delivered_channel(fp8, lane_index());
 #pragma unroll
     for (int r = 0; r < thread_rows; ++r) {
-      State<head_dim / 16> state;
+      State<slice_dim / 16> state;
       state.log_sum = softmax.finish(r, scale);
 #pragma unroll
-      for (int i = 0; i < head_dim / 16; ++i) {
+      for (int i = 0; i < slice_dim / 16; ++i) {
         state.means[i] = delivered_channels<fp8>(&softmax.sums[r][4 * i]);
       }
-      delivery.put(row_of(r), first_delivered_channel(fp8, lane_index()), state);
+      delivery.template put<slice_dim>(row_of(r), channel, state);
     }
-    delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
+    delivery.template finish<slice_dim / 16, 256 / head_dim + 1>();
   }
 
   const Task& task_;
   Shared& shared_;
-  const int warp_ = warp_index();
+  const WarpPlace<slices> place_{warp_index()};
   int stage_ = has_one_stage() ? 0 : stages - 1;  ///< of the latest step
-  PageReader<typename Reader::Layout, warp_keys, Reuse::likely> pages_;
+  PageReader<typename Slice::Layout, warp_keys, Reuse::likely> pages_;
 };
 
 }  // namespace octavo::attention::cuda::sm80
