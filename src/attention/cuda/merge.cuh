@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
 
 namespace octavo::attention::cuda {
@@ -33,6 +34,20 @@ struct State {
     log_sum = peak + __log2f(total);
   }
 };
+
+/// The four channels from `first_delivered_channel` on, given a lane's sums for a fragment of V in
+/// the order of `value_channel`. The whole warp must call it.
+template <bool Fp8>
+__device__ __forceinline__ float4 delivered_channels(const float* own) {
+  if constexpr (Fp8) {
+    return {own[0], own[2], own[1], own[3]};
+  } else {
+    const bool odd = lane_index() % 2 == 1;
+    const float first = __shfl_xor_sync(all_lanes, odd ? own[0] : own[2], 1);
+    const float second = __shfl_xor_sync(all_lanes, odd ? own[1] : own[3], 1);
+    return odd ? float4{first, second, own[2], own[3]} : float4{own[0], own[1], first, second};
+  }
+}
 
 /// Folds states into one, in the order given.
 template <int Count>
@@ -79,16 +94,8 @@ struct ResultTile {
   alignas(16) float means[Rows][HeadDim + 8];  ///< padded to spread a column over the banks
   float log_sums[Rows];
 
-  /// `Count` fours, spread evenly over the row from `channel` on.
-  template <int Count>
-  __device__ __forceinline__ State<Count> at(int row, int channel) const {
-    State<Count> state;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      state.means[i] = *reinterpret_cast<const float4*>(&means[row][channel + i * HeadDim / Count]);
-    }
-    state.log_sum = log_sums[row];
-    return state;
+  __device__ __forceinline__ State<1> at(int row, int channel) const {
+    return {{*reinterpret_cast<const float4*>(&means[row][channel])}, log_sums[row]};
   }
 };
 
@@ -102,20 +109,21 @@ class Delivery {
   __device__ __forceinline__ Delivery(const Task& task, const Partials& partials, int part = 0)
       : task_(task), partials_(partials), part_(part) {}
 
-  /// Hands over this thread's share of one row: `Count` fours, spread evenly from `channel` on.
-  template <int Count>
+  /// Hands over this thread's share of one row: `Count` fours, spread evenly over `Span` channels,
+  /// from `channel` on.
+  template <int Span = HeadDim, int Count>
   __device__ __forceinline__ void put(int row, int channel, const State<Count>& state) const {
     if (task_.piece.splits == 1) {
-      store_output(row, channel, state);
+      store_output<Span>(row, channel, state);
     } else if (row < task_.piece.rows) {
-      store_partial(row, channel, state);
+      store_partial<Span>(row, channel, state);
     }
   }
 
-  /// Hands over all rows, from `state_at(row, channel)`.
-  template <int Count, class StateAt>
+  /// Hands over all rows, four channels at a time, from `state_at(row, channel)`.
+  template <class StateAt>
   __device__ __forceinline__ void put_all(StateAt state_at) const {
-    for_each_share<Count>([&](int row, int channel) { put(row, channel, state_at(row, channel)); });
+    for_each_share<1>([&](int row, int channel) { put(row, channel, state_at(row, channel)); });
   }
 
   /// The last split of a tile to get here merges them all, in the order of their keys. To hide the
@@ -131,7 +139,7 @@ class Delivery {
         for (int s = 0; s < Batch; ++s) states[s] = load_partial<Count>(split + s, row, channel);
         merger.add(states);
       }
-      store_output(row, channel, merger.finish());
+      store_output<HeadDim>(row, channel, merger.finish());
     });
   }
 
@@ -151,13 +159,13 @@ class Delivery {
     return static_cast<int>(partial * gridDim.x + blockIdx.x) * Parts + part_;
   }
 
-  template <int Count>
+  template <int Span, int Count>
   __device__ __forceinline__ void store_partial(int row, int channel,
                                                 const State<Count>& state) const {
     const int index = index_of(task_.piece.partial) * Rows + row;
     auto* target = reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) __stcg(target + i * HeadDim / Count / 4, state.means[i]);
+    for (int i = 0; i < Count; ++i) __stcg(target + i * Span / Count / 4, state.means[i]);
     if (channel == 0) __stcg(partials_.log_sums + index, state.log_sum);
   }
 
@@ -174,9 +182,9 @@ class Delivery {
     return state;
   }
 
-  template <int Count>
+  template <int Span, int Count>
   __device__ __forceinline__ void store_output(int row, int channel, State<Count> state) const {
-    constexpr int stride = HeadDim / Count;
+    constexpr int stride = Span / Count;
     const Params& params = task_.params;
     const Task::Place place = task_.place(row);
     if (!place.exists) return;

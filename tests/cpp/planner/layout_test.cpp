@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <set>
 
 namespace octavo::attention::cuda {
@@ -11,7 +12,7 @@ template <class Layout>
 class Layouts : public testing::Test {};
 
 using Tiles = testing::Types<TileLayout<16, 64>, TileLayout<128, 128>, TileLayout<64, 256>,
-                             TileLayout<16, 512>>;
+                             TileLayout<16, 512>, TileLayout<32, 1024>>;
 TYPED_TEST_SUITE(Layouts, Tiles);
 
 TYPED_TEST(Layouts, UnitsFillTheTileExactly) {
@@ -44,6 +45,41 @@ TYPED_TEST(Layouts, FixedRowsMayBeAddedApart) {
   }
 }
 
+template <int Rows, int RowBytes, int Slices>
+void expect_slices_end_to_end() {
+  using Whole = TileLayout<Rows, RowBytes>;
+  using Slice = TileLayout<Rows, RowBytes / Slices>;
+  for (int row = 0; row < Rows; ++row) {
+    for (int unit = 0; unit < Whole::units; ++unit) {
+      ASSERT_EQ(Whole::offset(row, unit),
+                unit / Slice::units * Slice::bytes + Slice::offset(row, unit % Slice::units));
+    }
+  }
+}
+
+TEST(Slices, OfATileAreTilesLaidEndToEnd) {
+  expect_slices_end_to_end<16, 512, 2>();
+  expect_slices_end_to_end<16, 1024, 2>();
+  expect_slices_end_to_end<16, 1024, 4>();
+}
+
+template <int Slices>
+void expect_each_place_once() {
+  std::set<int> places;
+  for (int warp = 0; warp < 4; ++warp) {
+    const WarpPlace<Slices> place(warp);
+    EXPECT_LT(place.slice, Slices);
+    places.insert(place.crew * Slices + place.slice);
+  }
+  EXPECT_EQ(places, (std::set{0, 1, 2, 3}));
+}
+
+TEST(Slices, EveryCrewHasAWarpForEach) {
+  expect_each_place_once<1>();
+  expect_each_place_once<2>();
+  expect_each_place_once<4>();
+}
+
 TEST(Fragments, MaskBitsNameTheColumnsBeforeAnEnd) {
   for (int end = -20; end < 300; ++end) {
     for (int i = 0; i < 32; ++i) {
@@ -61,6 +97,26 @@ TEST(Fragments, FourLanesHoldEachChannelOnce) {
     }
     EXPECT_EQ(channels.size(), 16);
     EXPECT_EQ(*channels.rbegin(), 15);
+  }
+}
+
+TEST(Fragments, ALaneDeliversFourConsecutiveChannels) {
+  for (int lane = 0; lane < 32; ++lane) {
+    const auto held = [](bool fp8, int holder, int i) {
+      return value_channel(fp8, i / 2, accumulator_column(holder, i % 2));
+    };
+    const auto four_from = [](int first) {
+      return std::array{first, first + 1, first + 2, first + 3};
+    };
+    const std::array own = {held(true, lane, 0), held(true, lane, 2), held(true, lane, 1),
+                            held(true, lane, 3)};
+    EXPECT_EQ(own, four_from(first_delivered_channel(true, lane)));
+
+    // An even lane ends up with both lanes' first pairs, and an odd lane with their second.
+    const int pair = lane % 2 * 2;
+    const std::array traded = {held(false, lane & ~1, pair), held(false, lane & ~1, pair + 1),
+                               held(false, lane | 1, pair), held(false, lane | 1, pair + 1)};
+    EXPECT_EQ(traded, four_from(first_delivered_channel(false, lane)));
   }
 }
 
