@@ -46,9 +46,9 @@ class Mlp final : public Feed {
   }
 
   ops::Result apply(const ops::Operand& x, const FeedPass& pass) const {
-    const ops::Operand gated =
-        pass.ops.gated_linear(x, *gate_up_, {.bias = gate_up_bias_, .activation = activation_},
-                              down_->input(), pass.scratch);
+    const ops::Operand gated = pass.ops.gated_linear(
+        x, *gate_up_, {.bias = gate_up_bias_, .activation = activation_, .next = down_.get()},
+        down_->input(), pass.scratch);
     return pass.ops.linear(gated, *down_, {.bias = down_bias_, .residual = pass.residual},
                            pass.scratch);
   }

@@ -25,8 +25,8 @@ struct Epilogue {
   Activation activation = Activation::silu;  ///< for `gated_linear` alone
   /// Optional, for `linear`: it may add its result to this, and then returns an absent one.
   TensorView residual = {};
-  /// An optional hint, for a GEMM whose input is long in coming: the weights of the next GEMM,
-  /// which it may bring into the cache while it waits.
+  /// An optional hint: the weights of the next GEMM, which this one may bring into the cache while
+  /// it waits for its input or has no more of its own to fetch.
   const Matrix* next = nullptr;
 };
 

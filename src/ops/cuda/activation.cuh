@@ -2,7 +2,7 @@
 
 // Both activations are x × sigmoid(a function of x).
 
-#include "ops/cuda/gate.h"
+#include "ops/cuda/gate_rule.h"
 
 namespace octavo::ops::cuda {
 
@@ -16,7 +16,7 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
 }
 
 /// NaN stays NaN.
-__device__ __forceinline__ float apply(const Gate& rule, float gate, float up) {
+__device__ __forceinline__ float apply(const GateRule& rule, float gate, float up) {
   gate = gate > rule.limit ? rule.limit : gate;
   up = fabsf(up) > rule.limit ? copysignf(rule.limit, up) : up;
   return (up + rule.shift) * activate(rule.linear, rule.cubic, gate);

@@ -22,9 +22,9 @@ struct GemmCosts {
   std::array<int, 3> mean_rows_of_groups;
   /// The most tokens for which our own kernel finds a router's logits sooner than cuBLASLt.
   int most_router_tokens;
-  /// The most tokens for which the packed GEMM beats widening the weights for cuBLASLt.
+  /// The most tokens for which the packed GEMM on `mma.sync` beats widening the weights for
+  /// cuBLASLt.
   int most_mma_tokens;
-  int most_wgmma_tokens;
   /// The share of the multiprocessors that its larger tiles must keep busy.
   double least_packed_filling;
 };
@@ -39,7 +39,6 @@ constexpr GemmCosts h100 = {.least_gated_filling = 0.8,
                             .mean_rows_of_groups = {6, 18, 40},
                             .most_router_tokens = 256,
                             .most_mma_tokens = 256,
-                            .most_wgmma_tokens = 1024,
                             .least_packed_filling = 0.7};
 
 }  // namespace octavo::ops::cuda

@@ -50,7 +50,7 @@ struct Gemm {
   Groups groups = {};
   /// Optional, if `HopperGemms::rounds`: the plain values of `x`, which is then left unwritten.
   TensorView unrounded = {};
-  TensorView next_weights = {};  ///< optional: worth bringing into L2 while `x` is awaited
+  TensorView next_weights = {};  ///< optional: worth bringing into L2 while memory is idle
 };
 
 }  // namespace octavo::ops::cuda

@@ -56,7 +56,7 @@ Result Gemms::linear(const Gemm& gemm, const Epilogue& epilogue, Scratch& scratc
 void Gemms::gated_linear(const Gemm& gemm, const Epilogue& epilogue,
                          const std::optional<ClampedSwiglu>& clamp, const Operand& out,
                          Scratch& scratch) {
-  const Gate gate = Gate::of(epilogue.activation, clamp);
+  const GateRule gate = GateRule::of(epilogue.activation, clamp);
   if (gemm.weights.method == Method::packed && out.format.rounding == Rounding::none &&
       packed_.gates(gemm)) {
     packed_.gate(gemm, {out.elements, epilogue.bias.as<float>(), gate}, scratch);

@@ -5,7 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "ops/cuda/gate.h"
+#include "ops/cuda/gate_rule.h"
 #include "ops/cuda/gemm.h"
 #include "ops/ops.h"
 
@@ -21,7 +21,8 @@ void mean_squares(const Result& qkv, int q_width, int k_width, float factor, con
                   cudaStream_t stream);
 void rope_append(const RopeAppend& args, cudaStream_t stream);
 /// Each row of `gate_up` is its gate followed by its up.
-void apply_gate(const Result& gate_up, const Gate& gate, const Operand& out, cudaStream_t stream);
+void apply_gate(const Result& gate_up, const GateRule& gate, const Operand& out,
+                cudaStream_t stream);
 /// Adds to each of the groups' rows of `x` its expert's row of `biases`.
 void add_expert_biases(const TensorView& x, const Groups& groups, const float* biases,
                        cudaStream_t stream);

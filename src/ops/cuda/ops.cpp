@@ -140,7 +140,10 @@ class CudaOps final : public Ops {
   Operand gated_linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                        InputFormat out_format, Scratch& scratch) override {
     const Operand out = scratch.operand(out_format, x.rows(), weights.shape().rows / 2);
-    gemms_.gated_linear(gemm_of(x, weights, epilogue), epilogue, {}, out, scratch);
+    // The streamed GEMM would prefetch only while it waits, and its input comes quickly here.
+    const bool prefetches = weights_of(weights).method == Method::packed;
+    gemms_.gated_linear(gemm_of(x, weights, prefetches ? epilogue : Epilogue{}), epilogue, {}, out,
+                        scratch);
     return out;
   }
 

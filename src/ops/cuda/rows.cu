@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(max_row_threads, 1)
 
 template <Rounding Kind, int Held, bool HasBias>
 __global__ void __launch_bounds__(max_row_threads, 1)
-    apply_gate_kernel(const __grid_constant__ Result gate_up, const Gate rule,
+    apply_gate_kernel(const __grid_constant__ Result gate_up, const GateRule rule,
                       const __grid_constant__ Operand out) {
   const RowShare<Held> share(out.elements);
   prefetch_vector(gate_up.column_scales, gate_up.elements.shape[1]);
@@ -121,7 +121,8 @@ void convert_rows(const Result& x, const Operand& out, cudaStream_t stream) {
   });
 }
 
-void apply_gate(const Result& gate_up, const Gate& gate, const Operand& out, cudaStream_t stream) {
+void apply_gate(const Result& gate_up, const GateRule& gate, const Operand& out,
+                cudaStream_t stream) {
   launch_rows(out, [&](auto kind, auto held, const Launch& launch) {
     launch_early(gate_up.bias != nullptr ? apply_gate_kernel<kind.value, held.value, true>
                                          : apply_gate_kernel<kind.value, held.value, false>,

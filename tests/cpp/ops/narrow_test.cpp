@@ -249,7 +249,9 @@ TEST_P(Narrow, AnOutputHeadMayHaveAnOddNumberOfRows) {
       for (const int rows : gpu_cases<int>({3}, {40, 100, 2100})) {
         const Case scope(*this, concat(rows, " rows, ", encoding));
         const Gemm gemm = prepare({rows, 1001, 192, encoding}, 1001);
-        check_sums(gemm, project(gemm.plain, *gemm.matrix), 1e-5);
+        const bool rounds_scales = !on_cpu() && encoding.is_integer();
+        check_sums(gemm, project(gemm.plain, *gemm.matrix),
+                   rounds_scales ? rounding_error(weight_dtype()) : 1e-5);
       }
     }
   });

@@ -78,6 +78,7 @@ std::optional<NarrowFormat> narrow_format(const MatrixShape& shape, Encoding enc
   switch (encoding.scales) {
     case Scales::gptq: return NarrowFormat{Code::int4, ScaleType::f16, false, false, of(128)};
     case Scales::awq: return NarrowFormat{Code::int4, ScaleType::f16, true, false, of(32)};
+    case Scales::wide_awq: return NarrowFormat{Code::int4, ScaleType::f16, true, false, of(128)};
     case Scales::int8: return NarrowFormat{Code::int8, ScaleType::f32, true, false, of(64)};
     case Scales::mxfp4: return NarrowFormat{Code::e2m1, ScaleType::e8m0, false, false, of(32)};
     case Scales::nvfp4: return NarrowFormat{Code::e2m1, ScaleType::e4m3, false, true, of(16)};
@@ -96,7 +97,7 @@ std::optional<NarrowFormat> narrow_format(const MatrixShape& shape, Encoding enc
 }
 
 std::vector<Encoding> narrow_encodings() {
-  return {{Scales::gptq}, {Scales::awq},   {Scales::reordered},
+  return {{Scales::gptq}, {Scales::awq},   {Scales::wide_awq}, {Scales::reordered},
           {Scales::int8}, {Scales::mxfp4}, {Scales::nvfp4}};
 }
 
@@ -125,9 +126,9 @@ const char* name_of(Rounding rounding) {
 
 std::ostream& operator<<(std::ostream& out, Encoding encoding) {
   constexpr const char* names[] = {
-      "16-bit",       "e4m3 by row", "e4m3 by block", "e4m3 by row and group",
-      "e4m3 on load", "GPTQ",        "AWQ",           "reordered INT4",
-      "INT8",         "MXFP4",       "NVFP4"};
+      "16-bit",         "e4m3 by row", "e4m3 by block", "e4m3 by row and group",
+      "e4m3 on load",   "GPTQ",        "AWQ",           "AWQ by 128",
+      "reordered INT4", "INT8",        "MXFP4",         "NVFP4"};
   return out << names[static_cast<int>(encoding.scales)] << ", rounding "
              << name_of(encoding.rounding);
 }

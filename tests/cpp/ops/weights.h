@@ -25,6 +25,7 @@ enum class Scales : std::uint8_t {
   // The rest are narrow formats.
   gptq,       ///< INT4 in groups of 128
   awq,        ///< INT4 with zero points, in groups of 32
+  wide_awq,   ///< the same in groups of 128
   reordered,  ///< INT4 in groups of 64, whose columns each expert has in an order of its own
   int8,       ///< with zero points, in groups of 64
   mxfp4,

@@ -179,7 +179,7 @@ class OctavoBackend(AttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(16, 257, 16))
+        return list(range(16, 513, 16))
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

@@ -41,7 +41,7 @@ struct CodecBase {
   static constexpr DType math = Math;
   static constexpr int scale_columns = ScaleColumns;
   /// Whether `decode` leaves the scale to be applied to the sums.
-  static constexpr bool scales_sums = Kind == Codec::e4m3;
+  static constexpr bool scales_sums = false;
 };
 
 template <DType Math>
@@ -57,10 +57,11 @@ struct Wide : CodecBase<Codec::wide, Math, tile_columns> {
   }
 };
 
-/// Scales are float32, so nothing is rounded. In FP16, codes come out 256 times too small, which
-/// the row's factor undoes. Loading has refused the NaN code.
-template <DType Math>
+/// Scales are float32, so nothing is rounded. A row's only scale is in its factor. In FP16, codes
+/// come out 256 times too small, which the factor undoes too. Loading has refused the NaN code.
+template <DType Math, bool HasGroups>
 struct E4m3 : CodecBase<Codec::e4m3, Math, tile_columns> {
+  static constexpr bool scales_sums = HasGroups;
   using Scale = float2;
 
   __device__ __forceinline__ static Scale scale_of(const Layout&, const std::byte* record,
@@ -80,43 +81,50 @@ struct E4m3 : CodecBase<Codec::e4m3, Math, tile_columns> {
   }
 };
 
-/// Scales are of type `Math`, and each weight is rounded to that.
-template <Codec Kind, DType Math, int ScaleColumns>
+/// A half's low byte, read as a 16-bit number, is that many times the smallest subnormal one. So a
+/// mask makes a number of a code, 16 times larger for a byte's high nibble. Scales are of type
+/// `Math` and large enough to undo that (see `integer_scale_exponent`), and each weight is rounded
+/// once.
+///
+/// If it `IsSymmetric`, the zero point is a power of two. Its product with the scale is then exact,
+/// and one fused instruction does the rest.
+template <Codec Kind, DType Math, int ScaleColumns, bool IsSymmetric = false>
 struct Integer : CodecBase<Kind, Math, ScaleColumns> {
   static constexpr int bits = bits_of(Kind);
+  static constexpr std::uint32_t middle = 0x10001 << (bits - 1);
 
+  /// For a byte's low nibble, or all of it, and for its high one.
   struct Scale {
-    Pair<Math> scales;
-    Pair<Math> zeros;
+    Pair<Math> scales[2];
+    Pair<Math> zeros[2];  ///< if it `IsSymmetric`, the weight of the code 0
   };
-
-  /// The codes at the bottom of each half, plus a constant, exactly. They become the low bits of a
-  /// number whose last place is worth 1.
-  template <int Bits>
-  __device__ __forceinline__ static Pair<Math> numbers(std::uint32_t codes) {
-    constexpr std::uint32_t base = Math == DType::bf16 ? 0x43004300 : 0x64006400;  // 128 or 1,024
-    if constexpr (Bits == 8 && Math == DType::bf16) {  // the top bit takes a number of its own
-      return __hsub2(numbers<7>(codes), bits_as<Pair<Math>>(mask_into(~codes, 0x800080, base)));
-    } else {
-      return bits_as<Pair<Math>>(mask_into(codes, ((1 << Bits) - 1) * 0x10001, base));
-    }
-  }
 
   __device__ __forceinline__ static Scale scale_of(const Layout& layout, const std::byte* record,
                                                    int line) {
-    // Without zero points it reads the scales again and ignores them, which needs no branch.
-    const int offset = layout.has_zero_points ? strip_rows * scale_bytes(Kind) : 0;
-    const std::uint32_t zeros =
-        __byte_perm(line_of<std::uint16_t>(record + offset, line), 1 << (bits - 1),
-                    layout.has_zero_points ? 0x5150 : 0x5454);
-    return {bits_as<Pair<Math>>(line_of<std::uint32_t>(record, line)),
-            numbers < bits == 4 ? 7 : 8 > (zeros)};
+    const auto pair = [](std::uint32_t word) { return bits_as<Pair<Math>>(word); };
+    const Pair<Math> scales = pair(line_of<std::uint32_t>(record, line));
+    constexpr std::uint32_t sixteenth = Math == DType::f16 ? 0x2c002c00 : 0x3d803d80;
+    const Pair<Math> smaller = __hmul2(scales, pair(sixteenth));
+    if constexpr (IsSymmetric) {
+      const Pair<Math> least = __hmul2(scales, pair(middle | 0x80008000));
+      return {{scales, smaller}, {least, least}};
+    } else {
+      // Without zero points it reads the scales again and ignores them, which needs no branch.
+      const int offset = layout.has_zero_points ? strip_rows * scale_bytes(Kind) : 0;
+      const std::uint32_t zeros = __byte_perm(line_of<std::uint16_t>(record + offset, line), middle,
+                                              layout.has_zero_points ? 0x5150 : 0x5454);
+      return {{scales, smaller}, {pair(zeros), pair(zeros << 4)}};
+    }
   }
 
   __device__ __forceinline__ static Pair<Math> decode(std::uint32_t word, int index,
                                                       const Scale& scale, int side) {
-    return __hmul2(__hsub2(numbers<bits>(word >> bits * index), repeat(scale.zeros, side)),
-                   repeat(scale.scales, side));
+    const int nibble = bits * index / 4 % 2;
+    constexpr std::uint32_t mask = ((1 << bits) - 1) * 0x10001;
+    const auto codes = bits_as<Pair<Math>>(word >> bits * index / 8 * 8 & mask << 4 * nibble);
+    const Pair<Math> scales = repeat(scale.scales[nibble], side);
+    const Pair<Math> zeros = repeat(scale.zeros[nibble], side);
+    return IsSymmetric ? __hfma2(codes, scales, zeros) : __hmul2(__hsub2(codes, zeros), scales);
   }
 };
 
@@ -202,11 +210,13 @@ void with_codec(const Layout& layout, Function function) {
   const int span = 1 << layout.span_shift;
   switch (layout.codec) {
     case Codec::wide: return function(Wide<Math>{});
-    case Codec::e4m3: return function(E4m3<Math>{});
+    case Codec::e4m3:
+      return layout.spans() > 1 ? function(E4m3<Math, true>{}) : function(E4m3<Math, false>{});
     case Codec::int8: return function(Integer<Codec::int8, Math, 16>{});
     case Codec::int4:
-      return span < 64 ? function(Integer<Codec::int4, Math, 16>{})
-                       : function(Integer<Codec::int4, Math, 64>{});
+      if (span < 64) return function(Integer<Codec::int4, Math, 16>{});
+      if (layout.has_zero_points) return function(Integer<Codec::int4, Math, 64>{});
+      return function(Integer<Codec::int4, Math, 64, true>{});
     case Codec::e2m1: return span < 32 ? function(E2m1<Math, 16>{}) : function(E2m1<Math, 32>{});
   }
 }

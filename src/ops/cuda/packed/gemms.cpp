@@ -1,7 +1,6 @@
 #include "ops/cuda/packed/gemms.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "ops/cuda/costs.h"
 #include "ops/cuda/matrix.h"
@@ -9,10 +8,8 @@
 namespace octavo::ops::cuda::packed {
 namespace {
 
-int knob(const char* name, int usual) {  // LAB
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : usual;
-}
+/// On Hopper, this leaves room for the small kernels on either side of the GEMM.
+constexpr int most_shared_bytes = 222 << 10;
 
 /// How many rows of weights are widened at once: about 128 MiB of them.
 std::int64_t slab_rows(const Weights& weights) {
@@ -31,7 +28,9 @@ PackedGemms::PackedGemms(Device device, DType dtype, const Queue& queue, CublasL
       queue_(queue),
       cublas_(cublas),
       multiprocessors_(device::cuda::attribute(cudaDevAttrMultiProcessorCount, device.index)),
-      shared_bytes_(device::cuda::attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index)),
+      shared_bytes_(
+          std::min(device::cuda::attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index),
+                   most_shared_bytes)),
       is_hopper_(choose_generation(device) == Generation::hopper) {}
 
 ScratchNeed PackedGemms::need(const Weights& weights, std::int64_t rows, bool is_grouped) const {
@@ -77,12 +76,11 @@ void PackedGemms::gate(const Gemm& gemm, const Output& output, const Scratch& sc
 }
 
 bool PackedGemms::has_wgmma(const Weights& weights) const {
-  return is_hopper_ && bits_of(weights.packed.layout.codec) == 4 && knob("WG", 1) != 0;
+  return is_hopper_ && weights.packed.layout.suits_wgmma();
 }
 
 bool PackedGemms::widens(const Weights& weights, std::int64_t rows, bool is_grouped) const {
-  return !is_grouped &&
-         rows > knob("MOST", has_wgmma(weights) ? h100.most_wgmma_tokens : h100.most_mma_tokens);
+  return !is_grouped && !has_wgmma(weights) && rows > h100.most_mma_tokens;
 }
 
 std::int64_t PackedGemms::most_partials(const Weights& weights, std::int64_t rows) const {
@@ -102,12 +100,8 @@ Job PackedGemms::plan(const Gemm& gemm, int most_splits) const {
                .tiling = tiling,
                .shares = Shares::of(gemm, cut, multiprocessors_, most_splits),
                .output = {},
-               .shared_bytes = std::min(shared_bytes_, knob("SMEM", 222) << 10)};
+               .shared_bytes = shared_bytes_};
   };
-  if (const int forced = knob("TILING", 0)) {  // LAB
-    const Tiling all[] = {few_tokens, some_tokens, many_rows, many_tokens};
-    return with(all[forced - 1]);
-  }
   const Job few = with(few_tokens);
   const std::int64_t tokens = gemm.groups.list != nullptr ? few.shares.height : gemm.x.rows();
   if (tokens <= few_tokens.tokens) return few;
@@ -129,7 +123,9 @@ void PackedGemms::run(Job job, const Output& output, const Scratch& scratch) con
   job.gemm.x = gathered_input(job.gemm, scratch);
   job.output = output;
   const bool is_bf16 = dtype_ == DType::bf16;
-  if (has_wgmma(job.gemm.weights)) {
+  // Prefetching takes Hopper, and pays only where memory sets the pace.
+  if (!is_hopper_ || job.tiling == many_tokens) job.gemm.next_weights = {};
+  if (has_wgmma(job.gemm.weights) && job.tiling != few_tokens) {
     queue_.launch(job.gemm.x.elements,
                   is_bf16 ? multiply_by_wgmma<DType::bf16> : multiply_by_wgmma<DType::f16>, job);
   } else {

@@ -5,23 +5,24 @@
 // strips in registers, once for all tokens. The weights are the tensor cores' A operand, so a few
 // tokens waste little.
 //
-// `Cores` has the instructions: `multiply<Tokens>(stage, layout, warp, lane, sums)` adds one stage.
-
-#include <algorithm>
+// `Cores` has what depends on the GPU's instructions: `Input`, which copies x; `become_consumer`
+// and `become_producer`; and `multiply`, which adds up a task's steps.
 
 #include "device/cuda/launch.h"
 #include "ops/cuda/packed/epilogue.cuh"
+#include "ops/cuda/packed/weight_feed.cuh"
 
 namespace octavo::ops::cuda::packed {
 
 constexpr int consumer_threads = consumer_warps * warp_size;
 constexpr int threads = consumer_threads + 2 * feed_threads;
 
-/// Calls `function` with the fewest tokens that the cores can take in place of `tokens`.
-template <class S, int Tokens = (S::tokens <= 16 ? 8 : 32), class Function>
+/// Calls `function` with the fewest tokens, from half the tile's on, that the cores can take in
+/// place of `tokens`.
+template <class S, int Tokens = S::tokens / 2, class Function>
 __device__ __forceinline__ void with_tokens(int tokens, Function function) {
   if constexpr (Tokens < S::tokens) {
-    if (tokens > Tokens) return with_tokens<S, Tokens + (Tokens < 32 ? 8 : 32)>(tokens, function);
+    if (tokens > Tokens) return with_tokens<S, Tokens + std::min(Tokens, 32)>(tokens, function);
   }
   function(std::integral_constant<int, Tokens>{});
 }
@@ -34,31 +35,28 @@ __device__ __forceinline__ void consume(const Job& job, Ring<S> ring, int warp) 
     Sums<S> sums = {};
     await_previous_kernel();
     with_tokens<S>(task.tokens, [&](auto tokens) {
-#pragma unroll 1
-      for (int step = task.begin; step < task.end; ++step) {
-        ring.consume([&](const S& stage) {
-          Cores::template multiply<tokens.value>(stage, job.gemm.weights.packed.layout, warp, lane,
-                                                 sums);
-        });
-      }
+      Cores::template multiply<tokens.value>(ring, task.end - task.begin,
+                                             job.gemm.weights.packed.layout, warp, lane, sums);
     });
     epilogue.store(sums);
   });
 }
 
 /// With few tokens, a block leaves registers for the small kernels on either side of it.
-template <class S, class Cores>
-constexpr int registers = S::tokens <= 16 ? Cores::few_registers : 168;
+template <class S>
+constexpr int registers = S::tokens <= 16 ? 64 : 168;
 
 template <class S, class Cores>
-__global__ void __maxnreg__((registers<S, Cores>))
-    packed_gemm_kernel(const __grid_constant__ Job job, int size) {
+__global__ void __maxnreg__(registers<S>)
+    packed_gemm_kernel(const __grid_constant__ Job job,
+                       const __grid_constant__ typename Cores::Input input, int size) {
   extern __shared__ __align__(1024) std::byte memory[];
   if (!job.gemm.groups.are_new) release_next_kernel();
   auto* stages = reinterpret_cast<S*>(memory);
   if (static_cast<int>(threadIdx.x) < size) {
-    stages[threadIdx.x].full.initialise(2 * feed_threads);
+    stages[threadIdx.x].full.initialise(feed_threads + Cores::Input::template arrivals<S>);
     stages[threadIdx.x].free.initialise(consumer_warps);
+    input.prepare();
   }
   __syncthreads();  // the barriers exist
 
@@ -71,7 +69,7 @@ __global__ void __maxnreg__((registers<S, Cores>))
     Cores::template become_producer<S>();
     const auto thread = static_cast<int>(threadIdx.x % feed_threads);
     warp < consumer_warps + feed_threads / warp_size ? feed_weights(job, ring, thread)
-                                                     : feed_input(job, ring, thread);
+                                                     : input.feed(job, ring, thread);
     commit_copies();
     wait_for_copies<0>();  // a thread's copies must not outlive it
   }
@@ -87,7 +85,7 @@ void launch_if_tiled(const Job& job, cudaStream_t stream) {
   const auto stages = static_cast<int>(job.shared_bytes / sizeof(S));
   launch_early(packed_gemm_kernel<S, Cores>,
                {static_cast<unsigned>(job.shares.blocks), threads, stages * sizeof(S)}, stream, job,
-               stages);
+               typename Cores::Input(job.gemm.x), stages);
 }
 
 }  // namespace octavo::ops::cuda::packed

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "ops/cuda/gate.h"
+#include "ops/cuda/gate_rule.h"
 #include "ops/cuda/shares.h"
 
 namespace octavo::ops::cuda::packed {
@@ -36,7 +36,7 @@ struct Output {
   /// Dense [splits, tokens, outputs], in x's type or float32. With a gate: [tokens, outputs / 2].
   TensorView elements = {};
   const float* bias = nullptr;  ///< optional: [experts, outputs]
-  std::optional<Gate> gate = {};
+  std::optional<GateRule> gate = {};
 };
 
 struct Job {
@@ -50,7 +50,7 @@ struct Job {
 template <DType Math>
 void multiply_by_mma(const Job& job, CUstream_st* stream);
 
-/// On Hopper alone, for codecs of 4 bits.
+/// On Hopper alone, for a layout that `suits_wgmma`, and any tiling but `few_tokens`.
 template <DType Math>
 void multiply_by_wgmma(const Job& job, CUstream_st* stream);
 

@@ -58,6 +58,15 @@ OCTAVO_HOST_DEVICE constexpr int word_offset(Codec codec, int side, int lane, in
 /// The first column, within the tile, of one of a lane's pairs. Its words hold them in order.
 OCTAVO_HOST_DEVICE constexpr int pair_column(int lane, int pair) { return 8 * pair + lane % 4 * 2; }
 
+/// An integer format's scale is stored as 2^this times a number below 2, and its codes are decoded
+/// as multiples of 2^`subnormal_exponent`.
+OCTAVO_HOST_DEVICE constexpr int integer_scale_exponent(DType math) {
+  return math == DType::f16 ? 14 : 126;
+}
+OCTAVO_HOST_DEVICE constexpr int subnormal_exponent(DType math) {
+  return math == DType::f16 ? -24 : -133;
+}
+
 /// In a 16-bit number, the lowest of the three bits that take an FP4 magnitude.
 OCTAVO_HOST_DEVICE constexpr int e2m1_bit(DType math) { return math == DType::f16 ? 9 : 6; }
 
@@ -100,6 +109,11 @@ struct Layout {
   OCTAVO_HOST_DEVICE int strips() const { return half / strip_lines; }
   OCTAVO_HOST_DEVICE int tiles() const { return ceil_div(columns, tile_columns); }
   OCTAVO_HOST_DEVICE int spans() const { return ((columns - 1) >> span_shift) + 1; }
+
+  /// Whether the GEMM on `wgmma` takes it. That cannot scale its sums.
+  bool suits_wgmma() const {
+    return codec != Codec::wide && (codec != Codec::e4m3 || spans() == 1);
+  }
 
   /// Two neighbouring strips take turns, so a lane that has both has neighbouring outputs.
   OCTAVO_HOST_DEVICE int row_at(Place place) const {

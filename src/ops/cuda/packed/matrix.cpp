@@ -8,6 +8,9 @@
 namespace octavo::ops::cuda::packed {
 namespace {
 
+/// `Weights::elements` is only there to be prefetched, a row at a time.
+constexpr int prefetch_words = 1024;
+
 Codec codec_of(const WeightFormat& format) {
   if (!format.narrow) return format.dtype == DType::e4m3 ? Codec::e4m3 : Codec::wide;
   if (format.narrow->code == Code::int4) return Codec::int4;
@@ -63,7 +66,8 @@ PackedMatrix::PackedMatrix(const MatrixShape& shape, const WeightFormat& format,
   inputs_ = upload(columns.inputs);
   groups_ = upload(columns.groups);
   code_places_ = upload(columns.codes);
-  weights_.elements = codes_;
+  weights_.elements = TensorView::dense(codes_.data, codes_.dtype, codes_.device,
+                                        {codes_.elements() / prefetch_words, prefetch_words});
   weights_.packed = {.layout = layout,
                      .codes = codes_.as<std::byte>(),
                      .records = records_.as<std::byte>(),

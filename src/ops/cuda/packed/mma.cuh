@@ -6,16 +6,88 @@
 
 namespace octavo::ops::cuda::packed {
 
+/// Copies a task's tokens. Columns past x become zeros.
+template <class S>
+class InputFeed {
+ public:
+  __device__ __forceinline__ InputFeed(const Operand& x, const Task& task, int thread)
+      : row_units_(static_cast<int>(x.width()) / Octet::size),
+        unit_(thread % tile_units),
+        passes_(ceil_div(task.tokens - thread / tile_units, pass_rows)),
+        offset_(S::X::offset(thread / tile_units, unit_)),
+        source_(static_cast<const uint4*>(x.elements.data) +
+                std::int64_t{task.token + thread / tile_units} * row_units_ + unit_) {}
+
+  __device__ __forceinline__ void copy(int step, S& stage) const {
+    const int first = step * S::X::units;
+    const uint4* source = source_ + first;
+    SharedAddress target = shared_address(stage.x) + offset_;
+#pragma unroll(S::tokens > 16 ? 4 : 1)
+    for (int pass = 0; pass < passes_; ++pass) {
+#pragma unroll
+      for (int tile = 0; tile < S::tiles; ++tile) {
+        copy_async<Reuse::likely>(target + tile * S::X::panel_bytes, source + tile * tile_units,
+                                  first + tile * tile_units + unit_ < row_units_);
+      }
+      source += pass_rows * row_units_;
+      target += pass_rows * S::X::pitch;
+    }
+  }
+
+ private:
+  static constexpr int tile_units = tile_columns / Octet::size;
+  static constexpr int pass_rows = feed_threads / tile_units;
+  static_assert(pass_rows % 8 == 0, "a thread's rows must all be swizzled alike");
+
+  const int row_units_;
+  const int unit_;
+  const int passes_;
+  const int offset_;
+  const uint4* source_;
+};
+
 struct MmaCores {
-  static constexpr int few_registers = 64;
+  struct Input {
+    template <class S>
+    static constexpr int arrivals = feed_threads;
+
+    explicit Input(const Operand&) {}
+    __device__ __forceinline__ void prepare() const {}
+
+    template <class S>
+    __device__ __forceinline__ void feed(const Job& job, Ring<S> ring, int thread) const {
+      for_each_task<S>(job, [&](const Task& task) {
+        const InputFeed<S> x(job.gemm.x, task, thread);
+        await_previous_kernel();
+        for (int step = task.begin; step < task.end; ++step) {
+          S& stage = ring.next_free();
+          x.copy(step, stage);
+          stage.full.arrive_after_copies();
+        }
+      });
+    }
+  };
+
   template <class S>
   __device__ __forceinline__ static void become_consumer() {}
   template <class S>
   __device__ __forceinline__ static void become_producer() {}
 
   template <int Tokens, class S>
-  __device__ __forceinline__ static void multiply(const S& stage, const Layout& layout, int warp,
-                                                  int lane, Sums<S>& sums) {
+  __device__ __forceinline__ static void multiply(Ring<S>& ring, int steps, const Layout& layout,
+                                                  int warp, int lane, Sums<S>& sums) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      S& stage = ring.next_full();
+      add_stage<Tokens>(stage, layout, warp, lane, sums);
+      stage.free.arrive();
+    }
+  }
+
+ private:
+  template <int Tokens, class S>
+  __device__ __forceinline__ static void add_stage(const S& stage, const Layout& layout, int warp,
+                                                   int lane, Sums<S>& sums) {
     using C = typename S::C;
 #pragma unroll
     for (int tile = 0; tile < S::tiles; ++tile) {
@@ -42,7 +114,6 @@ struct MmaCores {
     }
   }
 
- private:
   /// For eight tokens, of which the lane's are the sums' columns `first` and the next.
   template <class C, int Columns>
   __device__ __forceinline__ static void add_tile(const Fragment (&weights)[tile_fragments],

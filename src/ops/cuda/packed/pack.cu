@@ -26,6 +26,7 @@ class RowPacker {
   /// For the whole block.
   __device__ RowPacker(const StoredRows& rows, const PackTarget& target)
       : rows_(rows), target_(target) {
+    if (layout_.codec == Codec::e4m3 && rows.groups == 1) unit_ = stored_scale(0);
     if (layout_.codec == Codec::wide || layout_.codec == Codec::e4m3) return;
     // The row's factor takes the scales' size, so that any scales suit FP16. A lone integer scale
     // goes there whole, and is not rounded.
@@ -41,6 +42,9 @@ class RowPacker {
     float factor = unit_;
     if (rows_.factors.first != nullptr)
       factor *= scale_at(rows_.factors.of(blockIdx.x), ScaleType::f32, 0);
+    if (layout_.codec == Codec::int4 || layout_.codec == Codec::int8)
+      factor =
+          ldexpf(factor, -integer_scale_exponent(target_.math) - subnormal_exponent(target_.math));
     if (layout_.codec == Codec::e2m1) factor /= 2;
     if (layout_.codec == Codec::e4m3 && target_.math == DType::f16) factor *= 256;
     target_.stack.factors[strip_ * strip_rows + entry_] = factor;
@@ -50,9 +54,11 @@ class RowPacker {
     std::byte* record =
         target_.stack.records + strip_ * layout_.strip_record_bytes + span * layout_.record_bytes;
     const float scale = scale_of(span);
-    if (layout_.codec == Codec::e4m3) return write_as(scale, record, entry_);
+    if (layout_.codec == Codec::e4m3)
+      return write_as(rows_.groups == 1 ? 1 : scale, record, entry_);
     if (layout_.codec == Codec::e2m1) return write_as(scale_byte(scale), record, entry_);
-    write_as(static_cast<std::uint16_t>(pack_pair(target_.math, scale, 0)), record, entry_);
+    const float stored = ldexpf(scale, integer_scale_exponent(target_.math));
+    write_as(static_cast<std::uint16_t>(pack_pair(target_.math, stored, 0)), record, entry_);
     if (!layout_.has_zero_points) return;
     record[strip_rows * scale_bytes(layout_.codec) + entry_] =
         rows_.zero_points.of(blockIdx.x)[target_.groups.of(expert_)[span]];

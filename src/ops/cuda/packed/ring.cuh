@@ -1,6 +1,6 @@
 #pragma once
 
-// The GEMM's stages in shared memory, and the producer warps that fill them.
+// The GEMM's stages in shared memory, and the tasks that pass through them.
 
 #include "device/cuda/phase_barrier.cuh"
 #include "device/cuda/tile_layout.h"
@@ -50,31 +50,43 @@ class Ring {
       : begin_(__shfl_sync(all_lanes, shared_address(stages), 0)),
         end_(begin_ + size * sizeof(S)) {}
 
-  /// `copy(stage)` starts this thread's copies.
-  template <class Copy>
-  __device__ __forceinline__ void produce(Copy copy) {
+  /// For a producer, which must then arrive at the stage's `full`.
+  __device__ __forceinline__ S& next_free() {
     S& stage = current();
     stage.free.wait(lap_ ^ 1);
-    copy(stage);
-    stage.full.arrive_after_copies();
     advance();
+    return stage;
   }
 
-  /// It asks after the next stage before it reads this one, so that the answer costs no time.
-  template <class Read>
-  __device__ __forceinline__ void consume(Read read) {
+  /// For a consumer, which must then arrive at the stage's `free`. It also asks after the stage
+  /// that follows, so that the answer costs no time.
+  __device__ __forceinline__ S& next_full() {
     S& stage = current();
     if (!is_full_) stage.full.wait(lap_);
     advance();
     is_full_ = current().full.has_ended(lap_);
-    read(stage);
-    stage.free.arrive();
+    return stage;
+  }
+
+  /// For a producer: whether the ring's very first stage is still to be filled.
+  __device__ __forceinline__ bool awaits_first() {
+    has_begun_ = has_begun_ || stage_at(begin_).full.has_ended(0);
+    return !has_begun_;
+  }
+
+  /// For a producer that has filled some: whether they have all been read.
+  __device__ __forceinline__ bool is_drained() const {
+    const bool has_wrapped = at_ == begin_;
+    return stage_at((has_wrapped ? end_ : at_) - sizeof(S))
+        .free.has_ended(has_wrapped ? lap_ ^ 1 : lap_);
   }
 
  private:
-  __device__ __forceinline__ S& current() const {
-    return *static_cast<S*>(__cvta_shared_to_generic(at_));
+  __device__ __forceinline__ static S& stage_at(SharedAddress address) {
+    return *static_cast<S*>(__cvta_shared_to_generic(address));
   }
+
+  __device__ __forceinline__ S& current() const { return stage_at(at_); }
 
   __device__ __forceinline__ void advance() {
     at_ += sizeof(S);
@@ -87,6 +99,7 @@ class Ring {
   const SharedAddress end_;
   SharedAddress at_ = begin_;
   int lap_ = 0;
+  bool has_begun_ = false;
   bool is_full_ = false;  ///< the current stage is known to be
 };
 
@@ -105,131 +118,6 @@ __device__ __forceinline__ void for_each_task(const Job& job, Visit visit) {
 #pragma unroll 1
     for (int done = 0; done < group.rows; done += S::tokens)
       visit(Task{share, group.expert, group.first_row + done, min(S::tokens, group.rows - done)});
-  });
-}
-
-/// Copies a task's weights. Columns past the matrix become zeros, and strips past it repeat its
-/// last.
-template <class S>
-class WeightFeed {
- public:
-  __device__ __forceinline__ WeightFeed(const Stack& stack, const Task& task, int thread)
-      : layout_(stack.layout),
-        thread_(thread),
-        last_(stack.layout.strips() - 1 - task.first_strip()) {
-    const std::int64_t first = stack.stacked_strip(task.expert, task.first_strip());
-    codes_ = stack.codes + first * layout_.strip_code_bytes + thread % warp_size * unit_bytes;
-    records_ =
-        stack.records + (first + min(thread / strip_threads, last_)) * layout_.strip_record_bytes;
-  }
-
-  __device__ __forceinline__ void copy(int step, S& stage) const {
-    copy_codes(step, stage);
-    if constexpr (S::record_bytes > 0) copy_records(step, stage);
-  }
-
- private:
-  static constexpr int warp_bytes = warp_size * unit_bytes;
-  static constexpr int warp_strips = S::strips * warp_size / feed_threads;
-  static constexpr int strip_threads = feed_threads / S::strips;
-  /// Where a block has many tokens, other blocks want the same weights.
-  static constexpr Reuse reuse = S::warp_strips > 1 ? Reuse::likely : Reuse::unlikely;
-
-  __device__ __forceinline__ void copy_codes(int step, S& stage) const {
-    const int first = thread_ / warp_size * warp_strips;
-    const SharedAddress target =
-        shared_address(stage.codes[first]) + thread_ % warp_size * unit_bytes;
-    const int start = step * S::code_bytes;
-#pragma unroll
-    for (int strip = 0; strip < warp_strips; ++strip) {
-      const std::byte* source =
-          codes_ +
-          static_cast<unsigned>(min(first + strip, last_) * layout_.strip_code_bytes + start);
-#pragma unroll
-      for (int at = 0; at < S::code_bytes; at += warp_bytes) {
-        copy_async<reuse>(target + strip * S::code_bytes + at, source + at,
-                          at < tile_bytes(S::C::kind) || start + at < layout_.strip_code_bytes);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void copy_records(int step, S& stage) const {
-    const int start = (step * S::depth >> layout_.span_shift) * layout_.record_bytes;
-    const int bytes = max(S::depth >> layout_.span_shift, 1) * layout_.record_bytes;
-    const SharedAddress target = shared_address(stage.records[thread_ / strip_threads]);
-#pragma unroll
-    for (int done = 0; done < S::record_bytes; done += strip_threads * unit_bytes) {
-      const int at = done + thread_ % strip_threads * unit_bytes;
-      if (at >= bytes) break;
-      copy_async<Reuse::likely>(target + at, records_ + start + at,
-                                start + at < layout_.strip_record_bytes);
-    }
-  }
-
-  const Layout& layout_;
-  const int thread_;
-  const int last_;  ///< the matrix's last strip, counted from the task's first
-  const std::byte* codes_;
-  const std::byte* records_;
-};
-
-/// Copies a task's tokens. Columns past x become zeros.
-template <class S>
-class InputFeed {
- public:
-  __device__ __forceinline__ InputFeed(const Operand& x, const Task& task, int thread)
-      : row_units_(static_cast<int>(x.width()) / Octet::size),
-        unit_(thread % tile_units),
-        passes_(ceil_div(task.tokens - thread / tile_units, pass_rows)),
-        offset_(S::X::offset(thread / tile_units, unit_)),
-        source_(static_cast<const uint4*>(x.elements.data) +
-                std::int64_t{task.token + thread / tile_units} * row_units_ + unit_) {}
-
-  __device__ __forceinline__ void copy(int step, S& stage) const {
-    const int first = step * S::X::units;
-    const uint4* source = source_ + first;
-    SharedAddress target = shared_address(stage.x) + offset_;
-#pragma unroll(S::tokens > 16 ? 4 : 1)
-    for (int pass = 0; pass < passes_; ++pass) {
-#pragma unroll
-      for (int tile = 0; tile < S::tiles; ++tile) {
-        copy_async<Reuse::likely>(target + tile * S::X::panel_bytes, source + tile * tile_units,
-                                  first + tile * tile_units + unit_ < row_units_);
-      }
-      source += pass_rows * row_units_;
-      target += pass_rows * S::X::pitch;
-    }
-  }
-
- private:
-  static constexpr int tile_units = tile_columns / Octet::size;
-  static constexpr int pass_rows = feed_threads / tile_units;
-  static_assert(pass_rows % 8 == 0, "a thread's rows must all be swizzled alike");
-
-  const int row_units_;
-  const int unit_;
-  const int passes_;
-  const int offset_;
-  const uint4* source_;
-};
-
-/// Weights do not wait for the previous kernel, so memory stays busy while that one runs.
-template <class S>
-__device__ __forceinline__ void feed_weights(const Job& job, Ring<S> ring, int thread) {
-  for_each_task<S>(job, [&](const Task& task) {
-    const WeightFeed<S> feed(job.gemm.weights.packed, task, thread);
-    for (int step = task.begin; step < task.end; ++step)
-      ring.produce([&](S& stage) { feed.copy(step, stage); });
-  });
-}
-
-template <class S>
-__device__ __forceinline__ void feed_input(const Job& job, Ring<S> ring, int thread) {
-  for_each_task<S>(job, [&](const Task& task) {
-    const InputFeed<S> feed(job.gemm.x, task, thread);
-    await_previous_kernel();
-    for (int step = task.begin; step < task.end; ++step)
-      ring.produce([&](S& stage) { feed.copy(step, stage); });
   });
 }
 

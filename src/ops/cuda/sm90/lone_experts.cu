@@ -82,7 +82,7 @@ class Feeder {
     if (exists(down)) prefetch_to_l2(scales_of(args.down, expert, down.tile));
     if (next_.is_gate) prefetch_to_l2(scales_of(args.gate_up, expert, next_.tile));
 
-    Pace pace(shared_.is_routed, cycles_per_guess);
+    Pace pace([&] { return shared_.is_routed.has_ended(0); }, cycles_per_guess);
 #pragma unroll 1
     while (exists(next_) && started_ < stages && pace.await_turn()) copy_next();
     if (!exists(next_) || !exists(down)) return;

@@ -12,39 +12,38 @@ using device::cuda::TensorMap;
 
 /// Spaces out early reads. Any faster, and the kernels that the step waits for would queue behind
 /// them.
+template <class IsLate>
 class Pace {
  public:
-  /// `has_input` ends the wait.
-  __device__ __forceinline__ Pace(const PhaseBarrier& has_input, int cycles)
-      : has_input_(has_input), cycles_(cycles) {
+  __device__ __forceinline__ Pace(IsLate is_late, int cycles) : is_late_(is_late), cycles_(cycles) {
     due_ = clock64();
   }
 
   /// Waits until the next read is due, and returns false if it is too late for that.
   __device__ __forceinline__ bool await_turn() {
     do {
-      if (has_input_.has_ended(0)) return false;
+      if (is_late_()) return false;
     } while (clock64() < due_);
     due_ += cycles_;
     return true;
   }
 
  private:
-  const PhaseBarrier& has_input_;
+  IsLate is_late_;
   const int cycles_;
   std::int64_t due_;
 };
 
 /// Brings rows of the next GEMM's weights into L2. They are scattered, so that each of its boxes
 /// will draw on both L2 and memory.
-__device__ __forceinline__ void read_next_weights(const TensorView& next,
-                                                  const PhaseBarrier& has_input) {
+template <class IsLate>
+__device__ __forceinline__ void read_next_weights(const TensorView& next, IsLate is_late) {
   constexpr unsigned room = 20 << 20;
   constexpr unsigned scatter = 2531;  // a prime
   constexpr int bytes_per_cycle = 8;  // for each block, beside attention
   const auto rows = static_cast<unsigned>(next.shape[0]);
   const auto row_bytes = static_cast<unsigned>(next.shape[1] * size_of(next.dtype));
-  Pace pace(has_input, static_cast<int>(row_bytes / bytes_per_cycle));
+  Pace pace(is_late, static_cast<int>(row_bytes / bytes_per_cycle));
   for (unsigned i = blockIdx.x; i < min(rows, room / row_bytes) && pace.await_turn();
        i += gridDim.x) {
     device::cuda::prefetch_bulk(
@@ -67,7 +66,7 @@ __device__ __forceinline__ void read_first_experts(const TensorMap& map, const G
   const Shares::Share share = shares[static_cast<int>(blockIdx.x)];
   const int boxes = parts * shares.steps;
   const int wanted = min(boxes, room / shares.blocks);
-  Pace pace(has_input, box_bytes * shares.blocks / bytes_per_cycle);
+  Pace pace([&] { return has_input.has_ended(0); }, box_bytes * shares.blocks / bytes_per_cycle);
   for (int i = 0; i < wanted && pace.await_turn(); ++i) {
     const int box = i * boxes / wanted;
     map.prefetch(share.group * outputs + box / shares.steps * (outputs / parts) + share.row,

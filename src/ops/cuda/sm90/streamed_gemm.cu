@@ -300,7 +300,7 @@ __global__ void __launch_bounds__(threads, 1)
     if (gemm.groups.are_new) {
       read_first_experts(p.weights, gemm, p.shares, Ring::is_gated ? 2 : 1, ring.has_input);
     } else if (gemm.next_weights.data != nullptr) {
-      read_next_weights(gemm.next_weights, ring.has_input);
+      read_next_weights(gemm.next_weights, [&] { return ring.has_input.has_ended(0); });
     }
     if (Ring::has_blocks && !rounds) {
       feed_input(p, ring, [&](const Task& task, int step, int stage) {

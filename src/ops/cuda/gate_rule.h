@@ -12,8 +12,8 @@ constexpr float gelu_cubic = 0.044715F * gelu_linear;
 
 /// Every way of gating, as g × sigmoid(linear × g + cubic × g³) × (u + shift), where g is the gate,
 /// at most `limit`, and u is up, within ±`limit`.
-struct Gate {
-  static Gate of(Activation activation, const std::optional<ClampedSwiglu>& clamp) {
+struct GateRule {
+  static GateRule of(Activation activation, const std::optional<ClampedSwiglu>& clamp) {
     if (clamp) return {.linear = clamp->slope, .limit = clamp->limit, .shift = 1};
     if (activation == Activation::silu) return {};
     return {.linear = gelu_linear, .cubic = gelu_cubic};
