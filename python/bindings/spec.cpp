@@ -78,7 +78,8 @@ void bind_weights(const nb::module_& module) {
 
   bind_struct(module, "VectorSpec", "A bias or a norm's gains. It is absent if it has no tensors.",
               field("tensors", &VectorSpec::tensors), field("offset", &VectorSpec::offset),
-              field("is_interleaved", &VectorSpec::is_interleaved));
+              field("is_interleaved", &VectorSpec::is_interleaved),
+              field("factor", &VectorSpec::factor));
 }
 
 void bind_mixers(const nb::module_& module) {
@@ -103,7 +104,9 @@ void bind_mixers(const nb::module_& module) {
               field("k_norm", &AttentionSpec::k_norm),
               field("norms_span_heads", &AttentionSpec::norms_span_heads),
               field("sinks", &AttentionSpec::sinks), field("out", &AttentionSpec::out),
-              field("out_bias", &AttentionSpec::out_bias));
+              field("out_bias", &AttentionSpec::out_bias),
+              field("norms_values", &AttentionSpec::norms_values),
+              field("kv_layer", &AttentionSpec::kv_layer));
 }
 
 void bind_feeds(const nb::module_& module) {
@@ -136,15 +139,36 @@ void bind_feeds(const nb::module_& module) {
               field("choice_bias", &ExpertsSpec::choice_bias),
               field("gate_up", &ExpertsSpec::gate_up),
               field("gate_up_bias", &ExpertsSpec::gate_up_bias), field("down", &ExpertsSpec::down),
-              field("down_bias", &ExpertsSpec::down_bias), field("shared", &ExpertsSpec::shared));
+              field("down_bias", &ExpertsSpec::down_bias), field("shared", &ExpertsSpec::shared),
+              field("expert_factors", &ExpertsSpec::expert_factors),
+              field("router_norm", &ExpertsSpec::router_norm));
+
+  bind_struct(module, "ParallelSpec", "An MLP beside experts, each between norms of its own.",
+              field("mlp", &ParallelSpec::mlp), field("after_mlp", &ParallelSpec::after_mlp),
+              field("before_experts", &ParallelSpec::before_experts),
+              field("experts", &ParallelSpec::experts),
+              field("after_experts", &ParallelSpec::after_experts));
 }
 
 void bind_whole(const nb::module_& module) {
+  bind_struct(module, "InletSpec", "Brings a layer's own embedding into the residual.",
+              field("activation", &InletSpec::activation), field("gate", &InletSpec::gate),
+              field("out", &InletSpec::out), field("after", &InletSpec::after));
+
+  bind_struct(module, "LayerEmbeddingSpec", "An embedding of the token for each layer.",
+              field("width", &LayerEmbeddingSpec::width),
+              field("table", &LayerEmbeddingSpec::table),
+              field("table_factor", &LayerEmbeddingSpec::table_factor),
+              field("projection", &LayerEmbeddingSpec::projection),
+              field("projection_factor", &LayerEmbeddingSpec::projection_factor),
+              field("norm", &LayerEmbeddingSpec::norm));
+
   bind_struct(module, "LayerSpec", "A mixer and a feed, each between optional norms.",
               field("before_mixer", &LayerSpec::before_mixer), field("mixer", &LayerSpec::mixer),
               field("after_mixer", &LayerSpec::after_mixer),
               field("before_feed", &LayerSpec::before_feed), field("feed", &LayerSpec::feed),
-              field("after_feed", &LayerSpec::after_feed));
+              field("after_feed", &LayerSpec::after_feed), field("inlet", &LayerSpec::inlet),
+              field("scale", &LayerSpec::scale));
 
   bind_struct(module, "EmbeddingSpec", "factor * table[token]",
               field("table", &EmbeddingSpec::table), field("factor", &EmbeddingSpec::factor));
@@ -162,9 +186,11 @@ void bind_whole(const nb::module_& module) {
               field("norm_epsilon", &ModelSpec::norm_epsilon),
               field("residual_factor", &ModelSpec::residual_factor),
               field("embedding", &ModelSpec::embedding), field("ropes", &ModelSpec::ropes),
-              field("layers", &ModelSpec::layers), field("head", &ModelSpec::head))
+              field("layers", &ModelSpec::layers), field("head", &ModelSpec::head),
+              field("layer_embedding", &ModelSpec::layer_embedding))
       .def("validate", validate)
-      .def("validate_ranks", validate_ranks, "ranks"_a);
+      .def("validate_ranks", validate_ranks, "ranks"_a)
+      .def("validate_device", validate_device, "device"_a);
 }
 
 }  // namespace

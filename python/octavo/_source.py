@@ -112,8 +112,8 @@ class Source:
 
     @functools.cached_property
     def mixers(self) -> list[AttentionSpec]:
-        """Each layer's."""
-        return [layer.mixer for layer in self.stored_spec.layers]
+        """Each layer's, but for the last ones if those share others' keys and values."""
+        return [layer.mixer for layer in self.stored_spec.layers if layer.mixer.kv_layer is None]
 
     def _max_model_len(self, asked: int | None) -> int:
         limit = self.config.max_positions

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/integer.h"
+#include "model/update.h"
 
 namespace octavo::model {
 
@@ -29,16 +30,21 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
   const ops::Ops& ops = rank_.ops;
   const DType dtype = ops.activation_dtype();
   const int tokens = limits.tokens;
-  Need mixer;
+  const std::int64_t embeddings_width =
+      model.layer_embedding ? model.layer_embedding->width * std::ssize(model.layers) : 0;
+  Need mixer = weights_.layer_embedding ? weights_.layer_embedding->need(ops, tokens) : Need{};
   Need feed;
   std::int64_t mixed_width = 0;
   for (const Layer& layer : weights_.layers) {
     const std::int64_t width = layer.mixer->out().shape().columns;
+    // By `finish`, in place of mixing.
     const Need gathered = Need::of_tensor(dtype, tokens, model.hidden_size) +
-                          Need::of_tensor(dtype, tokens, width);  // by `finish`, in place of mixing
+                          Need::of_tensor(dtype, tokens, width) +
+                          Need::of_tensor(dtype, tokens, embeddings_width);
     mixer = mixer | ((layer.mixer->need(ops, tokens) | gathered) +
                      ops.linear_need(layer.mixer->out(), tokens));
-    feed = feed | layer.feed->need(ops, tokens);
+    feed = feed | (layer.feed->need(ops, tokens) +
+                   (layer.inlet ? layer.inlet->need(ops, tokens) : Need{}));
     mixed_width = std::max(mixed_width, width);
   }
   const Need head = weights_.head ? ops.linear_need(*weights_.head, limits.logit_rows) : Need{};
@@ -47,6 +53,10 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
   const std::int64_t rows = round_up(tokens, ops::row_multiple);
   residual_ = device::Tensor(rank_.driver, dtype, {rows, model.hidden_size});
   mixed_ = device::Tensor(rank_.driver, dtype, {rows, mixed_width});
+  if (model.layer_embedding) {
+    layer_embeddings_ = device::Tensor(rank_.driver, dtype, {rows, embeddings_width});
+    activation_bytes_ += layer_embeddings_.bytes();
+  }
   const std::size_t scratch_bytes = mixer.kept + feed.kept + feed.temporary;
   scratch_memory_ = rank_.driver.allocate(scratch_bytes);
   auto* memory = static_cast<std::byte*>(scratch_memory_.get());
@@ -58,9 +68,10 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
 
 bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going) {
   const std::int64_t tokens = inputs.tokens.shape[0];
-  const Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots};
-  embed(inputs.tokens, flow.residual);
-  ops::Result update;
+  Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots};
+  if (layer_embeddings_) flow.layer_embeddings = layer_embeddings_.slice(0, 0, tokens);
+  embed(inputs.tokens, flow);
+  Update update;
   for (int index = 0; keep_going(); ++index) {
     const Layer& layer = weights_.layers[index];
     const TensorView mixed = mixed_rows(layer, tokens);
@@ -76,7 +87,7 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
                       .cache = cache,
                       .layer = index});
     if (&layer == &weights_.layers.back()) return true;
-    update = finish_layer(layer, flow, mixed);
+    update = finish_layer(index, flow, mixed);
   }
   return false;
 }
@@ -84,15 +95,17 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
 void Decoder::finish(const TensorView& rows) {
   const std::int64_t count = rows.shape[0];
   if (count == 0) return;
-  const Layer& layer = weights_.layers.back();
+  const int last = static_cast<int>(weights_.layers.size()) - 1;
   const auto gather = [&](const TensorView& all) {
     const TensorView some = mixer_scratch_->plain(count, all.shape[1]);
     rank_.ops.gather_rows(all, rows, some);
     return some;
   };
   mixer_scratch_->clear();
-  const Flow flow{.residual = gather(residual_), .presence = rows};
-  const ops::Result update = finish_layer(layer, flow, gather(mixed_rows(layer, mixed_.shape[0])));
+  Flow flow{.residual = gather(residual_), .presence = rows};
+  if (layer_embeddings_) flow.layer_embeddings = gather(layer_embeddings_);
+  const Update update =
+      finish_layer(last, flow, gather(mixed_rows(weights_.layers[last], mixed_.shape[0])));
   rank_.ops.norm(norm_of(flow, update, weights_.final_norm), {residual_.slice(0, 0, count)});
 }
 
@@ -100,13 +113,21 @@ void Decoder::project(const TensorView& states, const TensorView& out) {
   rank_.ops.project(states, *weights_.head, logit_rule_, out, *feed_scratch_);
 }
 
-void Decoder::embed(const TensorView& tokens, const TensorView& out) {
-  if (weights_.embedding) {
-    rank_.ops.embed(*weights_.embedding, tokens, embedding_factor_, out);
-  } else {
-    rank_.driver.fill(out.data, 0, out.elements() * size_of(out.dtype), rank_.stream);
+void Decoder::embed(const TensorView& tokens, const Flow& flow) {
+  if (weights_.embedding)
+    rank_.ops.embed(*weights_.embedding, tokens, embedding_factor_, flow.residual);
+  if (weights_.layer_embedding) {
+    mixer_scratch_->clear();
+    weights_.layer_embedding->embed(rank_.ops, tokens, flow.residual, flow.layer_embeddings,
+                                    *mixer_scratch_);
   }
-  if (rank_.communicator.size() > 1) rank_.communicator.all_reduce(out, rank_.stream);
+  for (const TensorView& out : {flow.residual, flow.layer_embeddings}) {
+    if (!out || rank_.communicator.size() == 1) continue;
+    if (!weights_.embedding) {
+      rank_.driver.fill(out.data, 0, out.elements() * size_of(out.dtype), rank_.stream);
+    }
+    rank_.communicator.all_reduce(out, rank_.stream);
+  }
 }
 
 TensorView Decoder::mixed_rows(const Layer& layer, std::int64_t rows) const {
@@ -114,23 +135,39 @@ TensorView Decoder::mixed_rows(const Layer& layer, std::int64_t rows) const {
                            {rows, layer.mixer->out().shape().columns});
 }
 
-ops::Result Decoder::finish_layer(const Layer& layer, const Flow& flow, const TensorView& mixed) {
+Decoder::Update Decoder::finish_layer(int index, const Flow& flow, const TensorView& mixed) {
+  const Layer& layer = weights_.layers[index];
+  const auto normed = [&](const ops::Result& sum, const TensorView& gains) {
+    return Update{norm_in_place(rank_.ops, sum, gains, norm_epsilon_)};
+  };
   const ops::Result from_mixer =
       rank_.ops.round_and_linear(mixed, layer.mixer->out(),
                                  {.bias = layer.mixer->out_bias(),
                                   .residual = direct_residual(flow, layer.after_mixer),
                                   .next = matrix_after_mixer(layer)},
                                  *mixer_scratch_);
-  const ops::Norm input =
-      norm_of(flow, end_block(from_mixer, layer.after_mixer), layer.before_feed);
+  const ops::Norm input = norm_of(
+      flow, normed(sum_over_ranks(rank_, from_mixer), layer.after_mixer), layer.before_feed);
   feed_scratch_->clear();
   const ops::Result from_feed =
-      layer.feed->run(input, {.ops = rank_.ops,
+      layer.feed->run(input, {.rank = rank_,
                               .scratch = *feed_scratch_,
                               .residual = direct_residual(flow, layer.after_feed),
                               .presence = flow.presence,
                               .reached = experts_reached_.pair(0)});
-  return end_block(from_feed, layer.after_feed);
+  Update update =
+      normed(layer.feed->sums_over_ranks() ? from_feed : sum_over_ranks(rank_, from_feed),
+             layer.after_feed);
+  if (layer.inlet) {
+    const std::int64_t width = flow.layer_embeddings.shape[1] / std::ssize(weights_.layers);
+    const TensorView own = flow.layer_embeddings.slice(1, index * width, width);
+    update = {layer.inlet->run(rank_.ops, norm_of(flow, update, {}), own, *feed_scratch_)};
+  }
+  if (layer.scale != 1) {
+    rank_.ops.norm({.update = {flow.residual}, .factor = layer.scale}, {flow.residual});
+    update.factor = layer.scale;
+  }
+  return update;
 }
 
 const ops::Matrix* Decoder::matrix_after_mixer(const Layer& layer) const {
@@ -143,21 +180,10 @@ TensorView Decoder::direct_residual(const Flow& flow, const TensorView& after) c
   return is_added_as_it_is ? flow.residual : TensorView{};
 }
 
-ops::Result Decoder::end_block(ops::Result term, const TensorView& after) {
-  if (rank_.communicator.size() > 1) {
-    term = {rank_.ops.settle(term)};  // each rank has scales of its own
-    rank_.communicator.all_reduce(term.elements, rank_.stream);
-  }
-  if (!after) return term;
-  rank_.ops.norm({.update = term, .gains = after, .epsilon = norm_epsilon_}, {term.elements});
-  return {term.elements};
-}
-
-ops::Norm Decoder::norm_of(const Flow& flow, const ops::Result& update,
-                           const TensorView& gains) const {
+ops::Norm Decoder::norm_of(const Flow& flow, const Update& update, const TensorView& gains) const {
   return {.residual = flow.residual,
-          .update = update,
-          .factor = residual_factor_,
+          .update = update.values,
+          .factor = residual_factor_ * update.factor,
           .gains = gains,
           .epsilon = norm_epsilon_};
 }

@@ -48,18 +48,25 @@ class Decoder {
  private:
   /// The rows that go through a layer.
   struct Flow {
-    TensorView residual;  ///< [rows, hidden_size]
-    TensorView presence;  ///< as in `ops::RoutedTokens`
+    TensorView residual;               ///< [rows, hidden_size]
+    TensorView presence;               ///< as in `ops::RoutedTokens`
+    TensorView layer_embeddings = {};  ///< [rows, layers × their width], if the model has them
+  };
+
+  /// What a block has left to add to the residual.
+  struct Update {
+    ops::Result values = {};
+    float factor = 1;  ///< beside the model's `residual_factor`
   };
 
   void allocate(const ModelSpec& model, const DecoderLimits& limits);
   /// The other ranks add zeros to the first one's embeddings, and so need neither the table nor the
   /// tokens.
-  void embed(const TensorView& tokens, const TensorView& out);
+  void embed(const TensorView& tokens, const Flow& flow);
   /// Where a layer's mixer leaves so many rows.
   TensorView mixed_rows(const Layer& layer, std::int64_t rows) const;
-  /// A layer from there on: the mixer's last GEMM, and the feed, whose update it returns.
-  ops::Result finish_layer(const Layer& layer, const Flow& flow, const TensorView& mixed);
+  /// A layer from there on: the mixer's last GEMM, the feed, any inlet and the scale.
+  Update finish_layer(int index, const Flow& flow, const TensorView& mixed);
 
   // A block does not add its update to the residual: the next block's norm does, in the same pass.
 
@@ -67,10 +74,8 @@ class Decoder {
   const ops::Matrix* matrix_after_mixer(const Layer& layer) const;
   /// The residual, if a block's last GEMM may add itself to it, given the norm `after` the block.
   TensorView direct_residual(const Flow& flow, const TensorView& after) const;
-  /// From this rank's term, the update: summed over the ranks, and normed if there are gains.
-  ops::Result end_block(ops::Result term, const TensorView& after);
   /// The norm that begins a block, and adds the last one's `update` to the residual.
-  ops::Norm norm_of(const Flow& flow, const ops::Result& update, const TensorView& gains) const;
+  ops::Norm norm_of(const Flow& flow, const Update& update, const TensorView& gains) const;
 
   Rank rank_;
   Weights weights_;
@@ -80,9 +85,10 @@ class Decoder {
   ops::LogitRule logit_rule_;
   Counters experts_reached_;
   std::vector<RopeTable> ropes_;
-  // `finish` reads these two, so their addresses must not depend on the number of tokens.
+  // `finish` reads these three, so their addresses must not depend on the number of tokens.
   device::Tensor residual_;
   device::Tensor mixed_;
+  device::Tensor layer_embeddings_;  ///< optional
   // One block's update is read while the next one's input is written, so they take turns.
   std::optional<ops::Scratch> mixer_scratch_;
   std::optional<ops::Scratch> feed_scratch_;

@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include "model/update.h"
+
 namespace octavo::model {
 namespace {
 
@@ -41,16 +43,16 @@ class Mlp final : public Feed {
   ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
     const ops::Operand x =
         pass.scratch.operand(gate_up_->input(), input.residual.shape[0], input.residual.shape[1]);
-    pass.ops.norm(input, x);
+    pass.rank.ops.norm(input, x);
     return apply(x, pass);
   }
 
   ops::Result apply(const ops::Operand& x, const FeedPass& pass) const {
     const ops::Operand gated =
-        pass.ops.gated_linear(x, *gate_up_, {.bias = gate_up_bias_, .activation = activation_},
-                              down_->input(), pass.scratch);
-    return pass.ops.linear(gated, *down_, {.bias = down_bias_, .residual = pass.residual},
-                           pass.scratch);
+        pass.rank.ops.gated_linear(x, *gate_up_, {.bias = gate_up_bias_, .activation = activation_},
+                                   down_->input(), pass.scratch);
+    return pass.rank.ops.linear(gated, *down_, {.bias = down_bias_, .residual = pass.residual},
+                                pass.scratch);
   }
 
  private:
@@ -77,26 +79,37 @@ class MixtureOfExperts final : public Feed {
     gate_up_bias_ = source.bias(spec.gate_up_bias, layouts.gate_up.sections, spec.experts);
     if (shard.is_first()) down_bias_ = source.bias(spec.down_bias, {{hidden}}, spec.experts);
     if (spec.shared) shared_.emplace(*spec.shared, hidden, shard, source);
+    expert_factors_ = source.gains(spec.expert_factors, {{spec.experts}});
+    router_norm_ = source.gains(spec.router_norm, {{hidden}});
   }
 
   const ops::Matrix* first_matrix() const override { return nullptr; }
 
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
-    return ops::ScratchNeed::of_tensor(ops.activation_dtype(), tokens, router_->shape().columns) +
+    const auto input =
+        ops::ScratchNeed::of_tensor(ops.activation_dtype(), tokens, router_->shape().columns);
+    return input + (router_norm_ ? input : ops::ScratchNeed{}) +
            ops.experts_need(experts(), tokens) +
            (shared_ ? shared_->need(ops, tokens) : ops::ScratchNeed{});
   }
 
   ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
-    ops::Ops& ops = pass.ops;
+    ops::Ops& ops = pass.rank.ops;
     const TensorView x = pass.scratch.plain(input.residual.shape[0], input.residual.shape[1]);
-    const ops::Routing routing = ops.route(
-        experts(), {.x = x, .presence = pass.presence, .reached = pass.reached, .norm = input},
-        pass.scratch);
+    ops::RoutedTokens tokens{
+        .x = x, .presence = pass.presence, .reached = pass.reached, .norm = input};
+    if (router_norm_) {  // This norm comes first, so it is the one that adds the last update.
+      ops::Norm for_router = input;
+      for_router.gains = router_norm_;
+      tokens.router_input = pass.scratch.plain(x.shape[0], x.shape[1]);
+      ops.norm(for_router, {tokens.router_input});
+      tokens.norm.update = {};
+    }
+    const ops::Routing routing = ops.route(experts(), tokens, pass.scratch);
     ops::Result shared;
     if (shared_) {
       shared = shared_->apply(ops.round(x, shared_->input(), pass.scratch),
-                              {.ops = ops, .scratch = pass.scratch});
+                              {.rank = pass.rank, .scratch = pass.scratch});
     }
     return ops.run_experts(experts(), routing, activation_, shared, pass.scratch);
   }
@@ -111,7 +124,8 @@ class MixtureOfExperts final : public Feed {
             .router_bias = router_bias_,
             .gate_up_bias = gate_up_bias_,
             .down_bias = down_bias_,
-            .clamp = clamp_};
+            .clamp = clamp_,
+            .expert_factors = expert_factors_};
   }
 
   ops::RoutingRule rule_;
@@ -125,6 +139,50 @@ class MixtureOfExperts final : public Feed {
   device::Tensor gate_up_bias_;
   device::Tensor down_bias_;
   std::optional<Mlp> shared_;
+  device::Tensor expert_factors_;
+  device::Tensor router_norm_;
+};
+
+/// Each branch ends in a norm, so ranks must sum the two apart.
+class Parallel final : public Feed {
+ public:
+  Parallel(const ParallelSpec& spec, int hidden, Shard shard, WeightSource& source)
+      : mlp_(spec.mlp, hidden, shard, source),
+        experts_(spec.experts, hidden, shard, source),
+        after_mlp_(source.gains(spec.after_mlp, {{hidden}})),
+        before_experts_(source.gains(spec.before_experts, {{hidden}})),
+        after_experts_(source.gains(spec.after_experts, {{hidden}})) {}
+
+  const ops::Matrix* first_matrix() const override { return mlp_.first_matrix(); }
+  bool sums_over_ranks() const override { return true; }
+
+  ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
+    return mlp_.need(ops, tokens) + experts_.need(ops, tokens);
+  }
+
+  ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
+    const Rank& rank = pass.rank;
+    FeedPass branch = pass;
+    branch.residual = {};
+    const auto run_branch = [&](const Feed& feed, const ops::Norm& before,
+                                const TensorView& after) {
+      const ops::Result sum = sum_over_ranks(rank, feed.run(before, branch));
+      return norm_in_place(rank.ops, sum, after, input.epsilon);
+    };
+    const TensorView dense = rank.ops.settle(run_branch(mlp_, input, after_mlp_));
+    const ops::Result sparse = run_branch(
+        experts_, {.residual = input.residual, .gains = before_experts_, .epsilon = input.epsilon},
+        after_experts_);
+    rank.ops.norm({.residual = dense, .update = sparse}, {sparse.elements});  // only adds them
+    return {sparse.elements};
+  }
+
+ private:
+  Mlp mlp_;
+  MixtureOfExperts experts_;
+  device::Tensor after_mlp_;
+  device::Tensor before_experts_;
+  device::Tensor after_experts_;
 };
 
 }  // namespace
@@ -133,6 +191,9 @@ std::unique_ptr<Feed> make_feed(const FeedSpec& spec, int hidden_size, Shard sha
                                 WeightSource& source) {
   if (const auto* experts = std::get_if<ExpertsSpec>(&spec)) {
     return std::make_unique<MixtureOfExperts>(*experts, hidden_size, shard, source);
+  }
+  if (const auto* both = std::get_if<ParallelSpec>(&spec)) {
+    return std::make_unique<Parallel>(*both, hidden_size, shard, source);
   }
   return std::make_unique<Mlp>(std::get<MlpSpec>(spec), hidden_size, shard, source);
 }

@@ -9,7 +9,7 @@ namespace octavo::model {
 
 /// What a feed works with in one step.
 struct FeedPass {
-  ops::Ops& ops;
+  const Rank& rank;
   ops::Scratch& scratch;
   TensorView residual = {};  ///< as in `ops::Epilogue`
   TensorView presence = {};  ///< as in `ops::RoutedTokens`
@@ -28,6 +28,8 @@ class Feed {
   /// The rank's term of the block's update. It is absent if it is in the residual already. The feed
   /// runs the norm that makes its `input`, since a router can fuse with that.
   virtual ops::Result run(const ops::Norm& input, const FeedPass& pass) const = 0;
+  /// Whether `run` gives the whole update on every rank, rather than a term of it.
+  virtual bool sums_over_ranks() const { return false; }
 };
 
 std::unique_ptr<Feed> make_feed(const FeedSpec& spec, int hidden_size, Shard shard,

@@ -93,8 +93,9 @@ class ResidualBound {
     for (; layers_ < index; ++layers_) {
       const LayerSpec& layer = model_.layers[layers_];
       for (const VectorSpec* after : {&layer.after_mixer, &layer.after_feed}) {
-        require(static_cast<bool>(*after), "model: no norm bounds the keys and values of layer ",
-                index, "; run `octavo calibrate`, and pass its file as kv_scales");
+        require(*after && !layer.inlet && !layer.scale,
+                "model: no norm bounds the keys and values of layer ", index,
+                "; run `octavo calibrate`, and pass its file as kv_scales");
         add(read_vector(checkpoint_, *after, {{model_.hidden_size}}), model_.residual_factor);
       }
     }
@@ -151,13 +152,17 @@ Floats normed_key_bounds(const AttentionSpec& spec, const Checkpoint& checkpoint
 PerHead layer_bounds(const AttentionSpec& spec, const RopeSpec& rope, const Checkpoint& checkpoint,
                      const Floats& gains) {
   const int width = spec.kv_heads * spec.head_dim;
-  const Floats channels = channel_bounds(spec, checkpoint, gains);
+  const bool are_both_normed = spec.k_norm && spec.norms_values;
+  const Floats channels =
+      are_both_normed ? Floats(2 * width) : channel_bounds(spec, checkpoint, gains);
   PerHead bounds{.k = Floats(spec.kv_heads), .v = Floats(spec.kv_heads)};
   for (int i = 0; i < width; ++i) {
     const int head = i / spec.head_dim;
     bounds.k[head] = std::hypot(bounds.k[head], channels[i]);
     bounds.v[head] = std::max(bounds.v[head], channels[width + i]);
   }
+  if (spec.norms_values)
+    bounds.v.assign(spec.kv_heads, std::sqrt(static_cast<float>(spec.head_dim)));
   if (spec.k_norm) bounds.k = normed_key_bounds(spec, checkpoint);
   const bool all_turn = std::ssize(rope.inverse_frequencies) == rope.head_dim / 2;
   for (float& bound : bounds.k) bound *= std::max(rope.attention_factor, all_turn ? 0.0F : 1.0F);
@@ -171,6 +176,7 @@ std::vector<PerHead> kv_bounds(const ModelSpec& model, const Checkpoint& checkpo
   std::optional<ResidualBound> residual;
   std::vector<PerHead> bounds;
   for (const LayerSpec& layer : model.layers) {
+    if (shares_kv(layer.mixer)) break;
     if (!layer.before_mixer && !residual) residual.emplace(model, checkpoint);
     const Floats gains = layer.before_mixer
                              ? read_vector(checkpoint, layer.before_mixer, {{model.hidden_size}})

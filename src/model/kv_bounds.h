@@ -13,8 +13,8 @@ struct PerHead {
   std::vector<float> v;
 };
 
-/// For each layer, magnitudes that no key or value can exceed, whatever the tokens, but for
-/// rounding.
+/// For each layer with a cache, magnitudes that no key or value can exceed, whatever the tokens,
+/// but for rounding.
 ///
 /// An RMS norm's output, before its gains, is at most √hidden_size long. So a channel is at most
 /// that × the length of (its row of weights × the gains) + |bias|, and a key's channel, however it

@@ -14,16 +14,19 @@ class Attention final : public Mixer {
       : head_dim_(spec.head_dim),
         rope_(spec.rope),
         norm_epsilon_(model.norm_epsilon),
-        norms_span_heads_(spec.norms_span_heads) {
+        norms_span_heads_(spec.norms_span_heads),
+        norms_values_(spec.norms_values),
+        kv_layer_(spec.kv_layer) {
     const int hidden = model.hidden_size;
     const std::vector<int> order = channel_order(model.ropes[spec.rope]);
     const Section q = heads_section(spec.heads, head_dim_, shard, order);
     const Section k = heads_section(spec.kv_heads, head_dim_, shard, order);
     const Section v = heads_section(spec.kv_heads, head_dim_, shard);
     const Section one_head{.rows = head_dim_, .order = order};
+    const Sections sections = kv_layer_ ? Sections{q} : Sections{q, k, v};
 
-    qkv_ = source.matrix(spec.qkv, {.sections = {q, k, v}, .columns = hidden});
-    qkv_bias_ = source.bias(spec.qkv_bias, {q, k, v});
+    qkv_ = source.matrix(spec.qkv, {.sections = sections, .columns = hidden});
+    qkv_bias_ = source.bias(spec.qkv_bias, sections);
     q_norm_ = source.gains(spec.q_norm, {norms_span_heads_ ? q : one_head});
     k_norm_ = source.gains(spec.k_norm, {norms_span_heads_ ? k : one_head});
     sinks_ = source.bias(spec.sinks, {heads_section(spec.heads, 1, shard)});
@@ -44,6 +47,7 @@ class Attention final : public Mixer {
 
   void mix(const ops::Operand& x, const TensorView& mixed, const MixerPass& pass) const override {
     const Rank& rank = pass.rank;
+    const int layer = kv_layer_.value_or(pass.layer);
     const ops::Result qkv = rank.ops.linear(x, *qkv_, {.bias = qkv_bias_}, pass.scratch);
     rank.ops.rope_append(
         {.qkv = qkv,
@@ -53,13 +57,15 @@ class Attention final : public Mixer {
          .norm_epsilon = norm_epsilon_,
          .rotations = pass.ropes[rope_].rotations,
          .query_scales = pass.ropes[rope_].query_scales,
-         .mixes_keys = pass.cache.mixes_keys(pass.layer),
+         .mixes_keys = pass.cache.mixes_keys(layer),
          .positions = pass.inputs.positions,
          .slots = pass.inputs.slots,
-         .cache = pass.cache.layer(pass.layer),
-         .saturated = pass.cache.saturated(pass.layer)});
+         .cache = pass.cache.layer(layer),
+         .saturated = pass.cache.saturated(layer),
+         .norms_values = norms_values_,
+         .is_query_only = kv_layer_.has_value()});
     const TensorView q = qkv.elements.slice(1, 0, mixed.shape[1]);
-    pass.cache.attend(pass.layer, q.split_last(head_dim_), mixed.split_last(head_dim_), sinks_,
+    pass.cache.attend(layer, q.split_last(head_dim_), mixed.split_last(head_dim_), sinks_,
                       rank.stream);
   }
 
@@ -79,6 +85,8 @@ class Attention final : public Mixer {
   int rope_;
   float norm_epsilon_;
   bool norms_span_heads_;
+  bool norms_values_;
+  std::optional<int> kv_layer_;
   std::unique_ptr<ops::Matrix> qkv_;
   device::Tensor qkv_bias_;
   device::Tensor q_norm_;
@@ -115,6 +123,7 @@ std::vector<CacheNeed> cache_needs(const ModelSpec& model, Shard shard) {
   std::vector<CacheNeed> needs;
   needs.reserve(model.layers.size());
   for (const LayerSpec& layer : model.layers) {
+    if (shares_kv(layer.mixer)) break;
     needs.push_back(
         std::visit([&](const auto& kind) { return cache_need(kind, shard); }, layer.mixer));
   }

@@ -48,7 +48,8 @@ class Mixer {
 std::unique_ptr<Mixer> make_mixer(const MixerSpec& spec, const ModelSpec& model, Shard shard,
                                   WeightSource& source);
 
-/// What each layer's mixer keeps of a token.
+/// What each layer's mixer keeps of a token. The last layers have no entry if they share others'
+/// KV.
 std::vector<CacheNeed> cache_needs(const ModelSpec& model, Shard shard);
 
 }  // namespace octavo::model

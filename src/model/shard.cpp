@@ -23,6 +23,10 @@ struct Sizes {
     channels.insert(experts.channels);
     if (experts.shared) (*this)(*experts.shared);
   }
+  void operator()(const ParallelSpec& both) {
+    (*this)(both.mlp);
+    (*this)(both.experts);
+  }
 
   bool suit(int ranks) const {
     const auto divides = [&](int size) { return size % ranks == 0; };

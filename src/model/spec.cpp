@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <tuple>
 
 #include "core/check.h"
 
@@ -47,7 +48,10 @@ void check(const AttentionSpec& attention, const ModelSpec& model) {
           "; give the number of keys a token sees, or 0 for all");
   check_number("softmax_scale", attention.softmax_scale.value_or(1));
   check_number("soft_cap", attention.soft_cap);
-  require(!attention.q_norm == !attention.k_norm, "model: q_norm and k_norm must come together");
+  require(attention.kv_layer || !attention.q_norm == !attention.k_norm,
+          "model: q_norm and k_norm must come together");
+  require(!attention.kv_layer || !(attention.k_norm || attention.norms_span_heads),
+          "model: a layer with a kv_layer can have neither k_norm nor norms_span_heads");
   require(attention.q_norm || !attention.norms_span_heads, "model: norms_span_heads needs norms");
 }
 
@@ -66,7 +70,71 @@ void check(const ExpertsSpec& spec, const ModelSpec& model) {
   if (spec.shared) check(*spec.shared, model);
 }
 
+void check(const ParallelSpec& spec, const ModelSpec& model) {
+  check(spec.mlp, model);
+  check(spec.experts, model);
+}
+
+void check(const LayerEmbeddingSpec& spec, const ModelSpec& model) {
+  check_size("the width of per-layer embeddings", spec.width);
+  check_size("layers x that width", std::ssize(model.layers) * spec.width);
+  check_number("table_factor", spec.table_factor);
+  check_number("projection_factor", spec.projection_factor);
+}
+
+/// A layer that shares keys and values runs the attention that was planned for their owner.
+void check_shared_kv(const ModelSpec& model) {
+  const auto shape = [](const AttentionSpec& of) {
+    return std::tie(of.heads, of.kv_heads, of.rope, of.window, of.softmax_scale, of.soft_cap);
+  };
+  int owners = 0;
+  for (int index = 0; index < std::ssize(model.layers); ++index) {
+    const auto* reader = std::get_if<AttentionSpec>(&model.layers[index].mixer);
+    if (reader == nullptr || !reader->kv_layer) {
+      require(owners++ == index, "model: layer ", index,
+              " has a cache of its own, but follows a layer that shares one");
+      continue;
+    }
+    const int source = *reader->kv_layer;
+    const auto* owner = source >= 0 && source < owners
+                            ? std::get_if<AttentionSpec>(&model.layers[source].mixer)
+                            : nullptr;
+    require(owner != nullptr && shape(*owner) == shape(*reader), "model: layer ", index,
+            " shares the keys and values of layer ", source,
+            ", which is not an earlier layer of its shape with a cache of its own");
+  }
+}
+
+/// `what` is a plural.
+void refuse_on_gpu(bool is_used, const char* what) {
+  require(!is_used, "model: ", what, " do not run on a GPU; use the CPU");
+}
+
+void check_gpu(const AttentionSpec& spec) {
+  refuse_on_gpu(spec.norms_values, "attention layers that norm their values");
+  refuse_on_gpu(spec.kv_layer.has_value(), "layers that share keys and values");
+}
+
+void check_gpu(const MlpSpec& /*spec*/) {}
+
+void check_gpu(const ExpertsSpec& spec) {
+  refuse_on_gpu(static_cast<bool>(spec.router_norm), "routers with a norm of their own");
+  refuse_on_gpu(static_cast<bool>(spec.expert_factors), "experts with factors of their own");
+}
+
+void check_gpu(const ParallelSpec& spec) { check_gpu(spec.experts); }
+
 }  // namespace
+
+bool shares_kv(const MixerSpec& mixer) {
+  const auto* attention = std::get_if<AttentionSpec>(&mixer);
+  return attention != nullptr && attention->kv_layer;
+}
+
+const ExpertsSpec* experts_of(const FeedSpec& feed) {
+  const auto* parallel = std::get_if<ParallelSpec>(&feed);
+  return parallel != nullptr ? &parallel->experts : std::get_if<ExpertsSpec>(&feed);
+}
 
 void validate(const ModelSpec& model) {
   check_size("vocab_size", model.vocab_size);
@@ -84,16 +152,28 @@ void validate(const ModelSpec& model) {
   for (const LayerSpec& layer : model.layers) {
     std::visit(check_block, layer.mixer);
     std::visit(check_block, layer.feed);
+    require(layer.inlet.has_value() == model.layer_embedding.has_value(),
+            "model: a layer_embedding and an inlet in every layer must come together");
   }
+  if (model.layer_embedding) check(*model.layer_embedding, model);
+  check_shared_kv(model);
 }
 
 void validate_device(const ModelSpec& model, Device device) {
+  if (device.is_cuda()) {
+    const auto check_block = [](const auto& block) { check_gpu(block); };
+    for (const LayerSpec& layer : model.layers) {
+      std::visit(check_block, layer.mixer);
+      std::visit(check_block, layer.feed);
+    }
+    refuse_on_gpu(model.layer_embedding.has_value(), "per-layer embeddings");
+  }
   for (const RopeSpec& rope : model.ropes) {
     require(!device.is_cuda() || rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,
             ", but on a GPU it must be a multiple of 16; use the CPU");
   }
   for (const LayerSpec& layer : model.layers) {
-    const auto* feed = std::get_if<ExpertsSpec>(&layer.feed);
+    const auto* feed = experts_of(layer.feed);
     if (!device.is_cuda() || feed == nullptr) continue;
     require(feed->experts > 1,
             "model: a layer has one expert, but on a GPU it needs two or more; use the CPU");

@@ -41,6 +41,7 @@ struct VectorSpec {
   std::vector<std::string> tensors = {};  ///< one that holds all sections, or one for each
   float offset = 0;                       ///< added to each stored value
   bool is_interleaved = false;            ///< as in `WeightSpec`
+  float factor = 1;                       ///< multiplies each value, after the offset
 
   explicit operator bool() const { return !tensors.empty(); }
 };
@@ -74,6 +75,10 @@ struct AttentionSpec {
   VectorSpec sinks = {};          ///< for each head, the score of one more key, whose value is 0
   WeightSpec out = {};
   VectorSpec out_bias = {};
+  bool norms_values = false;  ///< each head of V gets an RMS norm without gains
+  /// An earlier layer of the same shape, whose keys and values this one attends to. Then `qkv` and
+  /// its bias hold only Q, and there is no `k_norm`. Such layers come after all others.
+  std::optional<int> kv_layer = {};
 };
 
 /// down(activation(gate(x)) × up(x))
@@ -101,15 +106,36 @@ struct ExpertsSpec {
   WeightSpec down = {};
   VectorSpec down_bias = {};           ///< likewise
   std::optional<MlpSpec> shared = {};  ///< an expert that every token takes
+  VectorSpec expert_factors = {};      ///< for each expert, a last factor of its choices' weights
+  /// The router reads this norm of the residual, rather than what the experts read.
+  VectorSpec router_norm = {};
+};
+
+/// after_mlp(mlp(x)) + after_experts(experts(before_experts(residual))), with three RMS norms.
+struct ParallelSpec {
+  MlpSpec mlp = {};
+  VectorSpec after_mlp = {};
+  VectorSpec before_experts = {};
+  ExpertsSpec experts = {};
+  VectorSpec after_experts = {};
 };
 
 /// Passes information between tokens.
 using MixerSpec = std::variant<AttentionSpec>;
 /// Works on each token alone.
-using FeedSpec = std::variant<MlpSpec, ExpertsSpec>;
+using FeedSpec = std::variant<MlpSpec, ExpertsSpec, ParallelSpec>;
+
+/// Brings a layer's own embedding of the token (see `LayerEmbeddingSpec`) into the residual:
+/// after(out(activation(gate(residual)) × the embedding)).
+struct InletSpec {
+  ops::Activation activation = ops::Activation::silu;
+  WeightSpec gate = {};
+  WeightSpec out = {};
+  VectorSpec after = {};
+};
 
 /// Two blocks. Each adds `residual_factor` × after(block(before(residual))) to the residual, where
-/// the norms before and after are optional.
+/// the norms before and after are optional. An inlet is a third.
 struct LayerSpec {
   VectorSpec before_mixer = {};
   MixerSpec mixer = {};
@@ -117,11 +143,25 @@ struct LayerSpec {
   VectorSpec before_feed = {};
   FeedSpec feed = {};
   VectorSpec after_feed = {};
+  std::optional<InletSpec> inlet = {};  ///< if and only if the model has a `layer_embedding`
+  VectorSpec scale = {};                ///< one number, which multiplies the residual at the end
 };
 
 struct EmbeddingSpec {
   WeightSpec table = {};
   float factor = 1;
+};
+
+/// Per-layer embeddings. Each layer has `width` columns of the table and as many rows of the
+/// projection, and gets `table_factor` × table[token] + norm(`projection_factor` × projection(x)),
+/// where x is the token's embedding.
+struct LayerEmbeddingSpec {
+  int width = 0;
+  WeightSpec table = {};
+  float table_factor = 1;
+  WeightSpec projection = {};
+  float projection_factor = 1;
+  VectorSpec norm = {};
 };
 
 struct HeadSpec {
@@ -140,7 +180,13 @@ struct ModelSpec {
   std::vector<RopeSpec> ropes = {};
   std::vector<LayerSpec> layers = {};
   HeadSpec head = {};
+  std::optional<LayerEmbeddingSpec> layer_embedding = {};
 };
+
+/// Whether it is attention with a `kv_layer`.
+bool shares_kv(const MixerSpec& mixer);
+/// Null if it has none.
+const ExpertsSpec* experts_of(const FeedSpec& feed);
 
 /// Throws `InvalidArgument`, naming the field, unless `model` is consistent.
 void validate(const ModelSpec& model);

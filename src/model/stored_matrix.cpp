@@ -116,7 +116,7 @@ std::vector<float> read_vector(const Checkpoint& checkpoint, const VectorSpec& s
   for (const StoredRows::Piece& piece : rows.pieces()) {
     const float* own = &stored[piece.tensor][piece.expert * rows.rows_of(piece.tensor)];
     for (int row = 0; row < piece.section->share.count; ++row) {
-      share.push_back(own[piece.stored_row(row)] + spec.offset);
+      share.push_back((own[piece.stored_row(row)] + spec.offset) * spec.factor);
     }
   }
   return share;

@@ -1,6 +1,7 @@
 #include "model/weight_source.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -119,13 +120,21 @@ std::nullptr_t WeightSource::count(const ops::MatrixShape& shape, const ops::Wei
   return nullptr;
 }
 
+float WeightSource::factor(const VectorSpec& spec) const {
+  if (!spec || checkpoint_ == nullptr) return 1;
+  const float value = read_vector(*checkpoint_, spec, {{1}}).front();
+  require(std::isfinite(value), "model.load: ", spec.tensors.front(), " holds ", value,
+          ", but it must be finite");
+  return value;
+}
+
 device::Tensor WeightSource::vector(const VectorSpec& spec, const Sections& sections, float dummy,
                                     int stack) {
   if (!spec) return {};
   const int width = rows_in_shares(sections);
-  const std::vector<float> values = checkpoint_ != nullptr
-                                        ? read_vector(*checkpoint_, spec, sections, stack)
-                                        : std::vector(std::max(stack, 1) * width, dummy);
+  const std::vector<float> values =
+      checkpoint_ != nullptr ? read_vector(*checkpoint_, spec, sections, stack)
+                             : std::vector(std::max(stack, 1) * width, dummy * spec.factor);
   bytes_ += values.size() * sizeof(float);
   if (rank_ == nullptr) return {};
   device::Tensor loaded = stack > 0 ? device::Tensor(rank_->driver, DType::f32, {stack, width})

@@ -30,6 +30,8 @@ class WeightSource {
   device::Tensor bias(const VectorSpec& spec, const Sections& sections, int stack = 0) {
     return vector(spec, sections, 0, stack);
   }
+  /// A vector of one element, which stays on the host. It is 1 if it is absent or random.
+  float factor(const VectorSpec& spec) const;
 
   /// Of all so far. If they were only counted, that leaves out padding.
   std::size_t bytes() const { return bytes_; }
@@ -37,7 +39,7 @@ class WeightSource {
   const std::set<std::string_view>& kinds() const { return kinds_; }
 
  private:
-  /// Without a checkpoint, every element is `dummy`.
+  /// Without a checkpoint, every element is `dummy` × the spec's factor.
   device::Tensor vector(const VectorSpec& spec, const Sections& sections, float dummy, int stack);
   std::unique_ptr<ops::Matrix> stored_matrix(const WeightSpec& spec, const Layout& layout);
   std::unique_ptr<ops::Matrix> narrow_matrix(const WeightSpec& spec, const Layout& layout);

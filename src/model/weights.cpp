@@ -9,10 +9,16 @@ Weights assemble(const ModelSpec& model, Shard shard, WeightSource& source) {
   const auto norm = [&](const VectorSpec& spec) {
     return source.gains(spec, {{model.hidden_size}});
   };
+  const auto inlet = [&](const LayerSpec& layer) -> std::optional<Inlet> {
+    if (!layer.inlet || !model.layer_embedding) return {};
+    return Inlet(*layer.inlet, model.hidden_size, model.layer_embedding->width, source);
+  };
   Weights weights;
   if (shard.is_first()) {
     weights.embedding = weights.head = source.matrix(model.embedding.table, table_layout(model));
     if (model.head.table) weights.head = source.matrix(*model.head.table, table_layout(model));
+    if (model.layer_embedding)
+      weights.layer_embedding.emplace(*model.layer_embedding, model, source);
   }
   for (const LayerSpec& layer : model.layers) {
     weights.layers.push_back({.before_mixer = norm(layer.before_mixer),
@@ -20,7 +26,9 @@ Weights assemble(const ModelSpec& model, Shard shard, WeightSource& source) {
                               .after_mixer = norm(layer.after_mixer),
                               .before_feed = norm(layer.before_feed),
                               .feed = make_feed(layer.feed, model.hidden_size, shard, source),
-                              .after_feed = norm(layer.after_feed)});
+                              .after_feed = norm(layer.after_feed),
+                              .inlet = inlet(layer),
+                              .scale = source.factor(layer.scale)});
   }
   weights.final_norm = norm(model.head.norm);
   weights.bytes = source.bytes();

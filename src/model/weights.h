@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "model/feed.h"
+#include "model/layer_embedding.h"
 #include "model/mixer.h"
 
 namespace octavo::model {
@@ -18,12 +20,15 @@ struct Layer {
   device::Tensor before_feed;
   std::unique_ptr<Feed> feed;
   device::Tensor after_feed;
+  std::optional<Inlet> inlet;
+  float scale;
 };
 
 /// One shard's weights, on its device.
 struct Weights {
-  std::shared_ptr<const ops::Matrix> embedding;  ///< null unless `Shard::is_first`
-  std::shared_ptr<const ops::Matrix> head;       ///< likewise
+  std::shared_ptr<const ops::Matrix> embedding;   ///< null unless `Shard::is_first`
+  std::shared_ptr<const ops::Matrix> head;        ///< likewise
+  std::optional<LayerEmbedding> layer_embedding;  ///< likewise, if the model has one
   std::vector<Layer> layers;
   device::Tensor final_norm;
   std::size_t bytes = 0;

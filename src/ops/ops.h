@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
+#include "core/check.h"
 #include "octavo/kv_cache.h"
 #include "ops/matrix.h"
 #include "ops/routing.h"
@@ -64,6 +66,20 @@ struct RopeAppend {
   KvCache cache = {};
   /// Optional: int64 [2], raised by the elements of K and of V that were too large for the cache.
   TensorView saturated = {};
+
+  // Only the CPU has these.
+  bool norms_values = false;  ///< each head of V gets an RMS norm too, without gains
+  /// `qkv` has no columns for K and V, and there is no `k_norm`. The cache only gives head_dim.
+  bool is_query_only = false;
+};
+
+/// out = activation(gates) × values, element by element. All are [rows, width]. The rows of `gates`
+/// and of `values` may be any stride apart, and `out` may be either of them.
+struct Gate {
+  std::optional<Activation> activation = {};  ///< the sigmoid if unset
+  TensorView gates = {};
+  TensorView values = {};
+  TensorView out = {};
 };
 
 /// The columns of `Ops::mean_squares`: Q's, K's, and zeros up to the size that ranks can sum.
@@ -84,6 +100,8 @@ struct RoutedTokens {
   TensorView reached = {};
   /// Optional, with a residual: `x` is its output, and is yet to be written.
   Norm norm = {};
+  /// Optional, and only on the CPU: [tokens, hidden], which the router reads in place of `x`.
+  TensorView router_input = {};
 };
 
 /// A decoder's operations, queued on one device's stream.
@@ -133,6 +151,7 @@ class Ops {
   virtual void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
                             const TensorView& out) = 0;
   virtual void rope_append(const RopeAppend& args) = 0;
+  virtual void gate(const Gate& /*args*/) { refuse("gate"); }
 
   // GEMMs. Each `x` has the format that `weights.input()` names.
 
@@ -174,6 +193,11 @@ class Ops {
   /// `scratch` is like `logits`. `rules` and `samples` are device arrays with one entry a row.
   virtual void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
                       Sample* samples) = 0;
+
+ private:
+  [[noreturn]] void refuse(const char* op) const {
+    fail("ops.", op, ": ", name(), " has no kernel for it; use the CPU");
+  }
 };
 
 // `dtype`, BF16 or FP16, is the model's 16-bit type.

@@ -49,6 +49,7 @@ struct Experts {
   TensorView gate_up_bias = {};             ///< [experts, 2 × channels]
   TensorView down_bias = {};                ///< [experts, hidden]
   std::optional<ClampedSwiglu> clamp = {};  ///< takes the place of activation(gate) × up
+  TensorView expert_factors = {};  ///< float32 [experts]: the last factor of a choice's weight
 };
 
 /// A run of sorted rows that all go to one expert. An expert may have several.

@@ -23,6 +23,26 @@ _LOCAL_AND_GLOBAL = {
 }
 _MINISTRAL3 = {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}}
 _MANY_EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 3}
+_GEMMA4 = (
+    _FOUR_LAYERS
+    | _WINDOWS
+    | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0}
+)
+_K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": EXPERTS,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 128,
+}
+_GEMMA4_SMALL = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *_WINDOWS["layer_types"]],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": SHAPE["vocab_size"],
+}
 
 
 def _longrope(pairs, trained, **more):
@@ -71,6 +91,11 @@ CASES = {
         {"rope_scaling": {"rope_type": "linear", "factor": 7.0}},
     ),
     "gemma-3-vision": Case("gemma3", _GEMMA3, {"text_config": {"sliding_window": 20}}),
+    "gemma-4": Case("gemma4_text", _GEMMA4 | _K_IS_V, {"partial_rotary_factor": 0.5}),
+    "gemma-4-moe": Case("gemma4", _GEMMA4 | _K_IS_V | _GEMMA4_EXPERTS, {"top_k_experts": 2}),
+    "gemma-4-small": Case(
+        "gemma4_text", _GEMMA4 | _GEMMA4_SMALL | {"attention_bias": True}, {"sliding_window": 20}
+    ),
     # transformers takes the long factors for each sequence past the trained length: all of ours.
     "phi-3-long": Case(
         "phi3",
@@ -109,8 +134,10 @@ CASES = {
 }
 CPU_ONLY = {"gpt-oss": "clamped SwiGLU"}
 """What a GPU's refusal of each names."""
+CPU_ONLY |= {name: "norm their values" for name in CASES if name.startswith("gemma-4")}
 WITH_EXPERTS = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 _LAST_AXIS_IS_OUTPUT = ("o_proj.bias", "down_proj", "down_proj_bias")
+_ROUTERS = (".gate.weight", "router.weight", "router.layer.weight", "router.proj.weight")
 _TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -125,7 +152,12 @@ _TOWER = {
 def save_family(case, folder, *, as_published=True):
     """Otherwise, tensors keep the names and the stacked experts that they have in transformers."""
     values = _SHAPE | case.config
-    if case.family in ("gemma3", "mistral3"):
+    if case.family == "gemma4":
+        config = transformers.AutoConfig.for_model(
+            case.family, text_config=values | {"pad_token_id": 0}
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    elif case.family in ("gemma3", "mistral3"):
         config = transformers.AutoConfig.for_model(
             case.family,
             text_config=values,
@@ -136,10 +168,24 @@ def save_family(case, folder, *, as_published=True):
     else:
         config = transformers.AutoConfig.for_model(case.family, **values)
         model = transformers.AutoModelForCausalLM.from_config(config)
-    randomize(model, stored_gain=0 if "gemma" in case.family else 1)
+    randomize(model, stored_gain=0 if case.family.startswith(("gemma2", "gemma3")) else 1)
+    if case.family.startswith("gemma4"):
+        _vary_gemma4s_scales(model)
     if any(".experts." in name for name in model.state_dict()):
         _keep_routing_clear_of_ties(model)
     model.to(case.dtype).save_pretrained(folder, save_original_format=as_published)
+
+
+@torch.no_grad()
+def _vary_gemma4s_scales(model):
+    """Scores are not divided by √head_dim, so smaller gains keep attention as soft as elsewhere."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("layer_scalar", "per_expert_scale")):
+            tensor.uniform_(0.5, 1.3)
+        elif name.endswith("router.scale"):
+            tensor.normal_(len(tensor) ** 0.5, 2)
+        elif name.endswith(("q_norm.weight", "k_norm.weight")):
+            tensor *= 0.5
 
 
 @torch.no_grad()
@@ -150,9 +196,13 @@ def _keep_routing_clear_of_ties(model):
     adds to. Each router takes its logits from those, in an order of its own, and only a little from
     the other channels. Every token then has a clear choice in every layer, and none is left out.
     """
-    count = getattr(model.config, "num_experts", EXPERTS)
+    config = model.config.get_text_config()
+    count = getattr(config, "num_experts", EXPERTS)
+    is_gemma = config.model_type == "gemma4_text"
     table = model.get_input_embeddings().weight
-    levels = torch.linspace(-1, 1, count) / getattr(model.config, "embedding_multiplier", 1)
+    levels = torch.linspace(-1, 1, count) / getattr(config, "embedding_multiplier", 1)
+    if is_gemma:
+        levels /= config.hidden_size**0.5
     table[:, :count] = levels[torch.rand(len(table), count).argsort()]
     for name, tensor in model.state_dict().items():
         if model.config.model_type == "gpt_oss" and name.endswith(_LAST_AXIS_IS_OUTPUT):
@@ -163,7 +213,9 @@ def _keep_routing_clear_of_ties(model):
             tensor[..., :count, :] = 0
         elif name.endswith("post_attention_layernorm.weight"):
             tensor[:count] = 1
-        elif name.endswith(("gate.weight", "router.weight", "router.layer.weight")):
+        elif name.endswith("router.scale"):
+            tensor[:count] = len(tensor) ** 0.5
+        elif name.endswith(_ROUTERS):
             tensor *= 0.002
             tensor[:, :count] = torch.eye(count)[torch.randperm(count)]
         elif name.endswith("e_score_correction_bias"):  # Its steps are larger than any score.

@@ -34,6 +34,9 @@ NEEDS = {
         "text_config": {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 7}
         | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     },
+    "gemma4": {"text_config": SIZES | {"hidden_size_per_layer_input": 0}},
+    "gemma4_text": {"vocab_size_per_layer_input": 512, "enable_moe_block": True}
+    | {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
     "mistral3": {"text_config": SIZES | {"model_type": "mistral"}},
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
     "phi3": {
@@ -42,10 +45,13 @@ NEEDS = {
     },
 }
 # transformers reads these to train, or for images. With one group, `topk_group` has no choice.
+# `kv_sharing_modes` is no key, but worked out from others.
 NOT_FOR_TEXT = re.compile(
     r"_.*|.*(dropout|pdrop|token_id)|initializer_range|router_(aux_loss_coef|jitter_noise)"
     r"|output_router_logits|topk_group|(get_)?text_config|vision_config|mm_tokens_per_image"
+    r"|standardize|kv_sharing_modes"
 )
+OTHER_MEDIA = re.compile(r"class (\w+(Vision|Audio|Multimodal)|Gemma4(Clippable|Model|ForCond))")
 
 
 def plain(spec):
@@ -77,7 +83,8 @@ def test_keys_that_are_left_out_mean_what_they_do_in_transformers(read, name, tm
 @pytest.mark.parametrize("name", families())
 def test_every_key_that_transformers_reads_is_read_or_refused(read, name):
     model = getattr(transformers, families()[name].architecture)
-    source = inspect.getsource(inspect.getmodule(model))
+    parts = re.split(r"\n(?=class |def )", inspect.getsource(inspect.getmodule(model)))
+    source = "\n".join(part for part in parts if not OTHER_MEDIA.match(part))
     keys = set(re.findall(r'\bconfig(?:\.|, ")(\w+)', source))
     assert "hidden_size" in keys
     missed = keys - read(name, NEEDS.get(name, {})).fields.values.looked_up

@@ -15,6 +15,8 @@ from test_accuracy import STEPS, errors, random_prompts, ratios, reference_model
 from test_kv_scales import stored_peaks
 
 from octavo import SamplingParams, _core
+from octavo._checkpoint.config import read_config
+from octavo._checkpoint.files import locate
 from octavo._cli import main
 
 RUNS = STEPS | {"two ranks": STEPS["chunked"] | {"tensor_parallel_size": 2}}
@@ -61,6 +63,11 @@ def test_accuracy(family, device, run, monkeypatch):
         assert all(ratio <= 2 for ratio in measured.values()), measured
 
 
+def test_a_gpu_refuses_by_name_what_it_has_no_kernel_for(family):
+    with refusal_if_any(family, "cuda"):
+        read_config(locate(family)).outline.validate_device("cuda")
+
+
 def test_the_bound_notices_a_small_mistake(family):
     mistake = CASES[family.name].mistake
     found = errors(family, random_prompts()[:1], hf_overrides=mistake, max_model_len=256)
@@ -103,7 +110,7 @@ def test_tensors_may_be_laid_out_as_transformers_holds_them(saved, name, device,
     assert published == held
 
 
-@pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, "gemma-4-moe"])
 def test_no_token_of_the_test_models_comes_near_a_tie(saved, name):
     """BF16 moves a logit by about 0.5% of the largest."""
     model, logits = reference_model(saved(name), torch.float32), []
@@ -112,7 +119,8 @@ def test_no_token_of_the_test_models_comes_near_a_tie(saved, name):
             lambda router, x: logits.append(x[0].flatten(0, -2) @ router.weight.T)
         )
         for path, module in model.named_modules()
-        if path.endswith((".gate", ".router", ".router.layer")) and hasattr(module, "weight")
+        if path.endswith((".gate", ".router", ".router.layer", ".router.proj"))
+        and hasattr(module, "weight")
     ]
     with torch.inference_mode():
         model(torch.tensor(random_prompts()[:1]))
@@ -146,6 +154,33 @@ def test_gemma_3s_older_keys_mean_the_same(saved, tmp_path):
     (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
     prompts = random_prompts()[1:2]
     assert answers(tmp_path, prompts, tokenizer=folder) == answers(folder, prompts)
+
+
+def test_gemma_4s_published_keys_mean_the_same(saved, tmp_path):
+    folder = saved("gemma-4")
+    config = json.loads((folder / "config.json").read_text())
+    published = {"global_head_dim": 64, "num_global_key_value_heads": 1, "per_layer_config": None}
+    write_json(tmp_path / "config.json", config | published)
+    (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
+    prompts = random_prompts()[1:2]
+    assert answers(tmp_path, prompts, tokenizer=folder) == answers(folder, prompts)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gemma-4", "use_bidirectional_attention", "all"),
+        ("gemma-4", "per_layer_config", {"1": {"head_dim": 64}}),
+        ("gemma-4", "per_layer_config", {i: {"sliding_window": 5} for i in "02"}),
+        ("gemma-4", "rope_scaling", {"rope_type": "linear", "factor": 2}),
+        ("gemma-4", "rope_parameters", {"rope_type": "default"}),
+        ("gemma-4-small", "num_kv_shared_layers", 4),
+        ("gemma-4-small", "vocab_size_per_layer_input", 256),
+    ],
+)
+def test_a_value_that_a_family_cannot_honour_is_named(saved, name, key, value):
+    with one_line_error(ValueError, key):
+        load(saved(name), hf_overrides={key: value})
 
 
 def test_a_head_that_is_stored_beside_a_vision_tower_is_used(saved, tmp_path):

@@ -35,12 +35,14 @@ def warnings_in(caplog):
 
 
 def stored_peaks(folder, tokens, device="cpu", **options):
-    """[layers, K and V, heads], before scales."""
+    """[layers, K and V, heads], before scales. A layer with fewer heads repeats them."""
     source = Source(EngineOptions(folder, device=device, skip_tokenizer_init=True, **options))
     formats = Fp8Cache(source).formats("fp8_e4m3")
     probe = Probe(source.spec(), source.device, source.weights, len(tokens))
     probe.run(tokens, formats)
-    return np.array([probe.peaks(layer) for layer in range(len(source.mixers))])
+    peaks = [probe.peaks(layer) for layer in range(len(source.mixers))]
+    most = max(len(k) for k, _ in peaks)
+    return np.array([[np.resize(half, most) for half in layer] for layer in peaks])
 
 
 @pytest.mark.parametrize("gain", [1e-3, 1, 1e3])

@@ -81,6 +81,6 @@ def _skipped_layers(source: Source) -> list[int]:
         else:
             raise ValueError(
                 f"kv_cache_dtype_skip_layers names layer {entry}, "
-                f"but the model's layers run from 0 to {len(windows) - 1}"
+                f"but the model's layers with a cache run from 0 to {len(windows) - 1}"
             )
     return sorted(skipped)

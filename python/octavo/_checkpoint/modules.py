@@ -70,9 +70,13 @@ class Module:
         packed = self.weights.packed
         return packed is not None and is_packed(self.weights.tensors, f"{self.path}.weight", packed)
 
-    def vector(self, *names: str, offset: float = 0, is_interleaved: bool = False) -> VectorSpec:
+    def vector(
+        self, *names: str, offset: float = 0, factor: float = 1, is_interleaved: bool = False
+    ) -> VectorSpec:
         tensors = [f"{self.path}.{name}" for name in names]
-        return VectorSpec(tensors=tensors, offset=offset, is_interleaved=is_interleaved)
+        return VectorSpec(
+            tensors=tensors, offset=offset, factor=factor, is_interleaved=is_interleaved
+        )
 
     def norm(self, child: str, offset: float = 0) -> VectorSpec:
         return self.vector(f"{child}.weight", offset=offset)

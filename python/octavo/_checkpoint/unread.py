@@ -26,7 +26,8 @@ _SWITCHES = """
     dual_chunk_attention_config use_bidirectional_attention kv_lora_rank num_kv_shared_layers
     attention_multiplier query_pre_attn_scalar scale_depth parallel_attn use_parallel_residual
     n_shared_experts shared_intermediate_size
-    shared_expert_intermediate_size scoring_func swiglu_limit
+    shared_expert_intermediate_size scoring_func swiglu_limit attention_k_eq_v enable_moe_block
+    hidden_size_per_layer_input per_layer_config
 """.split()  # noqa: SIM905
 # And these while they are 1 or true.
 _FACTORS = """
@@ -53,6 +54,7 @@ _HARMLESS = """
 
     sliding_window sliding_window_size max_window_layers layer_types hidden_act intermediate_size
     original_max_position_embeddings topk_group num_nextn_predict_layers num_mtp_layers
+    vocab_size_per_layer_input
 
     experts_per_token initial_context_length
 """.split()  # noqa: SIM905

@@ -20,6 +20,7 @@ class WithVision(NamedTuple):
 
 WITH_VISION = {
     "gemma3": WithVision("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": WithVision("Gemma4ForConditionalGeneration", "gemma4_text"),
     "mistral3": WithVision("Mistral3ForConditionalGeneration", "mistral"),
 }
 

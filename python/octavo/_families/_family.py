@@ -1,8 +1,9 @@
 """What a family is, and the config that it reads."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.modules import Weights
@@ -30,6 +31,12 @@ class Config(Fields):
         if head_dim % 2:
             self.fail(f"head_dim must be even, not {head_dim}")
         return head_dim
+
+    def changed(self, changes: Mapping[str, Any]) -> "Config":
+        """For layers that differ from the rest. What is read from it counts as read from this."""
+        values = cast(dict[str, Any], copy.copy(self.values))
+        values.update(changes)
+        return replace(self, values=values)
 
     def cap(self, key: str) -> float:
         """A soft cap, or 0 for none."""

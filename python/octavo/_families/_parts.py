@@ -34,7 +34,7 @@ def attention(
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    absent = spec.VectorSpec()
+    absent, has_keys = spec.VectorSpec(), fields.get("kv_layer") is None
     return spec.AttentionSpec(
         heads=heads,
         kv_heads=kv_heads,
@@ -42,7 +42,7 @@ def attention(
         qkv=at.linear(*projections),
         qkv_bias=at.bias(*projections) if qkv_bias else absent,
         q_norm=at.norm("q_norm", norm_offset) if qk_norm else absent,
-        k_norm=at.norm("k_norm", norm_offset) if qk_norm else absent,
+        k_norm=at.norm("k_norm", norm_offset) if qk_norm and has_keys else absent,
         out=at.linear("o_proj"),
         out_bias=at.bias("o_proj") if out_bias else absent,
         **fields,
@@ -60,7 +60,7 @@ def mlp(
 ) -> spec.MlpSpec:
     return spec.MlpSpec(
         channels=channels or config.integer("intermediate_size"),
-        activation=_activation(config, activation_key),
+        activation=activation(config, activation_key),
         gate_up=at.linear(*projections),
         gate_up_bias=at.bias(*projections) if bias else spec.VectorSpec(),
         down=at.linear("down_proj"),
@@ -73,6 +73,8 @@ def experts(
     at: Module,
     *,
     count_keys: Sequence[str] = ("num_local_experts", "num_experts"),
+    top_k_key: str = "num_experts_per_tok",
+    activation_key: str = "hidden_act",
     channels: int,
     renormalizes: bool,
     scoring: spec.Scoring = spec.Scoring.softmax,
@@ -90,7 +92,7 @@ def experts(
     """
     count_key = min(count_keys, key=lambda key: not config.has(key))
     count = config.integer(count_key, most=spec.MAX_EXPERTS)
-    top_k = config.integer("num_experts_per_tok", most=min(count, spec.MAX_TOP_K))
+    top_k = config.integer(top_k_key, most=min(count, spec.MAX_TOP_K))
     if any((at / f"experts.0.{part}").has_weight() for part in each):
         gate_up = at.linear(*(f"experts.{i}.{half}" for i in range(count) for half in each[:2]))
         down = at.linear(*(f"experts.{i}.{each[2]}" for i in range(count)))
@@ -100,7 +102,7 @@ def experts(
     return spec.ExpertsSpec(
         experts=count,
         channels=channels,
-        activation=_activation(config, "hidden_act"),
+        activation=activation(config, activation_key),
         rule=spec.RoutingRule(
             top_k=top_k, scoring=scoring, renormalizes=renormalizes, factor=factor
         ),
@@ -133,9 +135,10 @@ def decoder(
     logit_factor: float = 1,
     logit_cap: float = 0,
     norm_offset: float = 0,
+    layer_embedding: spec.LayerEmbeddingSpec | None = None,
 ) -> spec.ModelSpec:
     layers = [layer(index, weights.layer(index)) for index in config.layers]
-    if weights.are_random and any(isinstance(each.feed, spec.ExpertsSpec) for each in layers):
+    if weights.are_random and not all(isinstance(each.feed, spec.MlpSpec) for each in layers):
         embedding_factor = _RANDOM_EMBEDDING_FACTOR
     # Configs with a vision tower often claim a tied head by default, and come with their own.
     # So does a model whose head was packed.
@@ -158,10 +161,11 @@ def decoder(
             table=None if is_tied else weights.head.as_stored(),
             logits=spec.LogitRule(factor=logit_factor, cap=logit_cap),
         ),
+        layer_embedding=layer_embedding,
     )
 
 
-def _activation(config: Config, key: str) -> spec.Activation:
+def activation(config: Config, key: str) -> spec.Activation:
     name = config.text(key, "silu")
     if name not in _ACTIVATIONS:
         config.refuse(key, f"Octavo has {', '.join(_ACTIVATIONS)}")

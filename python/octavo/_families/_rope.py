@@ -68,6 +68,31 @@ def global_and_local_ropes(
     ]
 
 
+def rope_of_kind(config: Config, kind: str, theta: float) -> RopeSpec:
+    """From the entry of `rope_parameters` for a kind of layer, whose type may be `proportional`.
+
+    That has the frequencies and the pairs of a whole head, but only its fastest pairs turn.
+    """
+    if config.has("rope_scaling"):
+        config.refuse("rope_scaling", "describe each kind of layer in rope_parameters")
+    if not config.nested("rope_parameters").has(kind):
+        config.reject("rope_parameters", f"an object with an entry for {kind}")
+    own = config.nested("rope_parameters").nested(kind)
+    places = (own, config) if kind == "full_attention" else (own,)
+    theta = _theta(theta, *places)
+    if own.get("rope_type") != "proportional":
+        return _read(config, own, theta, _share(None, *places), (), {})
+    linear = {**own.values, "rope_type": "linear", "factor": own.get("factor", 1)}
+    whole = _read(config, Fields(linear, own.source), theta, 1, (), {})
+    pairs = whole.head_dim // 2
+    turning = int(pairs * _share(1, *places))
+    return RopeSpec(
+        head_dim=whole.head_dim,
+        max_positions=whole.max_positions,
+        inverse_frequencies=whole.inverse_frequencies[:turning] + [0] * (pairs - turning),
+    )
+
+
 def _theta(usual: float, *places: Fields) -> float:
     place = next((place for place in places if place.has("rope_theta")), places[0])
     theta = place.positive("rope_theta", usual)

@@ -56,7 +56,7 @@ Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scr
   const TensorView sorted = scratch.plain(count * top_k, hidden);
 
   const TensorView logits = scratch.temporary(DType::f32, count, expert_count);
-  gemms_.run(tokens.x, experts.router, logits);
+  gemms_.run(tokens.router_input ? tokens.router_input : tokens.x, experts.router, logits);
   constexpr int logit_cost = 32;  // in elements of a vectorised pass
   device::for_each_row(threads_, count, logit_cost * expert_count, [&](std::int64_t token) {
     if (is_padding(tokens.presence, token)) {
@@ -69,6 +69,10 @@ Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scr
     }
     choose_experts(experts.rule, {row_of(logits, token), row_of(logits, token + 1)},
                    experts.choice_bias.as<float>(), rows + token * top_k, weights + token * top_k);
+    if (!experts.expert_factors) return;
+    for (std::int64_t choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
+      weights[choice] *= experts.expert_factors.as<float>()[rows[choice]];
+    }
   });
   *group_count = sort_choices({rows, rows + count * top_k}, groups);
   device::for_each_row(threads_, count * top_k, hidden, [&](std::int64_t choice) {
@@ -101,7 +105,8 @@ Operand ExpertOps::gated_linear(const Experts& experts, const Routing& routing,
     if (experts.clamp) {
       rows_.clamped_gate(*experts.clamp, row_of(sums, row), row_of(out, row), channels);
     } else {
-      rows_.gate(activation, row_of(sums, row), row_of(out, row), channels);
+      rows_.gate(activation, row_of(sums, row), row_of(sums, row) + channels, row_of(out, row),
+                 channels);
     }
   });
   return {out};

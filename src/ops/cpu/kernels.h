@@ -79,8 +79,10 @@ struct RowKernels {
   void (*norm)(const Norm& args, const TensorView& out, std::int64_t row);
   /// All of `rope_append` but the write to the cache.
   void (*rotate)(const RopeAppend& args, std::int64_t token);
-  /// out = activation(gate) × up, where `gate_up` is the gate and then up, each of `width`.
-  void (*gate)(Activation activation, const float* gate_up, float* out, std::int64_t width);
+  /// out = activation(gates) × values, as in `Gate`.
+  void (*gate)(std::optional<Activation> activation, const float* gates, const float* values,
+               float* out, std::int64_t width);
+  /// `gate_up` is the gate and then up, each of `width`.
   void (*clamped_gate)(ClampedSwiglu rule, const float* gate_up, float* out, std::int64_t width);
   /// row = cap × tanh(row / cap).
   void (*soft_cap)(float* row, float cap, std::int64_t width);

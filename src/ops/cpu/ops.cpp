@@ -94,12 +94,21 @@ class CpuOps final : public Ops {
     if (qkv.shape[0] == 0) return;
     device::for_each_row(threads_, qkv.shape[0], qkv.shape[1], [&](std::int64_t token) {
       rows_.rotate(args, token);
-      if (args.saturated) count_saturated(args, token);
+      if (args.saturated && !args.is_query_only) count_saturated(args, token);
     });
+    if (args.is_query_only) return;
     const TensorView heads = qkv.split_last(args.cache.k.shape[3]);
     const std::int64_t kv_heads = args.cache.k.shape[2];
     device::write_cache(args.cache, heads.slice(1, heads.shape[1] - 2 * kv_heads, kv_heads),
                         heads.slice(1, heads.shape[1] - kv_heads, kv_heads), args.slots);
+  }
+
+  void gate(const Gate& args) override {
+    const std::int64_t width = args.out.shape[1];
+    device::for_each_row(threads_, args.out.shape[0], width, [&](std::int64_t row) {
+      rows_.gate(args.activation, args.gates.select(0, row).as<float>(),
+                 args.values.select(0, row).as<float>(), row_of(args.out, row), width);
+    });
   }
 
   Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
@@ -119,8 +128,10 @@ class CpuOps final : public Ops {
                        InputFormat /*out_format*/, Scratch& scratch) override {
     const TensorView sums = linear(x, weights, epilogue, scratch).elements;
     const TensorView out = scratch.plain(x.rows(), sums.shape[1] / 2);
-    device::for_each_row(threads_, x.rows(), sums.shape[1], [&](std::int64_t row) {
-      rows_.gate(epilogue.activation, row_of(sums, row), row_of(out, row), out.shape[1]);
+    const std::int64_t width = out.shape[1];
+    device::for_each_row(threads_, x.rows(), 2 * width, [&](std::int64_t row) {
+      const float* gates = row_of(sums, row);
+      rows_.gate(epilogue.activation, gates, gates + width, row_of(out, row), width);
     });
     return {out};
   }

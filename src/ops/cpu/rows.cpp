@@ -114,23 +114,30 @@ void rotate_heads(const RopeAppend& args, std::int64_t token, int part, float* h
 }
 
 void rotate(const RopeAppend& args, std::int64_t token) {
-  const std::int64_t kv_width = args.cache.k.shape[2] * args.cache.k.shape[3];
+  const std::int64_t head_dim = args.cache.k.shape[3];
+  const std::int64_t kv_width = args.is_query_only ? 0 : args.cache.k.shape[2] * head_dim;
   const std::int64_t q_width = args.qkv.elements.shape[1] - 2 * kv_width;
   float* row = row_of(args.qkv.elements, token);
   rotate_heads(args, token, 0, row, q_width);
   rotate_heads(args, token, 1, row + q_width, kv_width);
+  if (!args.norms_values) return;
+  float* values = row + q_width + kv_width;
+  for (float* head = values; head < values + kv_width; head += head_dim) {
+    scale(head, 1 / std::sqrt(mean_square(head, head_dim) + args.norm_epsilon), head, head_dim);
+  }
 }
 
 /// Both activations are x × sigmoid(y). For GELU that is ½ (1 + tanh(y / 2)) without its
 /// cancellation, where y = √(8 / π) × (x + 0.044715 x³).
-void gate(Activation activation, const float* gate_up, float* out, std::int64_t width) {
+void gate(std::optional<Activation> activation, const float* gates, const float* values, float* out,
+          std::int64_t width) {
   constexpr float root_of_8_by_pi = 1.5957691F;
   for (std::int64_t i = 0; i < width; i += lanes) {
-    const Floats x = load(gate_up + i, width - i);
+    const Floats x = load(gates + i, width - i);
     const Floats y =
-        activation == Activation::silu ? x : root_of_8_by_pi * x * (1 + 0.044715F * x * x);
-    const Floats up = load(gate_up + width + i, width - i);
-    store(x / (1 + simd::exp2(y * -simd::log2_e)) * up, out + i, width - i);
+        activation == Activation::gelu_tanh ? root_of_8_by_pi * x * (1 + 0.044715F * x * x) : x;
+    const Floats factor = (activation ? x : simd::splat(1)) / (1 + simd::exp2(y * -simd::log2_e));
+    store(factor * load(values + i, width - i), out + i, width - i);
   }
 }
 
