@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "octavo/kv_cache.h"
+#include "ops/delta.h"
 #include "ops/matrix.h"
 #include "ops/routing.h"
 #include "ops/sampling.h"
@@ -129,6 +130,9 @@ class Ops {
   virtual ScratchNeed linear_need(const Matrix& weights, std::int64_t rows) const = 0;
   /// `route` and both grouped GEMMs.
   virtual ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const = 0;
+  virtual ScratchNeed delta_need(const DeltaShape& /*shape*/, std::int64_t /*tokens*/) const {
+    refuse("delta_rule");
+  }
 
   // Passes over rows.
 
@@ -152,6 +156,9 @@ class Ops {
                             const TensorView& out) = 0;
   virtual void rope_append(const RopeAppend& args) = 0;
   virtual void gate(const Gate& /*args*/) { refuse("gate"); }
+
+  /// On the CPU, a request's bits do not depend on how its tokens are cut into calls either.
+  virtual void delta_rule(const DeltaRule& /*args*/, Scratch& /*scratch*/) { refuse("delta_rule"); }
 
   // GEMMs. Each `x` has the format that `weights.input()` names.
 

@@ -76,6 +76,9 @@ struct RowKernels {
   /// out = factor × row. They may be the same.
   void (*scale)(const float* row, float factor, float* out, std::int64_t width);
   float (*mean_square)(const float* row, std::int64_t width);
+  /// out = row / √variance × gains. They may be the same.
+  void (*normalize)(const float* row, float variance, const float* gains, float* out,
+                    std::int64_t width);
   void (*norm)(const Norm& args, const TensorView& out, std::int64_t row);
   /// All of `rope_append` but the write to the cache.
   void (*rotate)(const RopeAppend& args, std::int64_t token);

@@ -11,6 +11,7 @@
 #include "device/cpu/aligned_buffer.h"
 #include "device/cpu/cache_write.h"
 #include "device/cpu/threads.h"
+#include "ops/cpu/delta.h"
 #include "ops/cpu/experts.h"
 #include "ops/cpu/gemm.h"
 #include "ops/cpu/kernels.h"
@@ -28,7 +29,8 @@ class CpuOps final : public Ops {
         rows_(device::kernels_for<RowKernels>(isa)),
         sampler_(device::kernels_for<SamplerKernels>(isa)),
         gemms_(isa, threads_),
-        experts_(gemms_, rows_, threads_) {}
+        experts_(gemms_, rows_, threads_),
+        delta_(isa, rows_, threads_) {}
 
   std::string name() const override { return concat("cpu ", name_of(isa_)); }
   DType activation_dtype() const override { return DType::f32; }
@@ -42,6 +44,10 @@ class CpuOps final : public Ops {
 
   ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const override {
     return ExpertOps::need(experts, tokens);
+  }
+
+  ScratchNeed delta_need(const DeltaShape& shape, std::int64_t tokens) const override {
+    return DeltaOps::need(shape, tokens);
   }
 
   void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
@@ -110,6 +116,8 @@ class CpuOps final : public Ops {
                  args.values.select(0, row).as<float>(), row_of(args.out, row), width);
     });
   }
+
+  void delta_rule(const DeltaRule& args, Scratch& scratch) override { delta_.run(args, scratch); }
 
   Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                 Scratch& scratch) override {
@@ -200,6 +208,7 @@ class CpuOps final : public Ops {
   SamplerKernels sampler_;
   GemmRunner gemms_;
   ExpertOps experts_;
+  DeltaOps delta_;
   device::AlignedBuffer candidates_;  ///< the sampler's; holds nothing between calls
 };
 

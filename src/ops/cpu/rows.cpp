@@ -39,7 +39,6 @@ float mean_square(const float* row, std::int64_t width) {
   return simd::sum_of(squares) / static_cast<float>(width);
 }
 
-/// out = row / √variance × gains.
 void normalize(const float* row, float variance, const float* gains, float* out,
                std::int64_t width) {
   const float factor = 1 / std::sqrt(variance);
@@ -203,6 +202,7 @@ Comparison compare(const float* reference, const float* logits, std::int64_t voc
 constexpr RowKernels row_kernels = {.add = add,
                                     .scale = scale,
                                     .mean_square = mean_square,
+                                    .normalize = normalize,
                                     .norm = norm,
                                     .rotate = rotate,
                                     .gate = gate,
