@@ -90,6 +90,14 @@ std::pair<std::int64_t, std::int64_t> experts_reached(const Engine& engine) {
   return {experts, routings};
 }
 
+std::vector<int> windows(const Info& info) {
+  std::vector<int> lengths;
+  for (const model::PageGroup& group : info.groups.paged) {
+    if (group.window > 0) lengths.push_back(group.window);
+  }
+  return lengths;
+}
+
 void bind_inputs(nb::module_& module) {
   bind_struct(
       module, "EngineConfig", "src/engine/config.h explains each option.",
@@ -148,8 +156,14 @@ void bind_outputs(nb::module_& module) {
   nb::class_<Info>(module, "Info")
       .def_ro("kernels", &Info::kernels)
       .def_ro("device_name", &Info::device_name)
-      .def_ro("num_pages", &Info::num_pages)
-      .def_ro("token_capacity", &Info::token_capacity)
+      .def_ro("num_pages", &Info::num_pages,
+              "The cache's frames, which are pages where all layers keep the same tokens.")
+      .def_ro("token_capacity", &Info::token_capacity, "The longest request that the cache holds.")
+      .def_ro(
+          "request_capacity", &Info::request_capacity,
+          "How many requests it holds at once, of that length or max_model_len if that is less.")
+      .def_prop_ro("windows", windows, "The lengths of those that give their pages back.")
+      .def_prop_ro("has_states", [](const Info& info) { return info.groups.state_parts > 0; })
       .def_ro("cache_bytes", &Info::cache_bytes)
       .def_ro("weight_bytes", &Info::weight_bytes)
       .def_ro("activation_bytes", &Info::activation_bytes)
@@ -161,6 +175,7 @@ void bind_outputs(nb::module_& module) {
       .def_ro("free_pages", &Stats::free_pages)
       .def_ro("cached_pages", &Stats::cached_pages)
       .def_ro("held_pages", &Stats::held_pages)
+      .def_ro("saved_states", &Stats::saved_states)
       .def_ro("preemptions", &Stats::preemptions)
       .def_ro("prefix_queries", &Stats::prefix_queries)
       .def_ro("prefix_hits", &Stats::prefix_hits)

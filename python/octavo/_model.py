@@ -53,7 +53,16 @@ class Model:
 
     def describe_cache(self) -> str:
         info = self.engine.info()
-        return f"{self.cache_dtype}, {_size(info.cache_bytes)} for {info.token_capacity:,} tokens"
+        pool = f"{self.cache_dtype}, {_size(info.cache_bytes)}"
+        if not info.windows and not info.has_states:
+            return f"{pool} for {info.token_capacity:,} tokens"
+        # Tokens do not add up here: two requests take more than one of twice the length.
+        count, length = info.request_capacity, min(info.token_capacity, self.max_model_len)
+        notes = [f"window layers keep {window:,}" for window in info.windows]
+        if info.has_states:
+            notes.append("recurrent layers keep a state")
+        requests = "1 request" if count == 1 else f"{count:,} requests"
+        return f"{pool} for {requests} of {length:,} tokens ({'; '.join(notes)})"
 
 
 def load_model(options: EngineOptions) -> Model:

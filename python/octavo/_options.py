@@ -102,7 +102,7 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(True, "flag", "reuse the pages of repeated prefixes")
     block_size: int = _option(16, "count", "tokens in a page of the cache")
     num_gpu_blocks_override: int | None = _option(
-        None, "count", "pages in the cache, on any device"
+        None, "count", "pages in the cache for each layer, on any device"
     )
     gpu_memory_utilization: float = _option(
         0.9, "share", "the share of a GPU's memory, or of the host's available memory, to use"

@@ -1,6 +1,6 @@
 octavo_library(engine
-  biases.cpp config.cpp constraint.cpp deep_stack.cpp engine.cpp llguidance.cpp loop.cpp mailbox.cpp
-  mask_workers.cpp memory_budget.cpp pacer.cpp page_pool.cpp pager.cpp prefix_cache.cpp ranks.cpp
-  request.cpp runner.cpp scheduler.cpp step_inputs.cpp submission.cpp token_edits.cpp
-  token_rules.cpp)
+  biases.cpp cache_store.cpp capacity.cpp config.cpp constraint.cpp deep_stack.cpp engine.cpp
+  frame_pool.cpp llguidance.cpp loop.cpp mailbox.cpp mask_workers.cpp memory_budget.cpp pacer.cpp
+  pager.cpp prefix_tree.cpp ranks.cpp request.cpp runner.cpp scheduler.cpp staged_states.cpp
+  step_batches.cpp step_inputs.cpp submission.cpp token_edits.cpp token_rules.cpp)
 target_link_libraries(octavo_engine PUBLIC octavo::model Threads::Threads PRIVATE ${CMAKE_DL_LIBS})

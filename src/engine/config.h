@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/group.h"
-#include "engine/prefix_cache.h"
+#include "engine/prefix_tree.h"
 #include "model/cache.h"
 #include "model/spec.h"
 
@@ -25,7 +25,8 @@ struct EngineConfig {
   bool enable_chunked_prefill = true;
   bool enable_prefix_caching = true;
   int page_size = 16;
-  std::optional<int> num_pages = {};  ///< as many as memory allows, if unset
+  /// Room for so many pages in every layer, and for states. As much as memory allows, if unset.
+  std::optional<int> num_pages = {};
   /// The share of a GPU's total memory, or of the host's available memory, to use at most.
   double gpu_memory_utilization = 0.9;
   attention::Math attention_math = attention::Math::exact;

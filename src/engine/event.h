@@ -37,9 +37,11 @@ struct Event {
 struct Stats {
   int running = 0;
   int waiting = 0;
+  // These three count frames, which are pages where all layers keep the same tokens.
   int free_pages = 0;
   int cached_pages = 0;
   int held_pages = 0;
+  int saved_states = 0;  ///< in the prefix tree
   std::int64_t preemptions = 0;
   std::int64_t prefix_queries = 0;  ///< in prompt tokens
   std::int64_t prefix_hits = 0;     ///< in prompt tokens

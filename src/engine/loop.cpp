@@ -30,7 +30,8 @@ Loop::Loop(const EngineConfig& config, Ranks& ranks, Mailbox& mailbox)
     : launch_blocks_(!config.device.is_cuda()),
       ranks_(ranks),
       mailbox_(mailbox),
-      scheduler_(config, pool_size(config, ranks.info().num_pages, ranks.info().cache_bytes)),
+      scheduler_(config, ranks.info().groups,
+                 pool_size(config, ranks.info().num_pages, ranks.info().cache_bytes)),
       quick_workers_(mask_threads()),
       slow_workers_(mask_threads() / 2) {
   publish();
@@ -98,7 +99,7 @@ void Loop::supply_masks(Step& next) {
     std::this_thread::sleep_for(mask_poll_interval);
   }
   scheduler_.settle_masks(next);
-  ranks_.upload_masks(next);
+  ranks_.settle_draws(next);
 }
 
 void Loop::read_mail() {

@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/integer.h"
+#include "engine/capacity.h"
 
 namespace octavo::engine {
 namespace {
@@ -48,42 +49,59 @@ void MemoryBudget::check_weights(std::size_t bytes) const {
                        "; raise it or use a smaller model");
 }
 
-int MemoryBudget::count_pages(const std::vector<model::CacheNeed>& needs, std::size_t used) const {
-  std::size_t page_bytes = 0;
-  std::size_t wide_page_bytes = 0;
-  for (std::size_t layer = 0; layer < needs.size(); ++layer) {
-    const std::size_t elements = config_.page_size * needs[layer].elements_per_token();
-    page_bytes += elements * size_of(config_.cache_formats[layer].dtype);
-    wide_page_bytes += elements * size_of(DType::bf16);
+int MemoryBudget::count_frames(const std::vector<model::CacheNeed>& needs, std::size_t used) const {
+  const auto lay_out = [&](const std::vector<model::CacheFormat>& formats) {
+    return model::CacheLayout(needs, formats, config_.page_size, config_.max_model_len);
+  };
+  const model::CacheLayout layout = lay_out(config_.cache_formats);
+  const std::size_t frame_bytes = layout.frame_bytes();
+  std::size_t most = std::numeric_limits<int>::max();  // page ids have 32 bits
+  for (const model::PageGroup& group : layout.groups.paged) {
+    most = std::min<std::size_t>(most, std::numeric_limits<int>::max() / group.pages_per_frame);
   }
 
   if (config_.num_pages) {
-    const int pages = *config_.num_pages;
+    const std::int64_t frames = frames_of_override(config_, layout.groups);
     const std::size_t room = minus(usable_, used);
-    require<OutOfMemory>(std::cmp_less_equal(pages, room / page_bytes), "engine: ", pages,
-                         " pages need ", readable(static_cast<double>(page_bytes) * pages),
-                         ", but ", config_.device, " has ", readable(room),
+    require<OutOfMemory>(std::cmp_less_equal(frames, std::min(room / frame_bytes, most)),
+                         "engine: ", *config_.num_pages, " pages need ",
+                         readable(static_cast<double>(frame_bytes) * frames), ", but ",
+                         config_.device, " has ", readable(room),
                          " left for the cache; lower num_gpu_blocks_override");
-    return pages;
+    return static_cast<int>(frames);
   }
 
-  // A whole number of 16-bit pages, so that FP8 gets exactly twice as many.
-  const std::size_t room = minus(allowed_, used) / wide_page_bytes * wide_page_bytes;
-  const std::size_t pages = room / page_bytes;
-  const std::size_t needed = ceil_div(config_.max_model_len, config_.page_size);
+  // A whole number of 16-bit frames, so that FP8 gets exactly twice as many.
+  const std::size_t wide_bytes =
+      lay_out(std::vector<model::CacheFormat>(needs.size(), {DType::bf16})).frame_bytes();
+  const std::size_t room = minus(allowed_, used) / wide_bytes * wide_bytes;
+  const auto frames = static_cast<int>(std::min(room / frame_bytes, most));
+  const Capacity capacity(config_, layout.groups, frames);
+  const bool is_all_fp8 = std::ranges::all_of(
+      config_.cache_formats, [](const auto& format) { return size_of(format.dtype) == 1; });
   require<OutOfMemory>(
-      pages >= (config_.fit_model_len ? 1 : needed), "engine: one request of max_model_len (",
-      config_.max_model_len, " tokens) needs ", readable(needed * page_bytes), " of cache, but ",
-      readable(room), " (", pages * config_.page_size, " tokens) is left on ", config_.device,
-      " after weights and activations; lower max_model_len",
+      capacity.max_tokens() >= (config_.fit_model_len ? 1 : config_.max_model_len),
+      "engine: one request of max_model_len (", config_.max_model_len, " tokens) needs ",
+      readable(static_cast<double>(frame_bytes) * capacity.frames_for(config_.max_model_len)),
+      " of cache, but ", readable(room), " (", capacity.max_tokens(), " tokens) is left on ",
+      config_.device, " after weights and activations; lower max_model_len",
       allowed_ < usable_ ? ", raise gpu_memory_utilization" : "",
-      page_bytes * 2 > wide_page_bytes ? ", use kv_cache_dtype fp8" : "", " or free some memory");
-  return static_cast<int>(std::min<std::size_t>(pages, std::numeric_limits<int>::max()));
+      is_all_fp8 ? "" : ", use kv_cache_dtype fp8", " or free some memory");
+  return frames;
 }
 
-PoolSize pool_size(const EngineConfig& config, int pages, std::size_t bytes) {
-  if (config.device.is_cuda() || config.num_pages) return {.pages = pages};
-  return {.pages = pages, .spare = static_cast<int>(host_spare_bytes / (bytes / pages))};
+std::int64_t frames_of_override(const EngineConfig& config, const model::CacheGroups& groups) {
+  const std::int64_t pages = config.num_pages.value_or(0);
+  std::int64_t frames = groups.state_parts * std::min<std::int64_t>(pages, config.max_running());
+  for (const model::PageGroup& group : groups.paged) {
+    frames += ceil_div(pages, group.pages_per_frame);
+  }
+  return frames;
+}
+
+PoolSize pool_size(const EngineConfig& config, int frames, std::size_t bytes) {
+  if (config.device.is_cuda() || config.num_pages) return {.frames = frames};
+  return {.frames = frames, .spare = static_cast<int>(host_spare_bytes / (bytes / frames))};
 }
 
 }  // namespace octavo::engine

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "device/driver.h"
 #include "engine/config.h"
+#include "engine/frame_pool.h"
 
 namespace octavo::engine {
 
@@ -16,8 +18,8 @@ class MemoryBudget {
   MemoryBudget(EngineConfig config, device::MemoryInfo memory);
 
   void check_weights(std::size_t bytes) const;
-  /// The size of the page pool, when `used` bytes are spent on everything else.
-  int count_pages(const std::vector<model::CacheNeed>& needs, std::size_t used) const;
+  /// The size of the pool, when `used` bytes are spent on everything else.
+  int count_frames(const std::vector<model::CacheNeed>& needs, std::size_t used) const;
 
  private:
   EngineConfig config_;
@@ -25,8 +27,12 @@ class MemoryBudget {
   std::size_t allowed_;  ///< of that, what gpu_memory_utilization allows
 };
 
-/// How to use a pool of `pages` that takes `bytes`. One that was sized from the host's memory keeps
-/// few spare pages, or the prefix cache would in time make all of it resident.
-PoolSize pool_size(const EngineConfig& config, int pages, std::size_t bytes);
+/// The frames that `config.num_pages`, which must be set, asks for: so many pages in every group,
+/// and a state for each request that could run with them.
+std::int64_t frames_of_override(const EngineConfig& config, const model::CacheGroups& groups);
+
+/// How to use a pool of `frames` that takes `bytes`. One that was sized from the host's memory
+/// keeps few spare frames, or the prefix cache would in time make all of it resident.
+PoolSize pool_size(const EngineConfig& config, int frames, std::size_t bytes);
 
 }  // namespace octavo::engine

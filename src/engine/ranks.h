@@ -34,7 +34,7 @@ class Ranks {
   bool launch(const model::KeepGoing& keep_going,
               const std::function<void()>& before_sampling = {});
   bool is_running_layers() const { return runners_.front()->is_running_layers(); }
-  void upload_masks(const Step& step) { runners_.front()->upload_masks(step); }
+  void settle_draws(const Step& step) { runners_.front()->settle_draws(step); }
   std::span<const ops::Sample> collect();
 
  private:

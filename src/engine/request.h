@@ -10,7 +10,7 @@
 
 #include "engine/constraint.h"
 #include "engine/event.h"
-#include "engine/page_pool.h"
+#include "engine/holdings.h"
 #include "engine/submission.h"
 #include "engine/token_edits.h"
 #include "ops/sampling.h"
@@ -51,8 +51,12 @@ struct Request {
   std::vector<std::int32_t> tokens;
   State state = State::waiting;
   int scheduled = 0;  ///< tokens that are in the cache once the steps in flight have run
-  std::vector<PageId> pages;
-  int entered_pages = 0;                 ///< how many of `pages` are in the prefix cache
+  Holdings cache;
+  /// Set if it did not fit even alone, because shared pages and states took more frames than its
+  /// own would. From then on it neither uses nor fills the prefix tree, and so is sure to fit.
+  bool is_solitary = false;
+  /// While a draw waits for a late mask: where the runner keeps the row to draw from.
+  std::optional<int> saved_row;
   std::optional<int> num_cached_tokens;  ///< set by the first chunk
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   std::chrono::duration<double> queued{};  ///< until the first chunk

@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/integer.h"
+#include "engine/capacity.h"
 #include "engine/memory_budget.h"
 
 namespace octavo::engine {
@@ -19,16 +20,20 @@ int slab_rows(const EngineConfig& config, int vocab_size) {
   return std::clamp(max_logits / vocab_size, 1, useful);
 }
 
-model::CacheOptions cache_options(const EngineConfig& config, int num_pages) {
+model::CacheOptions cache_options(const EngineConfig& config, const model::CacheGroups& groups,
+                                  int num_frames) {
+  std::int64_t longest = config.max_model_len;
+  if (config.num_pages) {
+    const auto frames =
+        std::min<std::int64_t>(frames_of_override(config, groups), std::numeric_limits<int>::max());
+    longest = std::min(longest, Capacity(config, groups, static_cast<int>(frames)).max_tokens());
+  }
   // Requests that share a prefix each name its pages, so the total can exceed the pool.
-  const std::int64_t pages_each = std::min(ceil_div(config.max_model_len, config.page_size),
-                                           config.num_pages.value_or(config.max_model_len));
-  const std::int64_t page_ids = pages_each * config.max_running();
+  const std::int64_t page_ids = ceil_div(longest, config.page_size) * config.max_running();
   require(page_ids <= std::numeric_limits<int>::max() / 2, "engine: a step could name ", page_ids,
           " pages; raise block_size, or lower max_num_seqs or max_model_len");
   return {.formats = config.cache_formats,
-          .num_pages = num_pages,
-          .page_size = config.page_size,
+          .num_frames = num_frames,
           .math = config.attention_math,
           .limits = {.max_requests = config.max_running(),
                      .max_query_tokens = config.token_budget(),
@@ -45,15 +50,18 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
       stream_(driver_->make_stream()),
       ops_(ops::make_ops(config.device, model.dtype, *stream_)),
       communicator_(communicator) {
-  // Whatever can be refused without the weights is refused before they load. A cache of one page
+  // Whatever can be refused without the weights is refused before they load. A cache of one frame
   // shows whether attention takes this shape, and how much workspace it needs.
   const model::Rank rank{*driver_, *stream_, *ops_, communicator_};
   const std::vector<model::CacheNeed> needs = model::cache_needs(model, rank.shard());
+  const model::CacheLayout layout(needs, config.cache_formats, config.page_size,
+                                  config.max_model_len);
+  groups_ = layout.groups;
   const MemoryBudget budget(config, driver_->memory());
   communicator_.meet();  // ranks that share a device have all seen its memory unspent
   budget.check_weights(model::survey_weights(model, rank.shard(), checkpoint));
   const std::size_t workspace =
-      model::Cache(needs, cache_options(config, 1), *driver_).workspace_bytes();
+      model::Cache(needs, layout, cache_options(config, groups_, 1), *driver_).workspace_bytes();
 
   model::Weights weights = model::load_weights(model, rank, checkpoint, keep_going);
   try {
@@ -61,7 +69,7 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
                                       .positions = config.max_model_len,
                                       .logit_rows = slab_rows(config, model.vocab_size)};
     decoder_ = std::make_unique<model::Decoder>(model, std::move(weights), rank, limits);
-    inputs_ = std::make_unique<StepInputs>(driver_, config.token_budget(), config.page_size);
+    inputs_ = std::make_unique<StepInputs>(driver_, config, groups_);
     if (has_sampler()) allocate_sampler(model.vocab_size);
   } catch (const OutOfMemory&) {
     fail<OutOfMemory>("engine: ", config.device, " has no room for a step of ",
@@ -69,9 +77,10 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
                       " tokens; lower max_num_batched_tokens or max_model_len");
   }
 
-  const auto num_pages = static_cast<int>(communicator_.least(
-      budget.count_pages(needs, decoder_->weight_bytes() + activation_bytes() + workspace)));
-  cache_ = std::make_unique<model::Cache>(needs, cache_options(config, num_pages), *driver_);
+  num_frames_ = static_cast<int>(communicator_.least(
+      budget.count_frames(needs, decoder_->weight_bytes() + activation_bytes() + workspace)));
+  cache_ = std::make_unique<model::Cache>(needs, layout,
+                                          cache_options(config, groups_, num_frames_), *driver_);
   if (config.device.is_cuda() && communicator_.size() > 1) {
     // NCCL connected when the group was made. This shows that its links work, outside a capture.
     communicator_.all_reduce(decoder_->states(), *stream_);
@@ -98,6 +107,8 @@ Runner::~Runner() {
 void Runner::allocate_sampler(int vocab_size) {
   logits_ = device::Tensor(*driver_, DType::f32, {slab_rows(config_, vocab_size), vocab_size});
   scratch_ = device::Tensor(*driver_, DType::f32, {logits_.shape[0], vocab_size});
+  const TensorView states = decoder_->states();
+  saved_rows_ = device::Tensor(*driver_, states.dtype, {config_.max_running(), states.shape[1]});
   const std::size_t bytes = config_.token_budget() * sizeof(ops::Sample);
   samples_ = driver_->allocate(bytes);
   for (Download& download : downloads_) {
@@ -108,15 +119,20 @@ void Runner::allocate_sampler(int vocab_size) {
 std::size_t Runner::activation_bytes() const {
   const std::size_t common = decoder_->activation_bytes() + inputs_->bytes();
   if (!has_sampler()) return common;
-  return common + logits_.bytes() + scratch_.bytes() + config_.token_budget() * sizeof(ops::Sample);
+  return common + logits_.bytes() + scratch_.bytes() + saved_rows_.bytes() +
+         config_.token_budget() * sizeof(ops::Sample);
 }
 
 Info Runner::info() const {
-  const std::int64_t num_pages = cache_->layer(0).k.shape[0];
+  const Capacity capacity(config_, groups_, num_frames_);
+  const std::int64_t tokens = capacity.max_tokens();
   return {.kernels = cache_->kernels(),
           .device_name = driver_->name(),
-          .num_pages = static_cast<int>(num_pages),
-          .token_capacity = num_pages * config_.page_size,
+          .groups = groups_,
+          .num_pages = num_frames_,
+          .token_capacity = tokens,
+          .request_capacity =
+              capacity.max_requests(std::min<std::int64_t>(tokens, config_.max_model_len)),
           .cache_bytes = cache_->bytes(),
           .weight_bytes = decoder_->weight_bytes(),
           .activation_bytes = activation_bytes() + cache_->workspace_bytes(),
@@ -132,7 +148,12 @@ void Runner::prepare(const Step& step) {
   sampled_rows_ = padded(step.rows, logits_.shape[0]);
   padded_tokens_ = padded(step.tokens, config_.token_budget());
   inputs_->upload(step, padded_tokens_, padded_rows_, *stream_);
-  cache_->plan(inputs_->batch(), *stream_);
+  cache_->plan(inputs_->batches(), *stream_);
+  redraws_.clear();
+  if (step.redraws == 0) return;
+  for (const Chunk& chunk : step.chunks) {
+    if (chunk.saved_row) redraws_.push_back({chunk.first_row, *chunk.saved_row});
+  }
 }
 
 bool Runner::launch(const model::KeepGoing& keep_going,
@@ -140,10 +161,13 @@ bool Runner::launch(const model::KeepGoing& keep_going,
   bool launched = false;
   ops_->run_step([&] {
     const auto all_go_on = [&] { return communicator_.all(keep_going()); };
-    if (!queue(&Runner::queue_layers, layer_graphs_, padded_tokens_, all_go_on)) return;
-    if (!queue(&Runner::queue_finish, finish_graphs_, padded_rows_, all_go_on)) return;
+    if (padded_tokens_ > 0) {  // else the step only draws from saved rows
+      if (!queue(&Runner::queue_layers, layer_graphs_, padded_tokens_, all_go_on)) return;
+      if (!queue(&Runner::queue_finish, finish_graphs_, padded_rows_, all_go_on)) return;
+    }
     communicator_.meet();  // no rank blocks in a CUDA call while another has yet to queue its sums
     if (!has_sampler()) return;
+    restore_rows();
     if (before_sampling) {
       layers_done_->record(*stream_);
       before_sampling();
@@ -152,6 +176,25 @@ bool Runner::launch(const model::KeepGoing& keep_going,
   });
   if (launched) queue_download();
   return launched;
+}
+
+void Runner::restore_rows() {
+  for (const Redraw& redraw : redraws_) {
+    copy_row(decoder_->states().select(0, redraw.row), saved_rows_.select(0, redraw.saved_row));
+  }
+}
+
+void Runner::settle_draws(const Step& step) {
+  inputs_->upload_masks(step, *stream_);
+  for (const Chunk& chunk : step.chunks) {
+    if (!chunk.saved_row || chunk.draws) continue;
+    copy_row(saved_rows_.select(0, *chunk.saved_row),
+             decoder_->states().select(0, chunk.first_row + chunk.scores));
+  }
+}
+
+void Runner::copy_row(const TensorView& target, const TensorView& source) {
+  driver_->copy(target.data, source.data, source.elements() * size_of(source.dtype), *stream_);
 }
 
 Graphs Runner::capture(Stage stage, int limit, const model::KeepGoing& keep_going) {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "device/communicator.h"
 #include "engine/buckets.h"
@@ -20,8 +21,11 @@ namespace octavo::engine {
 struct Info {
   std::string kernels;
   std::string device_name;
-  int num_pages = 0;
-  std::int64_t token_capacity = 0;
+  model::CacheGroups groups;
+  int num_pages = 0;  ///< frames, which are pages where all layers keep the same tokens
+  std::int64_t token_capacity = 0;  ///< the longest request that the cache holds
+  /// How many requests it holds at once, of that length or `max_model_len` if that is less.
+  std::int64_t request_capacity = 0;
   std::size_t cache_bytes = 0;
   std::size_t weight_bytes = 0;
   std::size_t activation_bytes = 0;  ///< all other device memory; it does not grow with a prompt
@@ -53,7 +57,8 @@ class Runner {
               const std::function<void()>& before_sampling = {});
   /// Whether the device is still at work on those layers.
   bool is_running_layers() const { return !layers_done_->has_passed(); }
-  void upload_masks(const Step& step) { inputs_->upload_masks(step, *stream_); }
+  /// Uploads the masks that came in time, and saves the rows whose masks did not.
+  void settle_draws(const Step& step);
   /// Waits for the samples of the oldest step. They last until the next `launch`.
   std::span<const ops::Sample> collect();
 
@@ -63,6 +68,11 @@ class Runner {
     device::Allocation pinned;
     std::unique_ptr<device::Event> done;
     std::size_t rows = 0;
+  };
+
+  struct Redraw {
+    int row;
+    int saved_row;
   };
 
   /// One of the next three: it queues the work of so many tokens or rows, unless it is cut short.
@@ -75,6 +85,9 @@ class Runner {
   Graphs capture(Stage stage, int limit, const model::KeepGoing& keep_going);
   /// Replays the stage's graph for `count`, if there is one.
   bool queue(Stage stage, const Graphs& graphs, int count, const model::KeepGoing& keep_going);
+  /// Puts the saved rows of the step's redraws among those that `queue_finish` left.
+  void restore_rows();
+  void copy_row(const TensorView& target, const TensorView& source);
   void queue_download();
   bool has_sampler() const { return communicator_.rank() == 0; }
   void allocate_sampler(int vocab_size);
@@ -86,10 +99,13 @@ class Runner {
   std::unique_ptr<ops::Ops> ops_;
   device::Communicator& communicator_;
   std::unique_ptr<model::Decoder> decoder_;
+  model::CacheGroups groups_;
+  int num_frames_ = 0;
   std::unique_ptr<model::Cache> cache_;
   std::unique_ptr<StepInputs> inputs_;
   device::Tensor logits_;  ///< one slab of rows
   device::Tensor scratch_;
+  device::Tensor saved_rows_;  ///< [running requests, hidden_size]: inputs of the output head
   /// One `ops::Sample` a row. A step reads the last one's before it writes its own.
   device::Allocation samples_;
   std::array<Download, 2> downloads_;
@@ -102,6 +118,7 @@ class Runner {
   int padded_rows_ = 0;
   int sampled_rows_ = 0;  ///< the same, unless the padding would spill past a slab
   int padded_tokens_ = 0;
+  std::vector<Redraw> redraws_;
   std::size_t launched_ = 0;
   std::size_t collected_ = 0;
 };

@@ -18,12 +18,13 @@ void remove(Queue& queue, const Request& request) {
 /// Calls `give(request, tokens)`. The oldest prompt is sure of half of the budget, so it cannot
 /// starve. The rest goes in order, shortest first, so that none of them waits out a long one.
 template <class Prompts, class Give>
-void share_out(int budget, const Prompts& prompts, const Request& oldest, Give give) {
-  const int reserved = std::min(oldest.remaining(), budget / 2);
+void share_out(int budget, const Prompts& prompts, const Request& oldest, const Pager& pager,
+               Give give) {
+  const int reserved = std::min(pager.runnable(oldest), budget / 2);
   int spare = budget - reserved;
   for (const auto& request : prompts) {
     const int sure = request.get() == &oldest ? reserved : 0;
-    const int extra = std::min(request->remaining() - sure, spare);
+    const int extra = std::min(pager.runnable(*request) - sure, spare);
     spare -= extra;
     if (sure + extra > 0) give(request, sure + extra);
   }
@@ -31,8 +32,8 @@ void share_out(int budget, const Prompts& prompts, const Request& oldest, Give g
 
 }  // namespace
 
-Scheduler::Scheduler(const EngineConfig& config, PoolSize size)
-    : config_(config), pager_(config, size) {
+Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size)
+    : config_(config), pager_(config, groups, size) {
   if (config.target_itl_ms) pacer_.emplace(*config.target_itl_ms / 1e3);
 }
 
@@ -60,10 +61,18 @@ bool Scheduler::schedule_decodes(Step& step) {
   // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the list on the way
   for (std::size_t i = 0; i < running_.size(); ++i) {
     Request& request = *running_[i];
-    if (request.state != State::decoding || request.length() == request.max_length) continue;
-    if (!request.expects_mask()) continue;
-    while (request.state == State::decoding && !pager_.grow(request)) preempt_youngest();
-    if (request.state == State::decoding) add_chunk(step, running_[i], 1);
+    if (request.state == State::prefilling) {
+      pager_.skip_cached(request);
+    } else if (request.length() == request.max_length || !request.expects_mask()) {
+      continue;
+    }
+    while (request.state != State::waiting && !pager_.grow(request)) preempt_youngest();
+    if (request.state != State::decoding) continue;
+    if (request.saved_row) {
+      add_chunk(step, running_[i], 0);
+    } else if (pager_.runnable(request) > 0) {
+      add_chunk(step, running_[i], 1);
+    }
   }
   step.decodes = step.tokens;
   return running_.size() == were_running;
@@ -72,21 +81,20 @@ bool Scheduler::schedule_decodes(Step& step) {
 void Scheduler::schedule_chunks(Step& step) {
   Prompts prompts;
   for (const auto& request : running_) {
-    if (request->state != State::prefilling) continue;
-    pager_.skip_cached(*request);
-    prompts.push_back(request);
+    if (request->state == State::prefilling) prompts.push_back(request);
   }
   if (prompts.empty()) return;
 
   const Request& oldest = *prompts.front();
   std::ranges::stable_sort(prompts, {}, &Request::remaining);
-  share_out(prompt_budget(step, prompts, oldest), prompts, oldest,
+  share_out(prompt_budget(step, prompts, oldest), prompts, oldest, pager_,
             [&](const auto& request, int tokens) { add_chunk(step, request, tokens); });
 }
 
 int Scheduler::prompt_budget(const Step& step, const Prompts& prompts,
                              const Request& oldest) const {
-  int most = config_.token_budget() - step.tokens;
+  // A redraw has no token, but its row counts: a step has no more rows than the budget.
+  int most = config_.token_budget() - step.tokens - step.redraws;
   if (!pacer_ || step.decodes == 0) return most;
   const Work decodes = Work::of(step);
   const int least = std::min(Pacer::least_prompt_tokens, most);
@@ -94,7 +102,7 @@ int Scheduler::prompt_budget(const Step& step, const Prompts& prompts,
   while (sure < most) {
     const int middle = std::midpoint(most, sure);  // rounds up
     Work work = decodes;
-    share_out(middle, prompts, oldest, [&](const auto& request, int tokens) {
+    share_out(middle, prompts, oldest, pager_, [&](const auto& request, int tokens) {
       work.add(request->scheduled, request->scheduled + tokens);
     });
     if (pacer_->affords(work)) {
@@ -117,19 +125,23 @@ void Scheduler::schedule_whole_prompts(Step& step) {
 
 void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
   const int begin = request->scheduled;
-  const int end = begin + tokens;
-  const Chunk& chunk = step.chunks.emplace_back(
-      Chunk{.request = request,
-            .begin = begin,
-            .end = end,
-            .first_row = step.rows,
-            .first_scored = request->scored,
-            .scores = std::max(0, std::min(end, request->to_score) - request->scored),
-            .draws = end == request->length()});
-  step.tokens += tokens;
+  Chunk& chunk = step.chunks.emplace_back(Chunk{.request = request,
+                                                .begin = begin,
+                                                .end = begin + tokens,
+                                                .first_row = step.rows,
+                                                .first_scored = request->scored,
+                                                .saved_row = request->saved_row});
+  pager_.assign_states(chunk);
+  chunk.scores = std::max(0, std::min(chunk.end, request->to_score) - request->scored);
+  chunk.draws = chunk.end == request->length();
+  step.tokens += chunk.tokens();
   step.rows += chunk.rows();
-  request->scheduled = end;
+  request->scheduled = chunk.end;
   request->scored += chunk.scores;
+  if (tokens == 0) {
+    ++step.redraws;
+    free_saved_row(*request);  // the runner reads it before this step can save another there
+  }
   if (chunk.draws) {
     request->tokens.push_back(ops::placeholder(step.rows - 1));
     request->state = State::decoding;
@@ -156,9 +168,21 @@ bool Scheduler::admit(int max_tokens) {
 void Scheduler::preempt_youngest() {
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
-  waiting_.front()->state = State::waiting;
-  pager_.release(*waiting_.front());
+  Request& request = *waiting_.front();
+  request.state = State::waiting;
+  request.is_solitary |= running_.empty();
+  release(request);
   ++totals_.preemptions;
+}
+
+void Scheduler::release(Request& request) {
+  pager_.release(request);
+  free_saved_row(request);
+}
+
+void Scheduler::free_saved_row(Request& request) {
+  if (request.saved_row) free_saved_rows_.push_back(*request.saved_row);
+  request.saved_row.reset();
 }
 
 void Scheduler::settle_masks(Step& step) {
@@ -166,16 +190,18 @@ void Scheduler::settle_masks(Step& step) {
     if (!chunk.is_constrained()) continue;
     Request& request = *chunk.request;
     if (!request.constraint->is_ready()) {
-      retract_draw(chunk);
+      postpone_draw(chunk);
     } else if (const auto& failure = request.constraint->failure()) {
       report(request, request.ending(FinishReason::error, *failure));
     }
   }
 }
 
-void Scheduler::retract_draw(Chunk& chunk) {
+void Scheduler::postpone_draw(Chunk& chunk) {
+  if (free_saved_rows_.empty()) free_saved_rows_.push_back(num_saved_rows_++);
+  chunk.saved_row = chunk.request->saved_row = free_saved_rows_.back();
+  free_saved_rows_.pop_back();
   chunk.draws = false;
-  chunk.request->scheduled = --chunk.end;
   chunk.request->tokens.pop_back();
 }
 
@@ -194,7 +220,7 @@ void Scheduler::commit(const Step& step, std::span<const ops::Sample> samples) {
       continue;
     }
     // A request that was preempted since has lost its pages, but keeps what it learnt.
-    if (request.state != State::waiting) pager_.enter(request, chunk.end);
+    if (request.state != State::waiting) pager_.commit(request, chunk.end);
     request.score_prompt(own.first(chunk.scores));
     if (chunk.draws) report(request, request.accept(chunk.end, own.back()));
   }
@@ -209,7 +235,7 @@ void Scheduler::observe(const Step& step, double seconds) {
 void Scheduler::report(Request& request, Event event) {
   events_.push_back(std::move(event));
   if (!events_.back().finish_reason) return;
-  pager_.release(request);
+  release(request);
   if (std::exchange(request.state, State::finished) == State::waiting) {
     remove(waiting_, request);
   } else {
@@ -221,9 +247,10 @@ Stats Scheduler::stats() const {
   Stats stats = totals_;
   stats.running = static_cast<int>(running_.size());
   stats.waiting = static_cast<int>(waiting_.size());
-  stats.free_pages = pager_.pool().num_free();
-  stats.cached_pages = pager_.pool().num_cached();
-  stats.held_pages = pager_.pool().num_held();
+  stats.free_pages = store().pool().num_free();
+  stats.cached_pages = store().pool().num_cached();
+  stats.held_pages = store().pool().num_held();
+  stats.saved_states = store().num_saved_states();
   return stats;
 }
 

@@ -20,7 +20,7 @@ namespace octavo::engine {
 /// Steps are committed in order, and at most one may be uncommitted when `schedule` is called.
 class Scheduler {
  public:
-  Scheduler(const EngineConfig& config, PoolSize size);
+  Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size);
 
   void add(std::shared_ptr<Request> request) { waiting_.push_back(std::move(request)); }
   /// Ends the request wherever it is, unless it has ended already.
@@ -28,7 +28,7 @@ class Scheduler {
 
   /// The next step. It is empty if all that could run waits for the step in flight, or for masks.
   Step schedule();
-  /// Takes back the draws whose masks are late, and ends the requests whose grammars have failed.
+  /// Puts off the draws whose masks are late, and ends the requests whose grammars have failed.
   /// `step` must be the only one that is uncommitted. Its constrained chunks then have their masks.
   void settle_masks(Step& step);
   /// Takes one sample for each row of the step.
@@ -39,22 +39,27 @@ class Scheduler {
   bool idle() const { return running_.empty() && waiting_.empty(); }
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
   Stats stats() const;
+  const CacheStore& store() const { return pager_.store(); }
 
  private:
   using Prompts = std::vector<std::shared_ptr<Request>>;
 
-  /// Returns false if that took a preemption.
+  /// Gives every running request its pages too. Returns false if that took a preemption.
   bool schedule_decodes(Step& step);
   void schedule_chunks(Step& step);
   /// The tokens that the prompts may add to a step that has its decodes.
   int prompt_budget(const Step& step, const Prompts& prompts, const Request& oldest) const;
   void schedule_whole_prompts(Step& step);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
-  /// The chunk's last token will run again, and this step's sample for it is ignored.
-  static void retract_draw(Chunk& chunk);
+  /// This step's sample for the chunk is ignored, and a later step draws from the same row. To run
+  /// the token again would advance a state twice.
+  void postpone_draw(Chunk& chunk);
   /// Starts the first waiting request, if it fits and has at most `max_tokens` to run.
   bool admit(int max_tokens);
   void preempt_youngest();
+  /// Takes back its pages, states and saved row.
+  void release(Request& request);
+  void free_saved_row(Request& request);
   void report(Request& request, Event event);
 
   EngineConfig config_;
@@ -63,6 +68,8 @@ class Scheduler {
   // Both in order of arrival, and every running request arrived before every waiting one.
   std::vector<std::shared_ptr<Request>> running_;
   std::deque<std::shared_ptr<Request>> waiting_;
+  std::vector<int> free_saved_rows_;  ///< a running request has at most one
+  int num_saved_rows_ = 0;            ///< used so far
   std::vector<Event> events_;
   Stats totals_;
 };

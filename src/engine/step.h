@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
+#include "engine/frame_pool.h"
 #include "engine/request.h"
 
 namespace octavo::engine {
@@ -11,7 +14,7 @@ namespace octavo::engine {
 /// One request's tokens [begin, end) in a step. A decode is a chunk of one token.
 ///
 /// Its rows of logits are consecutive: `scores` for the prompt positions from `first_scored`, then
-/// one for position `end - 1` if it `draws`.
+/// one for position `end - 1` if it `draws`. A chunk of no tokens draws from a saved row.
 struct Chunk {
   std::shared_ptr<Request> request;
   int begin = 0;
@@ -20,7 +23,14 @@ struct Chunk {
   int first_scored = 0;
   int scores = 0;
   bool draws = false;
+  /// Where its last row is kept: from this step on if its mask was late, or until this step if it
+  /// has no tokens.
+  std::optional<int> saved_row = {};
+  // A frame for each part of the state, until the step is prepared. None is read for zeros.
+  std::span<const FrameId> state_read = {};
+  std::span<const FrameId> state_written = {};
 
+  int tokens() const { return end - begin; }
   int rows() const { return scores + (draws ? 1 : 0); }
   /// Whether it draws under a grammar, for a request that has not ended.
   bool is_constrained() const {
@@ -33,6 +43,7 @@ struct Step {
   int tokens = 0;
   int decodes = 0;  ///< of those
   int rows = 0;     ///< of logits
+  int redraws = 0;  ///< chunks of no tokens
 
   int prompt_tokens() const { return tokens - decodes; }
   bool empty() const { return chunks.empty(); }

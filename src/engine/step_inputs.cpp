@@ -47,48 +47,63 @@ ops::SampleRule draw_rule(const SamplingParams& params, int position) {
 
 }  // namespace
 
-StepInputs::Arrays::Arrays(std::byte* base, int max_tokens)
+StepInputs::Arrays::Arrays(std::byte* base, int max_tokens, int groups)
     : slots(reinterpret_cast<std::int64_t*>(base)),
-      tokens(reinterpret_cast<std::int32_t*>(slots + max_tokens)),
+      tokens(reinterpret_cast<std::int32_t*>(slots + groups * max_tokens)),
       positions(tokens + max_tokens),
       rows(positions + max_tokens),
       rules(reinterpret_cast<ops::SampleRule*>(rows + max_tokens)) {}
 
-StepInputs::StepInputs(std::shared_ptr<const device::Driver> driver, int max_tokens, int page_size)
+StepInputs::StepInputs(std::shared_ptr<const device::Driver> driver, const EngineConfig& config,
+                       const model::CacheGroups& groups)
     : driver_(std::move(driver)),
-      capacity_(round_up(max_tokens, 64)),
-      page_size_(page_size),
-      fixed_(driver_, capacity_ * Arrays::bytes_per_token),
-      on_device_(fixed_.device_data(), capacity_),
+      capacity_(round_up(config.token_budget(), 64)),
+      page_size_(groups.page_size),
+      groups_(static_cast<int>(groups.paged.size())),
+      fixed_(driver_, capacity_ * Arrays::bytes_per_token(groups_)),
+      on_device_(fixed_.device_data(), capacity_, groups_),
       edits_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)),
-      masks_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)) {}
+      masks_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)),
+      batches_(groups_, page_size_) {
+  if (groups.state_parts > 0) states_.emplace(driver_, config.max_running(), groups.state_parts);
+}
+
+std::size_t StepInputs::bytes() const {
+  return fixed_.size() + edits_->size() + masks_->size() + (states_ ? states_->bytes() : 0);
+}
 
 void StepInputs::upload(const Step& step, int tokens, int rows, Stream stream) {
-  const Arrays staged(fixed_.stage(), capacity_);
+  const Arrays staged(fixed_.stage(), capacity_, groups_);
   int first = 0;
   for (const Chunk& chunk : step.chunks) {
     write_tokens(chunk, first, staged);
     write_rules(chunk, first, staged);
-    first += chunk.end - chunk.begin;
+    first += chunk.tokens();
   }
   std::fill(staged.tokens + step.tokens, staged.tokens + tokens, 0);
   std::fill(staged.positions + step.tokens, staged.positions + tokens, 0);
-  std::fill(staged.slots + step.tokens, staged.slots + tokens, -1);
+  for (int group = 0; group < groups_; ++group) {
+    std::int64_t* slots = staged.slots + group * capacity_;
+    std::fill(slots + step.tokens, slots + tokens, -1);
+  }
   std::fill(staged.rows + step.rows, staged.rows + rows, -1);
   std::fill(staged.rules + step.rows, staged.rules + rows, ops::SampleRule{.given_token = 0});
   upload_edits(step, staged.rules, stream);
   place_masks(step, staged.rules, stream);
   fixed_.upload(fixed_.size() - (capacity_ - rows) * sizeof(ops::SampleRule), stream);
-  describe_batch(step);
+  if (states_) states_->upload(step, stream);
+  batches_.describe(step);
 }
 
 void StepInputs::write_tokens(const Chunk& chunk, int first, const Arrays& staged) const {
   const Request& request = *chunk.request;
   for (int position = chunk.begin, i = first; position < chunk.end; ++position, ++i) {
-    const std::int64_t page = request.pages[position / page_size_];
     staged.tokens[i] = request.tokens[position];
     staged.positions[i] = position;
-    staged.slots[i] = page * page_size_ + position % page_size_;
+    for (int group = 0; group < groups_; ++group) {
+      const std::int64_t page = request.cache.tables[group].pages[position / page_size_];
+      staged.slots[group * capacity_ + i] = page * page_size_ + position % page_size_;
+    }
   }
 }
 
@@ -101,7 +116,7 @@ void StepInputs::write_rules(const Chunk& chunk, int first, const Arrays& staged
                          .top_logprobs = request.params.prompt_logprobs.value_or(0)};
   }
   if (!chunk.draws) return;
-  const int last = first + chunk.end - chunk.begin - 1;
+  const int last = chunk.tokens() > 0 ? first + chunk.tokens() - 1 : -1;
   staged.rows[row] = last;
   staged.rules[row] = draw_rule(request.params, chunk.end);
   const bool last_is_placeholder = request.tokens[chunk.end - 1] < 0;
@@ -169,25 +184,13 @@ void StepInputs::reserve(std::unique_ptr<device::StagedBuffer>& buffer, std::siz
   buffer = std::make_unique<device::StagedBuffer>(driver_, std::bit_ceil(bytes));
 }
 
-void StepInputs::describe_batch(const Step& step) {
-  query_offsets_.assign(1, 0);
-  page_offsets_.assign(1, 0);
-  kv_lengths_.clear();
-  page_ids_.clear();
-  for (const Chunk& chunk : step.chunks) {
-    const auto pages = chunk.request->pages.begin();
-    page_ids_.insert(page_ids_.end(), pages, pages + ceil_div(chunk.end, page_size_));
-    page_offsets_.push_back(static_cast<std::int32_t>(page_ids_.size()));
-    query_offsets_.push_back(query_offsets_.back() + chunk.end - chunk.begin);
-    kv_lengths_.push_back(chunk.end);
-  }
-}
-
 model::Inputs StepInputs::model_inputs(int tokens) const {
   const Device device = driver_->device();
   return {.tokens = TensorView::dense(on_device_.tokens, DType::i32, device, {tokens}),
           .positions = TensorView::dense(on_device_.positions, DType::i32, device, {tokens}),
-          .slots = TensorView::dense(on_device_.slots, DType::i64, device, {tokens})};
+          .slots = TensorView::dense(on_device_.slots, DType::i64, device, {groups_, capacity_})
+                       .slice(1, 0, tokens),
+          .states = states_ ? states_->inputs(tokens) : model::StateInputs{}};
 }
 
 TensorView StepInputs::rows(int count) const {

@@ -49,7 +49,7 @@ struct Submission {
 struct RequestLimits {
   int vocab_size = 0;
   int max_model_len = 0;
-  std::int64_t token_capacity = 0;  ///< the slots in the whole cache
+  std::int64_t token_capacity = 0;  ///< the longest request that the cache holds
 };
 
 /// Throws `InvalidArgument`, naming the cause, if `submission` is malformed or can never run.

@@ -1,44 +1,62 @@
 #include "model/cache.h"
 
-#include <cmath>
 #include <map>
 #include <set>
 #include <tuple>
 
-#include "core/check.h"
+#include "core/integer.h"
 
 namespace octavo::model {
+namespace {
 
-void validate(const std::vector<CacheFormat>& formats, const std::vector<CacheNeed>& needs) {
-  require(formats.size() == needs.size(), "model: there are ", formats.size(),
-          " cache formats for ", needs.size(), " layers");
-  for (std::size_t layer = 0; layer < needs.size(); ++layer) {
-    const CacheFormat& format = formats[layer];
-    const int heads = needs[layer].all_kv_heads;
-    require(is_cache_format(format.dtype), "model: the cache cannot be ", format.dtype,
-            "; use fp8_e4m3, fp8_e5m2, bfloat16 or float16");
-    for (const std::vector<float>& scales : {format.k_scales, format.v_scales}) {
-      require(scales.empty() || std::ssize(scales) == heads, "model: layer ", layer, " has ",
-              scales.size(), " KV scales for ", heads, " KV heads");
-      for (const float scale : scales) {
-        require(std::isnormal(scale) && scale > 0, "model: a KV scale of layer ", layer, " is ",
-                scale, ", but it must be positive and finite, and not subnormal");
-      }
-    }
-  }
+/// Views a layer's bytes in a plane. The first axis of `shape` is spread evenly over the plane, and
+/// the others are dense.
+TensorView view_in(const device::Tensor& plane, std::size_t offset, DType dtype,
+                   std::initializer_list<std::int64_t> shape) {
+  TensorView view = TensorView::dense(plane.as<std::byte>() + offset, dtype, plane.device, shape);
+  view.strides[0] = plane.elements() / view.shape[0] / size_of(dtype);
+  return view;
 }
 
-Cache::Cache(const std::vector<CacheNeed>& needs, const CacheOptions& options,
-             const device::Driver& driver)
+}  // namespace
+
+StateInputs StateInputs::of(const TensorView& packed) {
+  const std::int64_t parts = packed.shape[0] / 2 - 1;
+  if (parts == 0) return {};
+  return {.first_rows = packed.select(0, 0),
+          .counts = packed.select(0, 1),
+          .reads = packed.slice(0, 2, parts),
+          .writes = packed.slice(0, 2 + parts, parts)};
+}
+
+Cache::Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout,
+             const CacheOptions& options, const device::Driver& driver)
     : saturation_(driver.device(), static_cast<int>(needs.size())) {
+  for (const std::size_t bytes : layout.plane_bytes) {
+    planes_.push_back(
+        {driver, DType::e4m3, {options.num_frames, static_cast<std::int64_t>(bytes)}});
+  }
   const auto stream = driver.make_stream();
   std::map<std::tuple<DType, int, int, int, int, float>, std::size_t> plan_of;
   for (int index = 0; index < std::ssize(needs); ++index) {
-    const CacheNeed& need = needs[index];
+    const CacheLayout::Place& place = layout.layers[index];
+    const device::Tensor& plane = planes_[place.plane];
+    if (const auto* state = std::get_if<StateNeed>(&needs[index])) {
+      const auto floats = static_cast<std::int64_t>(ceil_div(state->bytes, sizeof(float)));
+      layers_.push_back(
+          {.group = place.group,
+           .states = view_in(plane, place.offset, DType::f32, {options.num_frames, floats})});
+      continue;
+    }
+    const auto& need = std::get<KvNeed>(needs[index]);
     const CacheFormat& format = options.formats[index];
     const int kv_heads = need.kv_heads.count;
-    const device::Tensor pages(driver, format.dtype,
-                               {options.num_pages, 2, kv_heads, options.page_size, need.head_dim});
+    const std::int64_t num_pages =
+        options.num_frames * layout.groups.paged[place.group].pages_per_frame;
+    // One head's keys in a page are contiguous.
+    const TensorView pages =
+        view_in(plane, place.offset, format.dtype,
+                {num_pages, 2, kv_heads, layout.groups.page_size, need.head_dim});
     const device::Tensor scales(driver, DType::f32, {2, kv_heads});
     const auto upload = [&](const std::vector<float>& values, int half) -> Scale {
       if (values.empty()) return {};
@@ -50,17 +68,19 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheOptions& options,
                        .v = pages.select(1, 1).transpose(1, 2),
                        .k_scale = upload(format.k_scales, 0),
                        .v_scale = upload(format.v_scales, 1)};
+    // The window decides the group, so layers that share a plan share a page table.
     const auto [plan, is_new] = plan_of.try_emplace(
         {format.dtype, need.heads, kv_heads, need.head_dim, need.window, need.soft_cap},
         plans_.size());
     if (is_new) {
-      plans_.emplace_back(view.spec(), attention::Options{.num_heads = need.heads,
-                                                          .window = need.window,
-                                                          .soft_cap = need.soft_cap,
-                                                          .math = options.math,
-                                                          .limits = options.limits});
+      const attention::Options kind{.num_heads = need.heads,
+                                    .window = need.window,
+                                    .soft_cap = need.soft_cap,
+                                    .math = options.math,
+                                    .limits = options.limits};
+      plans_.push_back({.attention = {view.spec(), kind}, .group = place.group});
     }
-    layers_.push_back({.pages = pages,
+    layers_.push_back({.group = place.group,
                        .scales = scales,
                        .view = view,
                        .mixes_keys = format.mixes_keys,
@@ -71,36 +91,46 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheOptions& options,
   driver.synchronize(*stream);
 }
 
-void Cache::plan(const attention::Batch& batch, Stream stream) {
-  for (attention::Attention& plan : plans_) plan.plan(batch, stream);
+void Cache::plan(std::span<const attention::Batch> batches, Stream stream) {
+  for (Plan& plan : plans_) plan.attention.plan(batches[plan.group], stream);
 }
 
 void Cache::attend(int layer, const TensorView& q, const TensorView& out, const TensorView& sinks,
                    Stream stream) {
   const Layer& own = layers_[layer];
-  plans_[own.plan].run(q, own.view, out,
-                       {.softmax_scale = own.softmax_scale, .allow_padding = true, .sinks = sinks},
-                       stream);
+  plans_[own.plan].attention.run(
+      q, own.view, out, {.softmax_scale = own.softmax_scale, .allow_padding = true, .sinks = sinks},
+      stream);
+}
+
+LayerStates Cache::states(int layer, const StateInputs& inputs) const {
+  const Layer& own = layers_[layer];
+  return {.blocks = own.states,
+          .first_rows = inputs.first_rows,
+          .counts = inputs.counts,
+          .reads = inputs.reads.select(0, own.group),
+          .writes = inputs.writes.select(0, own.group)};
 }
 
 std::string Cache::kernels() const {
   std::set<std::string> names;
   std::string text;
-  for (const attention::Attention& plan : plans_) {
-    if (names.insert(plan.kernels()).second) text += (text.empty() ? "" : ", ") + plan.kernels();
+  for (const Plan& plan : plans_) {
+    const std::string name = plan.attention.kernels();
+    if (names.insert(name).second) text += (text.empty() ? "" : ", ") + name;
   }
   return text;
 }
 
 std::size_t Cache::bytes() const {
   std::size_t bytes = 0;
-  for (const Layer& layer : layers_) bytes += layer.pages.bytes();
+  for (const device::Tensor& plane : planes_) bytes += plane.bytes();
   return bytes;
 }
 
 std::size_t Cache::workspace_bytes() const {
   std::size_t bytes = 0;
-  for (const attention::Attention& plan : plans_) bytes += plan.workspace_bytes();
+  for (const Plan& plan : plans_) bytes += plan.attention.workspace_bytes();
   return bytes;
 }
 

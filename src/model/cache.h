@@ -3,70 +3,85 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "device/tensor.h"
+#include "model/cache_layout.h"
 #include "model/counters.h"
-#include "model/shard.h"
 #include "octavo/attention.h"
 
 namespace octavo::model {
 
-/// What one rank's share of a layer keeps of each token, and how it attends to that.
-struct CacheNeed {
-  int heads = 0;
-  Range kv_heads = {};
-  int all_kv_heads = 0;    ///< of the whole layer
-  bool is_repeat = false;  ///< an earlier rank has the same KV heads
-  int head_dim = 0;
-  // As in `AttentionSpec`.
-  int window = 0;
-  std::optional<float> softmax_scale = {};
-  float soft_cap = 0;
+/// What recurrent layers must know of a step's requests. All are int32, on the device. There may be
+/// more entries than requests: the rest have a count of 0, and must touch nothing.
+struct StateInputs {
+  /// In `reads`, for a request that starts in this step: its state is all zeros.
+  static constexpr std::int32_t none = -1;
 
-  std::size_t elements_per_token() const { return std::size_t{2} * kv_heads.count * head_dim; }
+  /// Out of one int32 [2 + 2 × parts, requests], which holds the four in this order.
+  static StateInputs of(const TensorView& packed);
+
+  TensorView first_rows = {};  ///< [requests]: where its tokens start among the step's
+  TensorView counts = {};      ///< [requests]: its tokens
+  TensorView reads = {};       ///< [parts, requests]: the block with its state before those tokens
+  TensorView writes = {};      ///< [parts, requests]: the block for its state after them
 };
 
-/// How one layer stores its keys and values. Real value = stored value × scale.
-struct CacheFormat {
-  DType dtype = DType::e4m3;
-  std::vector<float> k_scales = {};  ///< one for each of the layer's KV heads; all 1 if empty
-  std::vector<float> v_scales = {};
-  bool mixes_keys = false;  ///< see `ops::RopeAppend`
+/// One recurrent layer's states in a step.
+///
+/// A request's two blocks are often the same. Where they differ, the one read must stay as it is,
+/// and all of the other must be written: it starts with any bytes. Several requests may read one
+/// block, but no other request reads or writes the block that one writes.
+struct LayerStates {
+  /// float32 [blocks, `StateNeed::bytes` / 4, rounded up]. Rows start on multiples of 256 bytes,
+  /// and are not adjacent: their offsets need 64 bits.
+  TensorView blocks = {};
+  // As in `StateInputs`, and all [requests].
+  TensorView first_rows = {};
+  TensorView counts = {};
+  TensorView reads = {};
+  TensorView writes = {};
 };
-
-/// Throws `InvalidArgument`, naming the layer, unless there is a usable format for each.
-void validate(const std::vector<CacheFormat>& formats, const std::vector<CacheNeed>& needs);
 
 struct CacheOptions {
   std::vector<CacheFormat> formats = {};  ///< [layers]
-  std::int64_t num_pages = 0;
-  int page_size = 0;
+  std::int64_t num_frames = 0;
   attention::Math math = attention::Math::exact;
   attention::Limits limits = {};
 };
 
-/// One shard's paged keys and values for every layer, and the attention over them. A page id names
-/// the same page in each layer. The pages start uninitialised and untouched.
+/// One shard's keys, values and states for every layer, and the attention over them. A page id
+/// names the same page in each layer of a group. The memory starts uninitialised and untouched.
 class Cache {
  public:
-  Cache(const std::vector<CacheNeed>& needs, const CacheOptions& options,
+  Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout, const CacheOptions& options,
         const device::Driver& driver);
 
-  /// Plans a step, once for each kind of layer.
-  void plan(const attention::Batch& batch, Stream stream);
+  /// Plans a step, once for each kind of layer. There is a batch for each group of pages.
+  void plan(std::span<const attention::Batch> batches, Stream stream);
   /// `q` and `out` are [tokens, heads, head_dim]. Rows past the plan's are padding. `sinks` are
   /// optional, and as in `attention::RunOptions`.
   void attend(int layer, const TensorView& q, const TensorView& out, const TensorView& sinks,
               Stream stream);
 
+  // For a layer with a `KvNeed`.
   const KvCache& layer(int index) const { return layers_[index].view; }
+  /// The layer's own, out of a step's `slots` [groups of pages, tokens].
+  TensorView slots(int layer, const TensorView& slots) const {
+    return slots.select(0, layers_[layer].group);
+  }
   bool mixes_keys(int layer) const { return layers_[layer].mixes_keys; }
   /// As `ops::RopeAppend` takes it. It is absent where an earlier rank counts the same heads.
   TensorView saturated(int layer) const { return layers_[layer].saturated; }
+
+  /// For a layer with a `StateNeed`.
+  LayerStates states(int layer, const StateInputs& inputs) const;
+
   /// For each layer, the elements of K and of V that were too large for its format.
   const Counters& saturation() const { return saturation_; }
-  /// Of the pages of all layers.
+  /// Of all frames.
   std::size_t bytes() const;
   std::size_t workspace_bytes() const;
   /// Layers of different formats may run different kernels; each is named once.
@@ -74,19 +89,25 @@ class Cache {
 
  private:
   struct Layer {
-    /// [pages, K and V, kv_heads, slots, head_dim]: one head's keys in a page are contiguous.
-    device::Tensor pages;
-    device::Tensor scales;  ///< [K and V, kv_heads]
-    KvCache view;
-    bool mixes_keys;
-    TensorView saturated;
-    std::optional<float> softmax_scale;
-    std::size_t plan;  ///< index into `plans_`
+    int group = 0;  ///< as in `CacheLayout::Place`
+    TensorView states = {};
+    device::Tensor scales = {};  ///< [K and V, kv_heads]
+    KvCache view = {};
+    bool mixes_keys = false;
+    TensorView saturated = {};
+    std::optional<float> softmax_scale = {};
+    std::size_t plan = 0;  ///< index into `plans_`
+  };
+
+  struct Plan {
+    attention::Attention attention;
+    int group;
   };
 
   Counters saturation_;
+  std::vector<device::Tensor> planes_;  ///< bytes [frames, the plane's share of one]
   std::vector<Layer> layers_;
-  std::vector<attention::Attention> plans_;
+  std::vector<Plan> plans_;
 };
 
 }  // namespace octavo::model

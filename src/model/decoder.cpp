@@ -58,7 +58,7 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
 
 bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going) {
   const std::int64_t tokens = inputs.tokens.shape[0];
-  const Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots};
+  const Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots.select(0, 0)};
   embed(inputs.tokens, flow.residual);
   ops::Result update;
   for (int index = 0; keep_going(); ++index) {

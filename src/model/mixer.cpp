@@ -55,7 +55,7 @@ class Attention final : public Mixer {
          .query_scales = pass.ropes[rope_].query_scales,
          .mixes_keys = pass.cache.mixes_keys(pass.layer),
          .positions = pass.inputs.positions,
-         .slots = pass.inputs.slots,
+         .slots = pass.cache.slots(pass.layer, pass.inputs.slots),
          .cache = pass.cache.layer(pass.layer),
          .saturated = pass.cache.saturated(pass.layer)});
     const TensorView q = qkv.elements.slice(1, 0, mixed.shape[1]);
@@ -94,14 +94,14 @@ std::unique_ptr<Mixer> make(const AttentionSpec& spec, const ModelSpec& model, S
 }
 
 CacheNeed cache_need(const AttentionSpec& spec, Shard shard) {
-  return {.heads = shard.share_of(spec.heads).count,
-          .kv_heads = shard.share_of(spec.kv_heads),
-          .all_kv_heads = spec.kv_heads,
-          .is_repeat = shard.rank % std::max(1, shard.ranks / spec.kv_heads) != 0,
-          .head_dim = spec.head_dim,
-          .window = spec.window,
-          .softmax_scale = spec.softmax_scale,
-          .soft_cap = spec.soft_cap};
+  return KvNeed{.heads = shard.share_of(spec.heads).count,
+                .kv_heads = shard.share_of(spec.kv_heads),
+                .all_kv_heads = spec.kv_heads,
+                .is_repeat = shard.rank % std::max(1, shard.ranks / spec.kv_heads) != 0,
+                .head_dim = spec.head_dim,
+                .window = spec.window,
+                .softmax_scale = spec.softmax_scale,
+                .soft_cap = spec.soft_cap};
 }
 
 }  // namespace

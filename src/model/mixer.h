@@ -15,7 +15,9 @@ namespace octavo::model {
 struct Inputs {
   TensorView tokens = {};     ///< int32 [tokens]
   TensorView positions = {};  ///< int32 [tokens]
-  TensorView slots = {};      ///< int64 [tokens]; negative for a padding row, which writes nothing
+  /// int64 [groups of pages, tokens]; negative for a padding row, which writes nothing
+  TensorView slots = {};
+  StateInputs states = {};  ///< absent if no layer has a state
 };
 
 /// What a mixer works with in one step.

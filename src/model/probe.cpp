@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -17,10 +18,19 @@ constexpr int page_size = 16;
 constexpr std::int64_t slab_rows = 128;
 
 template <class T>
-std::vector<T> count_to(int end) {
-  std::vector<T> numbers(end);
-  std::iota(numbers.begin(), numbers.end(), 0);
+std::vector<T> count_from(T first, int count) {
+  std::vector<T> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), first);
   return numbers;
+}
+
+/// The `StateInputs` of a lone request whose state is in the first frames, one array after another.
+std::vector<std::int32_t> lone_state(int parts, int position, int tokens) {
+  std::vector<std::int32_t> values = {0, tokens};
+  for (int part = 0; part < parts; ++part)
+    values.push_back(position == 0 ? StateInputs::none : part);
+  for (int part = 0; part < parts; ++part) values.push_back(part);
+  return values;
 }
 
 }  // namespace
@@ -73,22 +83,39 @@ Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFo
   check_tokens(tokens);
   validate(formats, needs_);
   length_ = static_cast<int>(tokens.size());
-  const auto pages = count_to<std::int32_t>(ceil_div(length_, page_size));
-  const auto num_pages = static_cast<int>(pages.size());
+  const CacheLayout layout(needs_, formats, page_size, max_length_);
+  const int num_pages = ceil_div(length_, page_size);
+  const auto groups = std::ssize(layout.groups.paged);
+  const int parts = layout.groups.state_parts;
+  // The state takes the first frames. Each group then keeps every page, in frames of its own.
+  int frames = parts;
+  std::vector<std::vector<std::int32_t>> pages;
+  std::vector<std::int64_t> slot_ids;
+  for (const PageGroup& group : layout.groups.paged) {
+    const int first = frames * group.pages_per_frame;
+    pages.push_back(count_from(first, num_pages));
+    std::ranges::copy(count_from(std::int64_t{first} * page_size, length_),
+                      std::back_inserter(slot_ids));
+    frames += ceil_div(num_pages, group.pages_per_frame);
+  }
+  first_pages_.clear();
+  for (std::size_t layer = 0; layer < needs_.size(); ++layer) {
+    const bool has_pages = std::holds_alternative<KvNeed>(needs_[layer]);
+    first_pages_.push_back(has_pages ? pages[layout.layers[layer].group].front() : 0);
+  }
   cache_.reset();
   cache_ = std::make_unique<Cache>(
-      needs_,
+      needs_, layout,
       CacheOptions{
           .formats = formats,
-          .num_pages = num_pages,
-          .page_size = page_size,
+          .num_frames = frames,
           .math = math,
           .limits = {.max_requests = 1, .max_query_tokens = chunk_, .max_page_ids = num_pages}},
       *driver_);
 
   const device::Tensor ids = upload(tokens);
-  const device::Tensor positions = upload<std::int32_t>(count_to<std::int32_t>(length_));
-  const device::Tensor slots = upload<std::int64_t>(count_to<std::int64_t>(length_));
+  const device::Tensor positions = upload<std::int32_t>(count_from(0, length_));
+  const device::Tensor slots = upload<std::int64_t>(slot_ids);
   Trace trace{
       .states = {*driver_, ops_->activation_dtype(), {length_, decoder_->states().shape[1]}},
       .kernels = cache_->kernels()};
@@ -97,10 +124,15 @@ Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFo
     const std::int32_t query_offsets[] = {0, count};
     const std::int32_t kv_lengths[] = {first + count};
     const std::int32_t page_offsets[] = {0, ceil_div(first + count, page_size)};
-    cache_->plan({query_offsets, kv_lengths, page_offsets, pages}, *stream_);
+    std::vector<attention::Batch> batches(groups, {query_offsets, kv_lengths, page_offsets, {}});
+    for (int group = 0; group < groups; ++group) batches[group].page_ids = pages[group];
+    cache_->plan(batches, *stream_);
+    const device::Tensor state = upload<std::int32_t>(lone_state(parts, first, count));
     ops_->run_step([&] {
-      const Inputs inputs{ids.slice(0, first, count), positions.slice(0, first, count),
-                          slots.slice(0, first, count)};
+      const Inputs inputs{.tokens = ids.slice(0, first, count),
+                          .positions = positions.slice(0, first, count),
+                          .slots = slots.split_last(length_).slice(1, first, count),
+                          .states = StateInputs::of(state.split_last(1))};
       decoder_->forward(inputs, *cache_, [] { return true; });
       const TensorView every_row = positions.slice(0, 0, count);
       decoder_->finish(every_row);
@@ -145,23 +177,29 @@ std::vector<ops::Comparison> Probe::compare(const Trace& reference, const Trace&
 std::vector<float> Probe::stored(int layer) const {
   require(cache_ && layer >= 0 && layer < std::ssize(needs_), "probe: no run has filled a layer ",
           layer);
-  const KvCache& pages = cache_->layer(layer);
-  const int bytes = size_of(pages.k.dtype);
-  std::vector<std::byte> copy(2 * pages.k.elements() * bytes);
-  driver_->copy(copy.data(), pages.k.data, copy.size(), *stream_);
+  const auto* need = std::get_if<KvNeed>(&needs_[layer]);
+  require(need != nullptr, "probe: layer ", layer, " has a state, and no keys or values");
+  const TensorView keys = cache_->layer(layer).k;
+  const int dim = need->head_dim;
+  const int rows = 2 * need->all_kv_heads;
+  const int num_pages = ceil_div(length_, page_size);
+  // A page is [K and V, kv_heads, slots, head_dim], but other layers' pages may lie between two.
+  const std::size_t slot_bytes = std::size_t{1} * dim * size_of(keys.dtype);
+  const std::size_t page_bytes = slot_bytes * rows * page_size;
+  std::vector<std::byte> copy(num_pages * page_bytes);
+  for (int page = 0; page < num_pages; ++page) {
+    driver_->copy(&copy[page * page_bytes], keys.select(0, first_pages_[layer] + page).data,
+                  page_bytes, *stream_);
+  }
   driver_->synchronize(*stream_);
 
-  const int dim = needs_[layer].head_dim;
-  const int heads = needs_[layer].all_kv_heads;
-  std::vector<float> values(std::int64_t{2} * heads * length_ * dim);
+  std::vector<float> values(std::int64_t{rows} * length_ * dim);
   float* next = values.data();
-  for (TensorView half : {pages.k, pages.v}) {
-    half.data = copy.data() + (half.as<std::byte>() - pages.k.as<std::byte>());
-    for (int head = 0; head < heads; ++head) {
-      for (int token = 0; token < length_; ++token, next += dim) {
-        const TensorView slot = half.select(0, token / page_size).select(0, token % page_size);
-        convert(slot.select(0, head).data, half.dtype, next, DType::f32, dim);
-      }
+  for (int row = 0; row < rows; ++row) {
+    for (int token = 0; token < length_; ++token, next += dim) {
+      const int slot = row * page_size + token % page_size;
+      convert(&copy[token / page_size * page_bytes + slot * slot_bytes], keys.dtype, next,
+              DType::f32, dim);
     }
   }
   return values;
@@ -169,8 +207,9 @@ std::vector<float> Probe::stored(int layer) const {
 
 PerHead Probe::peaks(int layer) const {
   const std::vector<float> values = stored(layer);
-  const std::int64_t per_head = std::int64_t{length_} * needs_[layer].head_dim;
-  const int heads = needs_[layer].all_kv_heads;
+  const auto& need = std::get<KvNeed>(needs_[layer]);
+  const std::int64_t per_head = std::int64_t{length_} * need.head_dim;
+  const int heads = need.all_kv_heads;
   PerHead peaks;
   for (int head = 0; head < 2 * heads; ++head) {
     float peak = 0;

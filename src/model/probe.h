@@ -58,8 +58,10 @@ class Probe {
   std::unique_ptr<ops::Ops> ops_;
   device::SoleRank communicator_;
   std::unique_ptr<Decoder> decoder_;
-  std::unique_ptr<Cache> cache_;  ///< of the last run
-  int length_ = 0;                ///< of the last run
+  // Of the last run.
+  std::unique_ptr<Cache> cache_;
+  std::vector<int> first_pages_;  ///< [layers]: the text's pages are consecutive from there
+  int length_ = 0;
 };
 
 }  // namespace octavo::model

@@ -24,6 +24,11 @@ SHAPE = CONFIG | {
     "head_dim": 128,
     "max_position_embeddings": 2048,
 }
+WINDOWS = {
+    "architectures": ["MistralForCausalLM"],
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 50,
+}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 PAGE, PAGES, STEP_TOKENS = 16, 320, 384
 MOST_IN_FLIGHT, WAVE = 400, 1000  # Requests.
@@ -117,7 +122,7 @@ class Soak:
             assert events, f"the engine is stuck with {len(self.live)} requests"
             before, now = self._stats, self.engine.stats()
             self._stats = now
-            assert now.free_pages + now.cached_pages + now.held_pages == PAGES
+            assert now.free_pages + now.cached_pages + now.held_pages == self.engine.info().num_pages
             if steps := now.steps - before.steps:
                 self.step_sizes.add((now.computed_tokens - before.computed_tokens) // steps)
             for event in events:
@@ -172,10 +177,10 @@ def distances(answers, references):
     return np.array([np.mean(np.subtract(*pair) ** 2) ** 0.5 for pair in pairs])
 
 
-@pytest.fixture(scope="module")
-def start(tmp_path_factory, device):
+@pytest.fixture(scope="module", params=[SHAPE, SHAPE | WINDOWS], ids=["full", "windows"])
+def start(request, tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("soak")
-    write_json(folder / "config.json", SHAPE)
+    write_json(folder / "config.json", request.param)
     save_safetensors(folder / "model.safetensors", tiny_weights(SHAPE, spread=0.07))
     sizes = {
         "block_size": PAGE,

@@ -130,10 +130,27 @@ class Info:
     def device_name(self) -> str: ...
 
     @property
-    def num_pages(self) -> int: ...
+    def num_pages(self) -> int:
+        """
+        The cache's frames, which are pages where all layers keep the same tokens.
+        """
 
     @property
-    def token_capacity(self) -> int: ...
+    def token_capacity(self) -> int:
+        """The longest request that the cache holds."""
+
+    @property
+    def request_capacity(self) -> int:
+        """
+        How many requests it holds at once, of that length or max_model_len if that is less.
+        """
+
+    @property
+    def windows(self) -> list[int]:
+        """The lengths of those that give their pages back."""
+
+    @property
+    def has_states(self) -> bool: ...
 
     @property
     def cache_bytes(self) -> int: ...
@@ -164,6 +181,9 @@ class Stats:
 
     @property
     def held_pages(self) -> int: ...
+
+    @property
+    def saved_states(self) -> int: ...
 
     @property
     def preemptions(self) -> int: ...

@@ -84,7 +84,7 @@ class EngineMetrics:
         for name, meaning, level in (
             ("num_requests_running", "Completions that hold pages.", stats.running),
             ("num_requests_waiting", "Completions that wait for room.", stats.waiting),
-            ("kv_cache_usage_perc", "The share of pages held, 0 to 1.", self._cache_use(stats)),
+            ("kv_cache_usage_perc", "The share of the cache held, 0 to 1.", self._cache_use(stats)),
             ("gpu_cache_usage_perc", "The same, by its older name.", self._cache_use(stats)),
         ):
             gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=list(self._labels))

@@ -34,10 +34,12 @@ class Rig {
         rank_{*driver_, *stream_, *ops_, communicator},
         decoder_(spec, model::load_weights(spec, rank_, checkpoint, always), rank_,
                  {.tokens = 64, .positions = 64, .logit_rows = 64}),
-        cache_(model::cache_needs(spec, rank_.shard()),
-               {.formats = std::vector<model::CacheFormat>(TinyModel::num_layers, {cache_dtype}),
-                .num_pages = num_pages,
-                .page_size = page_size,
+        needs_(model::cache_needs(spec, rank_.shard())),
+        formats_(TinyModel::num_layers, {cache_dtype}),
+        // The length of 1 puts all layers in one group, whatever their windows.
+        cache_(needs_, {needs_, formats_, page_size, /*max_length=*/1},
+               {.formats = formats_,
+                .num_frames = num_pages,
                 .limits = {.max_requests = 4, .max_query_tokens = 64, .max_page_ids = num_pages}},
                *driver_) {
     for (int layer = 0; layer < TinyModel::num_layers; ++layer) {
@@ -56,8 +58,9 @@ class Rig {
     }
     const std::array on_device = {upload(tokens), upload(positions), upload(slots), upload(rows)};
     const device::Tensor logits(*driver_, DType::f32, {std::ssize(rows), vocab_size_});
-    cache_.plan(batch, *stream_);
-    decoder_.forward({on_device[0], on_device[1], on_device[2]}, cache_, always);
+    cache_.plan({&batch, 1}, *stream_);
+    decoder_.forward({on_device[0], on_device[1], on_device[2].split_last(std::ssize(slots))},
+                     cache_, always);
     decoder_.finish(on_device[3]);
     decoder_.project(decoder_.states().slice(0, 0, std::ssize(rows)), logits);
     return download<float>(logits.data, logits.elements());
@@ -103,6 +106,8 @@ class Rig {
   std::unique_ptr<ops::Ops> ops_;
   model::Rank rank_;
   model::Decoder decoder_;
+  std::vector<model::CacheNeed> needs_;
+  std::vector<model::CacheFormat> formats_;
   model::Cache cache_;
 };
 

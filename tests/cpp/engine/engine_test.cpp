@@ -202,7 +202,7 @@ TEST_P(EngineOn, LoadingCanBeInterrupted) {
 TEST_P(EngineOn, AStepCanBeGivenUpBetweenLayers) {
   config.enforce_eager = true;
   Ranks ranks(tiny.spec, config, &tiny.checkpoint, [] { return true; });
-  Scheduler scheduler(config, {.pages = 64});
+  Scheduler scheduler(config, ranks.info().groups, {.frames = 64});
   scheduler.add(std::make_shared<Request>(ask(0, 5, 5), RequestLimits{104, 256, 256}));
   ranks.prepare(scheduler.schedule());
   int layers = 0;
@@ -253,7 +253,7 @@ TEST_P(EngineOn, PaddingLeavesTheCacheAlone) {
   driver->fill(keys.data, 0xff, bytes.size(), {});  // NaN, which no key or value is
   driver->synchronize({});
 
-  Scheduler scheduler(config, {.pages = 64});
+  Scheduler scheduler(config, runner.info().groups, {.frames = 64});
   scheduler.add(std::make_shared<Request>(ask(0, 3, 5), RequestLimits{104, 256, 256}));
   runner.prepare(scheduler.schedule());
   ASSERT_TRUE(runner.launch([] { return true; }));

@@ -131,6 +131,24 @@ TEST_P(GrammarOn, AStuckGrammarPausesNoOtherRequest) {
   expect_whole_and_grammatical(answers[0]);
 }
 
+TEST_P(GrammarOn, ALateMaskDrawsFromTheSavedRowAndRunsNoTokenTwice) {
+  for (const int ranks : {1, 2}) {
+    config.tensor_parallel_size = ranks;
+    config.ranks_share_gpu = true;
+    std::unique_ptr<Engine> engine;
+    // The mask after the first token comes only once the step that wanted it has been committed.
+    const auto linger = [&](int length) {
+      while (length == 1 && engine->stats().steps < 2) std::this_thread::yield();
+    };
+    engine = start();
+    const Submission late = constrained(0, linger);
+    const Answer answer = generate(*engine, {late})[0];
+    EXPECT_GT(engine->stats().steps, answer_length);
+    EXPECT_EQ(engine->stats().computed_tokens, std::ssize(late.prompt) + answer_length - 1);
+    expect_identical(answer, generate(*start(), {constrained(0)})[0]);
+  }
+}
+
 TEST_P(GrammarOn, ARequestThatWaitsForItsMaskCanBeAborted) {
   std::promise<void> stuck;
   std::promise<void> release;

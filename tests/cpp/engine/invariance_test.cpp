@@ -28,7 +28,7 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
       config.cache_formats.assign(TinyModel::num_layers, {parse_dtype(format)});
     }
     config.enable_prefix_caching = false;
-    alone_ = start();
+    alone = start();
     config.enable_prefix_caching = true;
   }
 
@@ -59,7 +59,7 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
       EXPECT_EQ(std::ssize(answer.tokens), submission.params.max_tokens);
       expect_scored_alike(submission, answer);
       if (!config.device.is_cuda()) {
-        expect_identical(answer, generate(*alone_, {submission})[submission.id]);
+        expect_identical(answer, generate(*alone, {submission})[submission.id]);
       }
     }
     EXPECT_EQ(engine.stats().held_pages, 0);
@@ -68,6 +68,7 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
 
   TinyModel tiny;
   EngineConfig config;
+  std::unique_ptr<Engine> alone;
 
  private:
   /// On a GPU, a last-bit difference can move a key or value to the cache's next code. Noise of
@@ -84,7 +85,7 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
     Submission whole{.prompt = submission.prompt,
                      .params = {.max_tokens = 1, .prompt_logprobs = 0}};
     whole.prompt.insert(whole.prompt.end(), answer.tokens.begin(), answer.tokens.end());
-    const std::vector<Logprobs> expected = generate(*alone_, {whole})[0].prompt_logprobs;
+    const std::vector<Logprobs> expected = generate(*alone, {whole})[0].prompt_logprobs;
     std::vector<Logprobs> actual = answer.prompt_logprobs;
     actual.insert(actual.end(), answer.logprobs.begin(), answer.logprobs.end());
     const std::size_t skipped =
@@ -95,8 +96,6 @@ class Invariance : public testing::TestWithParam<std::tuple<std::string, std::st
       ASSERT_NEAR(actual[i].logprob, expected[skipped + i].logprob, tolerance()) << "at " << i;
     }
   }
-
-  std::unique_ptr<Engine> alone_;
 };
 
 TEST_P(Invariance, AcrossChunkSizesAndNeighbours) {
@@ -138,7 +137,8 @@ TEST_P(Invariance, AcrossPrefixHitsEvenIfAllHashesCollide) {
 }
 
 TEST_P(Invariance, WhenRequestsNameMorePagesThanThePoolHas) {
-  config.num_pages = 14;
+  // Where a frame holds three pages of a window, each request's last page there takes a whole one.
+  config.num_pages = tiny.attention(0).window > 0 ? 17 : 14;
   const auto engine = start();
   const Tokens prompt = random_tokens(100, 0);
   expect_unchanged(*engine, {ask(0, prompt, 1)});
@@ -147,6 +147,29 @@ TEST_P(Invariance, WhenRequestsNameMorePagesThanThePoolHas) {
   const std::int64_t steps_before = engine->stats().steps;
   expect_unchanged(*engine, submissions);
   EXPECT_EQ(engine->stats().steps - steps_before, 5) << "all eight run at once";
+}
+
+TEST_P(Invariance, WhenWindowsGiveTheirPagesBack) {
+  tiny.set_windows({20, 0, 20});
+  config.enable_prefix_caching = false;
+  alone = start();
+  config.enable_prefix_caching = true;
+  config.page_size = 4;
+  config.max_num_batched_tokens = 12;
+  config.num_pages = 36;  // a request of 200 tokens would need 50 if every layer kept them all
+  const auto engine = start();
+  const auto cached_tokens = [&](RequestId id, int length) {
+    return expect_unchanged(*engine, {ask(id, random_tokens(length, 0), 5)})[id].num_cached_tokens;
+  };
+  EXPECT_EQ(cached_tokens(0, 195), 0);
+  EXPECT_EQ(cached_tokens(2, 195), 192);
+  EXPECT_EQ(cached_tokens(4, 70), 0) << "the window's pages there have been reused";
+  EXPECT_EQ(cached_tokens(6, 70), 68);
+
+  std::vector<Submission> crowd;
+  for (int id = 0; id < 4; ++id) crowd.push_back(ask(id, random_tokens(30 + id, id), 60));
+  expect_unchanged(*engine, crowd);
+  EXPECT_GT(engine->stats().preemptions, 0);
 }
 
 TEST_P(Invariance, AcrossPreemption) {

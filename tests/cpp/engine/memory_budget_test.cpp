@@ -29,8 +29,8 @@ struct Sizing {
   }
 
   int pages(std::size_t used) const {
-    const model::CacheNeed need{.kv_heads = {0, 8}, .head_dim = 128};
-    return budget().count_pages(std::vector(32, need), used);
+    const model::CacheNeed need = model::KvNeed{.kv_heads = {0, 8}, .head_dim = 128};
+    return budget().count_frames(std::vector(32, need), used);
   }
 };
 

@@ -3,17 +3,17 @@
 #include <array>
 #include <limits>
 
-#include "engine/page_pool.h"
-#include "engine/prefix_cache.h"
+#include "engine/frame_pool.h"
+#include "engine/prefix_tree.h"
 #include "octavo/error.h"
 
 namespace octavo::engine {
 namespace {
 
-TEST(PagePool, ReusesFreedPagesBeforeUntouchedOnes) {
-  PagePool pool({.pages = std::numeric_limits<int>::max()});  // which only a lazy pool can afford
-  const PageId first = pool.allocate();
-  const PageId second = pool.allocate();
+TEST(FramePool, ReusesFreedFramesBeforeUntouchedOnes) {
+  FramePool pool({.frames = std::numeric_limits<int>::max()});  // which only a lazy pool can afford
+  const FrameId first = pool.allocate();
+  const FrameId second = pool.allocate();
   pool.release(first);
   pool.release(second);
   EXPECT_EQ(pool.allocate(), second);
@@ -21,59 +21,82 @@ TEST(PagePool, ReusesFreedPagesBeforeUntouchedOnes) {
   EXPECT_EQ(pool.allocate(), 2);
 }
 
-TEST(PagePool, EvictsOnlyWhenNothingIsFreeAndTheLeastRecentlyUsedFirst) {
-  PagePool pool({.pages = 4});
-  for (int i = 0; i < 3; ++i) pool.keep(pool.allocate());
-  for (const PageId page : {2, 0, 1}) pool.release(page);
+TEST(FramePool, EvictsOnlyWhenNothingIsFreeAndTheLeastRecentlyUsedFirst) {
+  FramePool pool({.frames = 4});
+  for (int i = 0; i < 3; ++i) pool.keep(pool.allocate(), Worth::high);
+  for (const FrameId frame : {2, 0, 1}) pool.release(frame);
   pool.hold(0);
   pool.release(0);
   EXPECT_EQ(pool.num_cached(), 3);
-  for (const PageId page : {3, 2, 1, 0}) EXPECT_EQ(pool.allocate(), page);
+  for (const FrameId frame : {3, 2, 1, 0}) EXPECT_EQ(pool.allocate(), frame);
   EXPECT_THROW(pool.allocate(), Error);
 
   pool.release(2);
-  EXPECT_EQ(pool.num_cached(), 0) << "an evicted page is no longer worth keeping";
+  EXPECT_EQ(pool.num_cached(), 0) << "an evicted frame is no longer worth keeping";
 }
 
-TEST(PagePool, TouchesNoNewPageWhileMoreThanTheSpareOnesAreCached) {
-  PagePool pool({.pages = 100, .spare = 2});
+TEST(FramePool, TouchesNoNewFrameWhileMoreThanTheSpareOnesAreCached) {
+  FramePool pool({.frames = 100, .spare = 2});
   for (int i = 0; i < 10; ++i) {
-    const PageId page = pool.allocate();
-    EXPECT_EQ(page, i % 3);
-    pool.keep(page);
-    pool.release(page);
+    const FrameId frame = pool.allocate();
+    EXPECT_EQ(frame, i % 3);
+    pool.keep(frame, Worth::high);
+    pool.release(frame);
   }
   for (int i = 0; i < 100; ++i) pool.allocate();
   EXPECT_EQ(pool.num_held(), 100) << "requests can still have the whole pool";
 }
 
-TEST(PagePool, ASharedPageIsHeldUntilItsLastRelease) {
-  PagePool pool({.pages = 1});
-  const PageId page = pool.allocate();
-  pool.hold(page);
-  pool.release(page);
+TEST(FramePool, ASharedFrameIsHeldUntilItsLastRelease) {
+  FramePool pool({.frames = 1});
+  const FrameId frame = pool.allocate();
+  pool.hold(frame);
+  pool.release(frame);
   EXPECT_EQ(pool.num_held(), 1);
-  pool.release(page);
+  pool.release(frame);
   EXPECT_EQ(pool.num_free(), 1);
 }
 
-TEST(PrefixCache, TellsKeysApartWhenAllHashesCollide) {
-  PrefixCache cache([](const PageKey&) { return 7; });
+TEST(FramePool, EvictsWhatIsWorthLessFirstAndFreesWhatIsDiscarded) {
+  FramePool pool({.frames = 3});
+  for (const Worth worth : {Worth::high, Worth::low, Worth::high})
+    pool.keep(pool.allocate(), worth);
+  pool.keep(0, Worth::low);  // which does not lower it
+  for (const FrameId frame : {0, 1, 2}) pool.release(frame);
+  pool.discard(2);
+  EXPECT_EQ(pool.num_free(), 1);
+  for (const FrameId frame : {2, 1, 0}) EXPECT_EQ(pool.allocate(), frame);
+}
+
+TEST(PrefixTree, TellsKeysApartWhenAllHashesCollide) {
+  PrefixTree tree([](const PageKey&) { return 7; }, 1);
   const std::array<std::int32_t, 2> tokens = {1, 2};
   const std::array<std::int32_t, 2> others = {1, 3};
   const std::array<PageKey, 4> keys = {{{.tokens = tokens},
                                         {.tokens = others},
                                         {.parent = 0, .tokens = tokens},
                                         {.tokens = tokens, .salt = "tenant"}}};
-  for (PageId page = 0; page < 4; ++page) {
-    EXPECT_EQ(cache.find(keys[page]), std::nullopt);
-    cache.insert(keys[page], page);
+  for (NodeId node = 0; node < 4; ++node) {
+    EXPECT_EQ(tree.find(keys[node]), absent);
+    EXPECT_EQ(tree.pin(keys[node]), node);
   }
-  cache.forget(1);
-  cache.forget(1);
-  cache.forget(99);
-  EXPECT_EQ(cache.find(keys[1]), std::nullopt);
-  for (const PageId page : {0, 2, 3}) EXPECT_EQ(cache.find(keys[page]), page);
+  tree.unpin(1);
+  EXPECT_EQ(tree.find(keys[1]), absent);
+  for (const NodeId node : {0, 2, 3}) EXPECT_EQ(tree.find(keys[node]), node);
+}
+
+TEST(PrefixTree, ANodeWithoutDataKeepsItsIdWhileItHasAChild) {
+  PrefixTree tree(hash_page, 2);
+  const std::array<std::int32_t, 1> tokens = {1};
+  const NodeId parent = tree.pin({.tokens = tokens});
+  const NodeId child = tree.pin({.parent = parent, .tokens = tokens});
+  tree.set_page(child, 1, 42);
+  for (const NodeId node : {parent, child}) tree.unpin(node);
+  EXPECT_EQ(tree.find({.tokens = tokens}), parent);
+  EXPECT_EQ(tree.page(child, 0), absent);
+  EXPECT_EQ(tree.page(child, 1), 42);
+  tree.set_page(child, 1, absent);
+  EXPECT_EQ(tree.size(), 0);
 }
 
 }  // namespace

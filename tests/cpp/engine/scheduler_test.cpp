@@ -3,32 +3,11 @@
 #include <algorithm>
 #include <random>
 
-#include "engine/simulator.h"
+#include "engine/scenarios.h"
 #include "octavo/error.h"
 
 namespace octavo::engine {
 namespace {
-
-EngineConfig pool(int num_pages, int budget, int page_size = 16) {
-  return {.max_model_len = 1 << 16,
-          .max_num_batched_tokens = budget,
-          .page_size = page_size,
-          .num_pages = num_pages};
-}
-
-Submission ask(RequestId id, Tokens prompt, int max_tokens) {
-  return {id, std::move(prompt), {.seed = id, .max_tokens = max_tokens, .logprobs = 0}};
-}
-
-/// With a prompt of its own.
-Submission ask(RequestId id, int prompt_length, int max_tokens) {
-  return ask(id, random_tokens(prompt_length, id), max_tokens);
-}
-
-void expect_right(Simulator& simulator, std::initializer_list<RequestId> ids) {
-  simulator.finish();
-  for (const RequestId id : ids) expect_identical(simulator.answer(id), simulator.expected(id));
-}
 
 /// The tokens that `id` has in `step`.
 int share_of(RequestId id, const Step& step) {
@@ -229,6 +208,15 @@ class SchedulerProperty : public testing::Test {
     return config;
   }
 
+  /// Any mix of a full group, two windows and a state.
+  model::CacheGroups random_groups(int page_size) {
+    model::CacheGroups groups{.page_size = page_size, .state_parts = one_in(2) ? between(1, 3) : 0};
+    if (!one_in(4)) groups.paged.push_back({0, between(1, 4)});
+    if (groups.paged.empty() || !one_in(4)) groups.paged.push_back({between(2, 9), between(1, 3)});
+    if (one_in(4)) groups.paged.push_back({between(10, 20), between(1, 3)});
+    return groups;
+  }
+
   /// Prompts come from three stems and few tokens, so that they often share pages.
   Submission random_submission(RequestId id, int max_length) {
     Submission submission = ask(id, random_tokens(between(1, max_length), between(0, 2), 2), 1);
@@ -238,16 +226,25 @@ class SchedulerProperty : public testing::Test {
     if (one_in(2)) submission.params.stop_token_ids = random_tokens(4, id);
     if (one_in(4)) submission.params.prompt_logprobs = 0;
     if (one_in(8)) submission.cache_salt = "tenant";
+    if (one_in(4)) submission.grammar = Simulator::grammar();
     return submission;
   }
 
-  Stats run_one(int seed) {
+  void run_one(int seed, bool has_groups) {
     constexpr int count = 25;
     random_.seed(seed);
-    const EngineConfig config = random_config();
-    const int longest =
-        std::min(config.max_model_len - 1, config.num_pages.value_or(0) * config.page_size);
-    Simulator simulator(config, one_in(3) ? between(0, 4) : PoolSize{}.spare);
+    EngineConfig config = random_config();
+    model::CacheGroups groups{config.page_size, {{}}};
+    if (has_groups) {
+      groups = random_groups(config.page_size);
+      config.num_pages = between(7, one_in(2) ? 24 : 80);
+      if (one_in(4)) config.max_model_len += 80;  // long enough for every kind of landmark
+      if (!config.enable_chunked_prefill) config.max_num_batched_tokens = config.max_model_len;
+    }
+    const Capacity capacity(config, groups, config.num_pages.value_or(0));
+    const int longest = std::min<int>(config.max_model_len - 1, capacity.max_tokens());
+    Simulator simulator(config, groups, one_in(3) ? between(0, 4) : PoolSize{}.spare);
+    simulator.delay_masks([&] { return one_in(2); });
     for (int id = 0; id < count; ++id) {
       simulator.add(random_submission(id, one_in(3) ? longest : std::min(longest, 8)));
       for (int steps = between(0, 6); steps > 0; --steps) simulator.step();
@@ -266,24 +263,38 @@ class SchedulerProperty : public testing::Test {
       }
       expect_identical(answer, expected);
     }
-    return simulator.stats();
+    const Stats stats = simulator.stats();
+    preemptions += stats.preemptions;
+    (groups.state_parts > 0 ? hits_with_states : hits) += stats.prefix_hits;
+    redraws += simulator.redraws();
   }
+
+  void run(int seeds, bool has_groups) {
+    for (int seed = 0; seed < seeds && !HasFailure(); ++seed) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed);
+      run_one(seed, has_groups);
+    }
+    EXPECT_GT(preemptions, 1000);
+    EXPECT_GT(hits, 1000);
+    EXPECT_GT(redraws, 1000);
+  }
+
+  std::int64_t preemptions = 0;
+  std::int64_t hits = 0;
+  std::int64_t hits_with_states = 0;
+  std::int64_t redraws = 0;
 
  private:
   std::mt19937 random_;
 };
 
 TEST_F(SchedulerProperty, RandomArrivalsAbortsAndTinyPoolsChangeNoAnswer) {
-  std::int64_t preemptions = 0;
-  std::int64_t hits = 0;
-  for (int seed = 0; seed < 1000 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(testing::Message() << "seed " << seed);
-    const Stats stats = run_one(seed);
-    preemptions += stats.preemptions;
-    hits += stats.prefix_hits;
-  }
-  EXPECT_GT(preemptions, 1000);
-  EXPECT_GT(hits, 1000);
+  run(1000, /*has_groups=*/false);
+}
+
+TEST_F(SchedulerProperty, NorDoTheyWithWindowsAndStates) {
+  run(2000, /*has_groups=*/true);
+  EXPECT_GT(hits_with_states, 1000);
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "core/integer.h"
+
 namespace octavo::engine {
 namespace {
 
@@ -15,16 +17,37 @@ std::int32_t draw(std::uint64_t seen, std::uint64_t seed, int position) {
 
 float logprob(std::uint64_t seen) { return -random_uniform(seen, 0); }
 
+/// The row whose sample fails.
+constexpr std::uint64_t poisoned_row = 0;
+
+class AnyText final : public Grammar {
+ public:
+  const Mask& first_mask() const override { return mask_; }
+  std::unique_ptr<Matcher> start() const override { return std::make_unique<Anywhere>(); }
+
+ private:
+  struct Anywhere final : Matcher {
+    void advance(std::int32_t /*token*/, std::span<std::uint32_t> /*mask*/) override {}
+  };
+
+  Mask mask_ = Mask(ceil_div(Simulator::vocab_size + 1, 32), ~0U);
+};
+
 }  // namespace
 
-Simulator::Simulator(const EngineConfig& config, int spare_pages)
+Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int spare)
     : config_(config),
+      groups_(std::move(groups)),
+      capacity_(config, groups_, config.num_pages.value_or(0)),
       limits_{.vocab_size = vocab_size + 1,
               .max_model_len = config.max_model_len,
-              .token_capacity = config.num_pages.value_or(0) * config.page_size},
-      scheduler_(config, {.pages = config.num_pages.value_or(0), .spare = spare_pages}),
-      inputs_(device::open_cpu(), config.token_budget(), config.page_size),
-      slots_(limits_.token_capacity) {}
+              .token_capacity = capacity_.max_tokens()},
+      scheduler_(config, groups_, {.frames = config.num_pages.value_or(0), .spare = spare}),
+      inputs_(device::open_cpu(), config, groups_),
+      layers_(groups_, config.num_pages.value_or(0)),
+      saved_rows_(config.max_running()) {}
+
+std::shared_ptr<const Grammar> Simulator::grammar() { return std::make_shared<AnyText>(); }
 
 void Simulator::add(const Submission& submission) {
   const auto request = std::make_shared<Request>(submission, limits_);
@@ -41,12 +64,12 @@ void Simulator::abort(RequestId id) {
 const Step& Simulator::step() {
   Step next = scheduler_.schedule();
   check_accounts(next);
-  std::vector<ops::Sample> samples = run(next);
-  if (!in_flight_.empty()) scheduler_.commit(in_flight_, samples_);
-  if (!in_flight_.empty() && seconds_) scheduler_.observe(in_flight_, seconds_(in_flight_));
+  const std::vector<std::uint64_t> rows = run_layers(next);
+  commit();
+  settle_masks(next, rows);
   check_accounts(next);
   join(answers_, scheduler_.take_events());
-  samples_ = std::move(samples);
+  samples_ = sample(rows);
   in_flight_ = std::move(next);
   return in_flight_;
 }
@@ -57,44 +80,65 @@ void Simulator::finish() {
     step();
   }
   EXPECT_EQ(stats().held_pages, 0);
+
+  CacheStore store = scheduler_.store();
+  for (int frame = 0; frame < config_.num_pages; ++frame) {
+    const bool is_checked = frame % (1 + config_.num_pages.value_or(0) / 8) == 0;
+    if (is_checked) check_saved_states(store);
+    ASSERT_NE(store.allocate_page(0, absent), absent);
+  }
+  EXPECT_EQ(store.num_saved_states(), 0);
+  EXPECT_EQ(store.tree().size(), 0) << "nodes outlive their data";
 }
 
-std::vector<ops::Sample> Simulator::run(const Step& step) {
+std::vector<std::uint64_t> Simulator::run_layers(const Step& step) {
   inputs_.upload(step, step.tokens, step.rows, {});
   const model::Inputs inputs = inputs_.model_inputs(step.tokens);
-  const attention::Batch batch = inputs_.batch();
-  auto* tokens = inputs.tokens.as<std::int32_t>();
-  std::vector<std::uint64_t> seen_by_token;
-  for (std::size_t request = 0; request < batch.kv_lengths.size(); ++request) {
-    const auto pages = batch.page_ids.subspan(batch.page_offsets[request]);
-    // The index in the step that position 0 would have.
-    const int origin = batch.query_offsets[request + 1] - batch.kv_lengths[request];
-    std::uint64_t slot = 0;
-    std::uint64_t seen = 0;
-    for (int position = 0; position < batch.kv_lengths[request]; ++position) {
-      const int i = origin + position;
-      const bool is_new = i >= batch.query_offsets[request];
-      if (is_new) {
-        EXPECT_EQ(inputs.positions.as<std::int32_t>()[i], position);
-        tokens[i] = ops::resolve_placeholder(tokens[i], samples_.data());
-        slots_.at(inputs.slots.as<std::int64_t>()[i]) = digest(slot, tokens[i]);
-      }
-      const int size = config_.page_size;
-      slot = slots_.at(pages[position / size] * size + position % size);
-      seen = digest(seen, slot);
-      if (is_new) seen_by_token.push_back(seen);
-    }
-  }
+  const std::span tokens(inputs.tokens.as<std::int32_t>(), step.tokens);
+  for (std::int32_t& token : tokens) token = ops::resolve_placeholder(token, samples_.data());
+  const std::vector<std::uint64_t> by_token = layers_.run(inputs, inputs_.batches());
 
-  std::vector<ops::Sample> samples(step.rows);
+  std::vector<std::uint64_t> rows(step.rows);
   for (int row = 0; row < step.rows; ++row) {
     const int i = inputs_.rows(step.rows).as<std::int32_t>()[row];
+    if (i >= 0) rows[row] = tokens[i] == poison ? poisoned_row : by_token.at(i);
+  }
+  for (const Chunk& chunk : step.chunks) {
+    if (chunk.saved_row) rows[chunk.first_row] = saved_rows_.at(*chunk.saved_row);
+  }
+  redraws_ += step.redraws;
+  return rows;
+}
+
+void Simulator::commit() {
+  if (in_flight_.empty()) return;
+  scheduler_.commit(in_flight_, samples_);
+  if (seconds_) scheduler_.observe(in_flight_, seconds_(in_flight_));
+  for (const Chunk& chunk : in_flight_.chunks) {
+    if (chunk.is_constrained()) chunk.request->constraint->take(chunk.request->tokens[chunk.end]);
+  }
+}
+
+void Simulator::settle_masks(Step& step, const std::vector<std::uint64_t>& rows) {
+  for (const auto& [id, request] : requests_) {
+    Constraint* constraint = request->constraint.get();
+    if (constraint != nullptr && !constraint->is_ready() && !is_late_()) constraint->update();
+  }
+  scheduler_.settle_masks(step);
+  for (const Chunk& chunk : step.chunks) {
+    if (!chunk.saved_row || chunk.draws) continue;
+    saved_rows_.at(*chunk.saved_row) = rows[chunk.first_row + chunk.scores];
+  }
+}
+
+std::vector<ops::Sample> Simulator::sample(const std::vector<std::uint64_t>& rows) const {
+  std::vector<ops::Sample> samples(rows.size());
+  for (std::size_t row = 0; row < rows.size(); ++row) {
     const ops::SampleRule& rule = inputs_.rules()[row];
-    const std::uint64_t seen = seen_by_token.at(i);
     samples[row].token =
-        rule.given_token >= 0 ? rule.given_token : draw(seen, rule.seed, rule.position);
-    samples[row].logprob = logprob(seen);
-    if (tokens[i] == poison) samples[row].token = ops::Sample::failed;
+        rule.given_token >= 0 ? rule.given_token : draw(rows[row], rule.seed, rule.position);
+    samples[row].logprob = logprob(rows[row]);
+    if (rows[row] == poisoned_row) samples[row].token = ops::Sample::failed;
   }
   return samples;
 }
@@ -104,11 +148,9 @@ Answer Simulator::expected(RequestId id) const {
   const SamplingParams& params = submissions_.at(id).params;
   Answer answer;
   Tokens tokens = prompt;
-  std::uint64_t slot = 0;
-  std::uint64_t seen = 0;
+  StandIn::Reference reference(groups_);
   for (int next = 1; !answer.finish_reason; ++next) {
-    slot = digest(slot, tokens[next - 1]);
-    seen = digest(seen, slot);
+    const std::uint64_t seen = reference.row(tokens[next - 1]);
     if (next < std::ssize(prompt)) {
       if (params.prompt_logprobs) answer.prompt_logprobs.push_back({prompt[next], logprob(seen)});
       continue;
@@ -127,10 +169,22 @@ Answer Simulator::expected(RequestId id) const {
 }
 
 void Simulator::check_accounts(const Step& step) const {
-  std::set<PageId> held;
+  const CacheStore& store = scheduler_.store();
+  std::set<FrameId> held;
   int live = 0;
   for (const auto& [id, request] : requests_) {
-    held.insert(request->pages.begin(), request->pages.end());
+    const Holdings& own = request->cache;
+    for (int group = 0; group < std::ssize(own.tables); ++group) {
+      const auto pages = std::span(own.tables[group].pages).subspan(own.tables[group].first);
+      EXPECT_LE(std::ssize(pages), capacity_.max_pages(group));
+      for (const PageId page : pages) held.insert(store.frame_of(group, page));
+    }
+    std::vector<StateId> states = {own.state, own.source};
+    for (const StateInFlight& each : own.in_flight) states.push_back(each.state);
+    for (const StateId state : states) {
+      if (state != absent)
+        held.insert(store.frames_of(state).begin(), store.frames_of(state).end());
+    }
     live += request->state != Request::State::finished ? 1 : 0;
   }
   const Stats now = stats();
@@ -138,7 +192,24 @@ void Simulator::check_accounts(const Step& step) const {
   EXPECT_EQ(now.held_pages, std::ssize(held));
   EXPECT_EQ(now.running + now.waiting, live);
   EXPECT_LE(now.running, config_.max_num_seqs);
-  EXPECT_LE(step.tokens, config_.token_budget());
+  EXPECT_LE(step.tokens + step.redraws, config_.token_budget());
+}
+
+/// No state outlives a full page of its prefix.
+void Simulator::check_saved_states(const CacheStore& store) const {
+  if (store.num_saved_states() == 0 || groups_.paged.front().window > 0) return;
+  const std::size_t size = groups_.page_size;
+  for (const auto& [id, request] : requests_) {
+    PageKey key{.salt = request->cache_salt};
+    bool has_prefix = true;
+    for (std::size_t first = 0; first + size <= request->tokens.size(); first += size) {
+      key.tokens = std::span(request->tokens).subspan(first, size);
+      key = {.parent = store.tree().find(key)};
+      if (key.parent == absent) break;
+      has_prefix &= store.tree().page(key.parent, 0) != absent;
+      EXPECT_TRUE(has_prefix || store.tree().state(key.parent) == absent);
+    }
+  }
 }
 
 }  // namespace octavo::engine

@@ -8,52 +8,68 @@
 
 #include "engine/answers.h"
 #include "engine/scheduler.h"
+#include "engine/stand_in.h"
 #include "engine/step_inputs.h"
 
 namespace octavo::engine {
 
 /// Drives a scheduler, two steps in flight, against a stand-in for the model.
-///
-/// A slot holds a digest of all tokens up to its own, and a row's sample is a digest of all slots
-/// that it sees. So one wrong page, position, placeholder or row changes the answer.
 class Simulator {
  public:
   static constexpr int vocab_size = 50;
   /// The row of this token fails, as if its logits were NaN. It is never drawn.
   static constexpr std::int32_t poison = vocab_size;
 
-  /// `config.num_pages` must be set.
-  explicit Simulator(const EngineConfig& config, int spare_pages = PoolSize{}.spare);
+  /// `config.num_pages` must be set, and counts frames.
+  Simulator(const EngineConfig& config, model::CacheGroups groups, int spare = PoolSize{}.spare);
+  /// With one full group.
+  explicit Simulator(const EngineConfig& config) : Simulator(config, {config.page_size, {{}}}) {}
+
+  /// It allows every token. Its masks are ready in time unless `delay_masks` says otherwise.
+  static std::shared_ptr<const Grammar> grammar();
 
   void add(const Submission& submission);
   void abort(RequestId id);
   /// From now on, the scheduler is told that each step took this many seconds.
   void time_steps(std::function<double(const Step&)> seconds) { seconds_ = std::move(seconds); }
+  /// From now on, a mask that is not ready stays so for as long as `is_late` says yes.
+  void delay_masks(std::function<bool()> is_late) { is_late_ = std::move(is_late); }
   /// Schedules and runs a step, commits the one before, and checks the scheduler's accounts.
   const Step& step();
-  /// Steps until nothing is left to do.
+  /// Steps until nothing is left to do, and checks that all memory has come back.
   void finish();
 
   Stats stats() const { return scheduler_.stats(); }
+  std::int64_t redraws() const { return redraws_; }
   const Answer& answer(RequestId id) { return answers_[id]; }
   /// What the request gives when it runs alone, in one piece.
   Answer expected(RequestId id) const;
 
  private:
-  std::vector<ops::Sample> run(const Step& step);
+  /// Returns what the output head would get: one for each row of logits.
+  std::vector<std::uint64_t> run_layers(const Step& step);
+  void commit();
+  void settle_masks(Step& step, const std::vector<std::uint64_t>& rows);
+  std::vector<ops::Sample> sample(const std::vector<std::uint64_t>& rows) const;
   void check_accounts(const Step& step) const;
+  void check_saved_states(const CacheStore& store) const;
 
   EngineConfig config_;
+  model::CacheGroups groups_;
+  Capacity capacity_;
   RequestLimits limits_;
   Scheduler scheduler_;
   StepInputs inputs_;
-  std::vector<std::uint64_t> slots_;
+  StandIn layers_;
+  std::vector<std::uint64_t> saved_rows_;
+  std::int64_t redraws_ = 0;
   Step in_flight_;
   std::vector<ops::Sample> samples_;  ///< of `in_flight_`
   std::map<RequestId, Submission> submissions_;
   std::map<RequestId, std::shared_ptr<Request>> requests_;
   Answers answers_;
   std::function<double(const Step&)> seconds_;
+  std::function<bool()> is_late_ = [] { return false; };
 };
 
 }  // namespace octavo::engine

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "engine/frame_pool.h"
+#include "engine/prefix_tree.h"
+#include "model/cache_layout.h"
+
+namespace octavo::engine {
+
+/// Carves pages and states out of one pool of frames, and keeps the prefix tree true: what an
+/// evicted frame held leaves its nodes. It knows no request.
+///
+/// A frame is held while any page in it is, and is evicted whole.
+class CacheStore {
+ public:
+  CacheStore(const model::CacheGroups& groups, PoolSize size, PrefixHash hash);
+
+  const FramePool& pool() const { return pool_; }
+  const PrefixTree& tree() const { return tree_; }
+  /// To pin and unpin nodes. Their data is set here.
+  PrefixTree& tree() { return tree_; }
+
+  FrameId frame_of(int group, PageId page) const { return page / groups_[group].pages_per_frame; }
+  /// Holds a free page in the frame of the held page `neighbour`, if that is given and has one, or
+  /// else the first page of another frame. So a request's pages fill frames together, and empty
+  /// them together. Returns `absent` if no frame is available.
+  PageId allocate_page(int group, PageId neighbour);
+  void hold_page(int group, PageId page);
+  void release_page(int group, PageId page);
+  /// Makes a held page that of `node`, which has none in this group.
+  void enter_page(int group, PageId page, NodeId node);
+  /// Makes a held and entered page of a window group as well worth keeping as a full group's.
+  void favour_page(int group, PageId page) { pool_.keep(frame_of(group, page), Worth::high); }
+
+  int num_saved_states() const { return num_saved_states_; }
+  /// One for each part. They stay valid while the state is held.
+  std::span<const FrameId> frames_of(StateId state) const { return states_[state].frames; }
+  bool is_state_held(StateId state) const { return states_[state].holders > 0; }
+  /// Enough frames must be available.
+  StateId allocate_state();
+  void hold_state(StateId state);
+  /// Does nothing if `state` is absent.
+  void release_state(StateId state);
+  /// Makes a held state that of `node`, which has none. It must not be written again.
+  void save_state(StateId state, NodeId node, bool is_provisional);
+  /// Makes a saved state last until it is evicted.
+  void confirm_state(StateId state) { states_[state].is_provisional = false; }
+  /// Takes a saved state out of the tree, unless it is confirmed.
+  void withdraw_state(StateId state);
+
+ private:
+  struct Page {
+    int holders = 0;
+    NodeId node = absent;
+  };
+
+  struct Group {
+    int pages_per_frame;
+    Worth worth;                   ///< of an entered page, until it is favoured
+    std::vector<Page> pages = {};  ///< by id, up to the last frame that the group has used
+  };
+
+  struct State {
+    std::vector<FrameId> frames = {};
+    int holders = 0;
+    NodeId node = absent;
+    bool is_provisional = false;
+  };
+
+  /// What a held or cached frame is used for.
+  struct Tenant {
+    int group = absent;
+    StateId state = absent;
+  };
+
+  FrameId allocate_frame(Tenant tenant);
+  /// Takes a state out of the tree. Its frames are free once nobody holds it.
+  void forget_state(StateId state);
+  void retire_state(StateId state);
+
+  FramePool pool_;
+  PrefixTree tree_;
+  std::vector<Tenant> tenants_;  ///< by frame
+  std::vector<Group> groups_;
+  int state_parts_;
+  std::deque<State> states_;
+  std::vector<StateId> unused_states_;
+  int num_saved_states_ = 0;
+};
+
+}  // namespace octavo::engine

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/landmarks.h"
+#include "engine/prefix_tree.h"
+
+namespace octavo::engine {
+
+/// One request's pages in one group.
+struct PageTable {
+  std::vector<PageId> pages = {};  ///< by position / page size
+  int first = 0;                   ///< those before it are behind the window, and no longer held
+};
+
+/// A state that a step in flight reads or saves, and that is held until that step is committed.
+struct StateInFlight {
+  StateId state = absent;
+  int until = 0;       ///< the end of the request's chunk in that step
+  bool saves = false;  ///< it then enters the prefix tree
+};
+
+/// What a running request has of the cache. Only the `Pager` changes it.
+struct Holdings {
+  int covered = 0;                     ///< tokens that have a slot in every group
+  int computed = 0;                    ///< tokens that were skipped, or whose steps are committed
+  std::vector<PageTable> tables = {};  ///< [groups]
+  int entered = 0;                     ///< pages that are in the prefix tree
+  NodeId node = absent;                ///< of the last of those; it is pinned
+  Landmarks landmarks = {};
+
+  StateId state = absent;   ///< what its next chunk writes
+  StateId source = absent;  ///< what that chunk reads: `state`, a saved state, or none for zeros
+  std::vector<StateInFlight> in_flight = {};
+  /// Where it last saved a state. Away from landmarks, the next save replaces that one.
+  NodeId last_saved = absent;
+};
+
+}  // namespace octavo::engine
