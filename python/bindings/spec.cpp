@@ -106,7 +106,20 @@ void bind_mixers(const nb::module_& module) {
               field("sinks", &AttentionSpec::sinks), field("out", &AttentionSpec::out),
               field("out_bias", &AttentionSpec::out_bias),
               field("norms_values", &AttentionSpec::norms_values),
-              field("kv_layer", &AttentionSpec::kv_layer));
+              field("kv_layer", &AttentionSpec::kv_layer),
+              field("is_gated", &AttentionSpec::is_gated));
+
+  bind_struct(module, "DeltaShape", "The sizes of a gated delta rule. See src/ops/delta.h.",
+              field("key_heads", &DeltaShape::key_heads),
+              field("value_heads", &DeltaShape::value_heads),
+              field("key_dim", &DeltaShape::key_dim), field("value_dim", &DeltaShape::value_dim),
+              field("taps", &DeltaShape::taps));
+
+  bind_struct(module, "DeltaSpec", "The gated delta rule, with its convolution.",
+              field("shape", &DeltaSpec::shape), field("qkvz", &DeltaSpec::qkvz),
+              field("ba", &DeltaSpec::ba), field("convolution", &DeltaSpec::convolution),
+              field("log_rates", &DeltaSpec::log_rates), field("step_bias", &DeltaSpec::step_bias),
+              field("norm", &DeltaSpec::norm), field("out", &DeltaSpec::out));
 }
 
 void bind_feeds(const nb::module_& module) {
@@ -141,7 +154,8 @@ void bind_feeds(const nb::module_& module) {
               field("gate_up_bias", &ExpertsSpec::gate_up_bias), field("down", &ExpertsSpec::down),
               field("down_bias", &ExpertsSpec::down_bias), field("shared", &ExpertsSpec::shared),
               field("expert_factors", &ExpertsSpec::expert_factors),
-              field("router_norm", &ExpertsSpec::router_norm));
+              field("router_norm", &ExpertsSpec::router_norm),
+              field("shared_gate", &ExpertsSpec::shared_gate));
 
   bind_struct(module, "ParallelSpec", "An MLP beside experts, each between norms of its own.",
               field("mlp", &ParallelSpec::mlp), field("after_mlp", &ParallelSpec::after_mlp),
@@ -198,6 +212,8 @@ void bind_whole(const nb::module_& module) {
 void bind_spec(const nb::module_& module) {
   module.attr("MAX_EXPERTS") = max_experts;
   module.attr("MAX_TOP_K") = max_top_k;
+  module.attr("MAX_DELTA_HEAD_DIM") = max_delta_head_dim;
+  module.attr("MAX_DELTA_TAPS") = max_delta_taps;
   bind_packing(module);
   bind_weights(module);
   bind_mixers(module);

@@ -98,7 +98,7 @@ class Loader:
             cache_dtype=self._cache_dtype,
             recommended_sampling=self._generation.sampling,
             max_tokens_limit=self._generation.max_tokens_limit,
-            saturation=SaturationWatch(engine, source.mixers),
+            saturation=SaturationWatch(engine, source.attention),
             pace=PaceWatch(engine, options.target_itl_ms),
         )
         _announce(model, source)

@@ -10,7 +10,7 @@ from octavo._checkpoint.files import locate
 from octavo._checkpoint.modules import Weights
 from octavo._checkpoint.weights import open_weights, weight_files
 from octavo._core.model import StoredTensor
-from octavo._core.spec import AttentionSpec, ModelSpec, Rounding
+from octavo._core.spec import AttentionSpec, DeltaSpec, ModelSpec, Rounding
 from octavo._device import choose_device
 from octavo._log import show_log_by_default
 from octavo._options import QUANTIZATIONS, EngineOptions
@@ -111,9 +111,20 @@ class Source:
         return self.spec()
 
     @functools.cached_property
-    def mixers(self) -> list[AttentionSpec]:
+    def mixers(self) -> list[AttentionSpec | DeltaSpec]:
         """Each layer's, but for the last ones if those share others' keys and values."""
-        return [layer.mixer for layer in self.stored_spec.layers if layer.mixer.kv_layer is None]
+        mixers = (layer.mixer for layer in self.stored_spec.layers)
+        return [each for each in mixers if isinstance(each, DeltaSpec) or each.kv_layer is None]
+
+    @functools.cached_property
+    def attention(self) -> dict[int, AttentionSpec]:
+        """The mixers that keep keys and values, by layer."""
+        return {i: each for i, each in enumerate(self.mixers) if isinstance(each, AttentionSpec)}
+
+    @property
+    def kv_heads(self) -> list[int]:
+        """For each of `mixers`. One that keeps a state has none."""
+        return [each.kv_heads if isinstance(each, AttentionSpec) else 0 for each in self.mixers]
 
     def _max_model_len(self, asked: int | None) -> int:
         limit = self.config.max_positions

@@ -77,7 +77,7 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
     const TensorView mixed = mixed_rows(layer, tokens);
     mixer_scratch_->clear();
     const ops::Operand x =
-        mixer_scratch_->operand(layer.mixer->first_matrix().input(), tokens, residual_.shape[1]);
+        mixer_scratch_->operand(layer.mixer->input(), tokens, residual_.shape[1]);
     rank_.ops.norm(norm_of(flow, update, layer.before_mixer), x);
     layer.mixer->mix(x, mixed,
                      {.rank = rank_,

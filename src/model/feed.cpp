@@ -81,6 +81,7 @@ class MixtureOfExperts final : public Feed {
     if (spec.shared) shared_.emplace(*spec.shared, hidden, shard, source);
     expert_factors_ = source.gains(spec.expert_factors, {{spec.experts}});
     router_norm_ = source.gains(spec.router_norm, {{hidden}});
+    shared_gate_ = source.bias(spec.shared_gate, {{hidden}}, 1);
   }
 
   const ops::Matrix* first_matrix() const override { return nullptr; }
@@ -125,7 +126,8 @@ class MixtureOfExperts final : public Feed {
             .gate_up_bias = gate_up_bias_,
             .down_bias = down_bias_,
             .clamp = clamp_,
-            .expert_factors = expert_factors_};
+            .expert_factors = expert_factors_,
+            .shared_gate = shared_gate_};
   }
 
   ops::RoutingRule rule_;
@@ -141,6 +143,7 @@ class MixtureOfExperts final : public Feed {
   std::optional<Mlp> shared_;
   device::Tensor expert_factors_;
   device::Tensor router_norm_;
+  device::Tensor shared_gate_;
 };
 
 /// Each branch ends in a norm, so ranks must sum the two apart.

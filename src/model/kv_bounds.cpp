@@ -126,8 +126,10 @@ Floats channel_bounds(const AttentionSpec& spec, const Checkpoint& checkpoint,
                       const Floats& gains) {
   const auto hidden = static_cast<int>(gains.size());
   const Section kv{spec.kv_heads * spec.head_dim};
-  const Layout layout{.sections = {{.rows = spec.heads * spec.head_dim, .share = {}}, kv, kv},
-                      .columns = hidden};
+  const Section skipped{.rows = spec.heads * spec.head_dim, .share = {}};
+  const Layout layout{
+      .sections = spec.is_gated ? Sections{skipped, skipped, kv, kv} : Sections{skipped, kv, kv},
+      .columns = hidden};
   Floats bounds = squared_lengths(checkpoint, spec.qkv, layout, gains);
   const Floats bias = spec.qkv_bias ? read_vector(checkpoint, spec.qkv_bias, layout.sections)
                                     : Floats(bounds.size());
@@ -177,12 +179,16 @@ std::vector<PerHead> kv_bounds(const ModelSpec& model, const Checkpoint& checkpo
   std::vector<PerHead> bounds;
   for (const LayerSpec& layer : model.layers) {
     if (shares_kv(layer.mixer)) break;
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention == nullptr) {
+      bounds.emplace_back();
+      continue;
+    }
     if (!layer.before_mixer && !residual) residual.emplace(model, checkpoint);
     const Floats gains = layer.before_mixer
                              ? read_vector(checkpoint, layer.before_mixer, {{model.hidden_size}})
                              : residual->gains_before(static_cast<int>(bounds.size()));
-    const auto& attention = std::get<AttentionSpec>(layer.mixer);
-    bounds.push_back(layer_bounds(attention, model.ropes[attention.rope], checkpoint, gains));
+    bounds.push_back(layer_bounds(*attention, model.ropes[attention->rope], checkpoint, gains));
   }
   return bounds;
 }

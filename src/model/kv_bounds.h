@@ -14,7 +14,7 @@ struct PerHead {
 };
 
 /// For each layer with a cache, magnitudes that no key or value can exceed, whatever the tokens,
-/// but for rounding.
+/// but for rounding. A layer that keeps a state has no heads.
 ///
 /// An RMS norm's output, before its gains, is at most √hidden_size long. So a channel is at most
 /// that × the length of (its row of weights × the gains) + |bias|, and a key's channel, however it

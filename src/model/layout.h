@@ -16,6 +16,7 @@ struct Section {
   Range share = {0, rows};
   /// Optional: within each head of this many rows, row i is the stored row `order[i]`.
   std::span<const int> order = {};
+  int turn = 1;  ///< the rows that lie together, where it takes turns with other sections
 
   /// Where in the stored section a row of the share lies.
   int stored_row(int row) const {

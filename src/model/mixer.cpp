@@ -1,11 +1,16 @@
 #include "model/mixer.h"
 
+#include "model/delta_mixer.h"
+
 namespace octavo::model {
 namespace {
 
 /// The rows of so many heads.
 Section heads_section(int heads, int head_dim, Shard shard, std::span<const int> order = {}) {
-  return {.rows = heads * head_dim, .share = shard.share_of(heads) * head_dim, .order = order};
+  return {.rows = heads * head_dim,
+          .share = shard.share_of(heads) * head_dim,
+          .order = order,
+          .turn = head_dim};
 }
 
 class Attention final : public Mixer {
@@ -16,6 +21,7 @@ class Attention final : public Mixer {
         norm_epsilon_(model.norm_epsilon),
         norms_span_heads_(spec.norms_span_heads),
         norms_values_(spec.norms_values),
+        is_gated_(spec.is_gated),
         kv_layer_(spec.kv_layer) {
     const int hidden = model.hidden_size;
     const std::vector<int> order = channel_order(model.ropes[spec.rope]);
@@ -23,7 +29,9 @@ class Attention final : public Mixer {
     const Section k = heads_section(spec.kv_heads, head_dim_, shard, order);
     const Section v = heads_section(spec.kv_heads, head_dim_, shard);
     const Section one_head{.rows = head_dim_, .order = order};
-    const Sections sections = kv_layer_ ? Sections{q} : Sections{q, k, v};
+    const Section gate = heads_section(spec.heads, head_dim_, shard);
+    Sections sections = is_gated_ ? Sections{q, gate, k, v} : Sections{q, k, v};
+    if (kv_layer_) sections.resize(sections.size() - 2);
 
     qkv_ = source.matrix(spec.qkv, {.sections = sections, .columns = hidden});
     qkv_bias_ = source.bias(spec.qkv_bias, sections);
@@ -48,6 +56,7 @@ class Attention final : public Mixer {
   void mix(const ops::Operand& x, const TensorView& mixed, const MixerPass& pass) const override {
     const Rank& rank = pass.rank;
     const int layer = kv_layer_.value_or(pass.layer);
+    const auto width = static_cast<int>(mixed.shape[1]);
     const ops::Result qkv = rank.ops.linear(x, *qkv_, {.bias = qkv_bias_}, pass.scratch);
     rank.ops.rope_append(
         {.qkv = qkv,
@@ -63,10 +72,13 @@ class Attention final : public Mixer {
          .cache = pass.cache.layer(layer),
          .saturated = pass.cache.saturated(layer),
          .norms_values = norms_values_,
-         .is_query_only = kv_layer_.has_value()});
-    const TensorView q = qkv.elements.slice(1, 0, mixed.shape[1]);
+         .is_query_only = kv_layer_.has_value(),
+         .gate_width = is_gated_ ? width : 0});
+    const TensorView q = qkv.elements.slice(1, 0, width);
     pass.cache.attend(layer, q.split_last(head_dim_), mixed.split_last(head_dim_), sinks_,
                       rank.stream);
+    if (is_gated_)
+      rank.ops.gate({.gates = qkv.elements.slice(1, width, width), .values = mixed, .out = mixed});
   }
 
  private:
@@ -86,6 +98,7 @@ class Attention final : public Mixer {
   float norm_epsilon_;
   bool norms_span_heads_;
   bool norms_values_;
+  bool is_gated_;
   std::optional<int> kv_layer_;
   std::unique_ptr<ops::Matrix> qkv_;
   device::Tensor qkv_bias_;
@@ -99,6 +112,15 @@ class Attention final : public Mixer {
 std::unique_ptr<Mixer> make(const AttentionSpec& spec, const ModelSpec& model, Shard shard,
                             WeightSource& source) {
   return std::make_unique<Attention>(spec, model, shard, source);
+}
+
+std::unique_ptr<Mixer> make(const DeltaSpec& spec, const ModelSpec& model, Shard shard,
+                            WeightSource& source) {
+  return make_delta_mixer(spec, model, shard, source);
+}
+
+CacheNeed cache_need(const DeltaSpec& spec, Shard shard) {
+  return StateNeed{.bytes = share_of(spec.shape, shard).block_floats() * sizeof(float)};
 }
 
 CacheNeed cache_need(const AttentionSpec& spec, Shard shard) {

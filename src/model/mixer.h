@@ -35,8 +35,10 @@ class Mixer {
  public:
   virtual ~Mixer() = default;
 
-  /// The weights that it reads first, and that say in what form it wants its input.
+  /// The weights that it reads first.
   virtual const ops::Matrix& first_matrix() const = 0;
+  /// The form in which it wants its input.
+  virtual ops::InputFormat input() const { return first_matrix().input(); }
   /// For its input and for `mix`.
   virtual ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const = 0;
   /// Adds the tokens to the cache, and writes what each gathers from it to `mixed`.
@@ -50,7 +52,7 @@ class Mixer {
 std::unique_ptr<Mixer> make_mixer(const MixerSpec& spec, const ModelSpec& model, Shard shard,
                                   WeightSource& source);
 
-/// What each layer's mixer keeps of a token. The last layers have no entry if they share others'
+/// What each layer's mixer keeps of a request. The last layers have no entry if they share others'
 /// KV.
 std::vector<CacheNeed> cache_needs(const ModelSpec& model, Shard shard);
 

@@ -18,6 +18,7 @@ struct Sizes {
     heads.insert(attention.heads);
     kv_heads.insert(attention.kv_heads);
   }
+  void operator()(const DeltaSpec& delta) { heads.insert(delta.shape.key_heads); }
   void operator()(const MlpSpec& mlp) { channels.insert(mlp.channels); }
   void operator()(const ExpertsSpec& experts) {
     channels.insert(experts.channels);

@@ -53,6 +53,23 @@ void check(const AttentionSpec& attention, const ModelSpec& model) {
   require(!attention.kv_layer || !(attention.k_norm || attention.norms_span_heads),
           "model: a layer with a kv_layer can have neither k_norm nor norms_span_heads");
   require(attention.q_norm || !attention.norms_span_heads, "model: norms_span_heads needs norms");
+  require(!attention.is_gated || !attention.norms_span_heads,
+          "model: gated attention cannot have norms_span_heads");
+}
+
+void check(const DeltaSpec& spec, const ModelSpec& /*model*/) {
+  const ops::DeltaShape& shape = spec.shape;
+  check_size("the delta rule's key_heads", shape.key_heads);
+  check_size("the delta rule's value_heads", shape.value_heads);
+  check_size("the delta rule's key_dim", shape.key_dim, ops::max_delta_head_dim);
+  check_size("the delta rule's value_dim", shape.value_dim, ops::max_delta_head_dim);
+  check_size("the delta rule's taps", shape.taps, ops::max_delta_taps);
+  check_size("the delta rule's value_heads x head size",
+             std::int64_t{shape.value_heads} * std::max(shape.key_dim, shape.value_dim));
+  require(shape.value_heads % shape.key_heads == 0, "model: the delta rule has ", shape.value_heads,
+          " value heads, which is not a multiple of its ", shape.key_heads, " key heads");
+  require(spec.convolution && spec.log_rates && spec.step_bias && spec.norm,
+          "model: the delta rule needs its convolution, log_rates, step_bias and norm");
 }
 
 void check(const MlpSpec& mlp, const ModelSpec& /*model*/) { check_size("channels", mlp.channels); }
@@ -68,6 +85,7 @@ void check(const ExpertsSpec& spec, const ModelSpec& model) {
     check_number("the clamp's slope", spec.clamp->slope);
   }
   if (spec.shared) check(*spec.shared, model);
+  require(spec.shared || !spec.shared_gate, "model: shared_gate needs a shared expert");
 }
 
 void check(const ParallelSpec& spec, const ModelSpec& model) {
@@ -113,6 +131,11 @@ void refuse_on_gpu(bool is_used, const char* what) {
 void check_gpu(const AttentionSpec& spec) {
   refuse_on_gpu(spec.norms_values, "attention layers that norm their values");
   refuse_on_gpu(spec.kv_layer.has_value(), "layers that share keys and values");
+  refuse_on_gpu(spec.is_gated, "attention layers with a gated output");
+}
+
+void check_gpu(const DeltaSpec& /*spec*/) {
+  refuse_on_gpu(true, "layers with the gated delta rule");
 }
 
 void check_gpu(const MlpSpec& /*spec*/) {}
@@ -120,6 +143,7 @@ void check_gpu(const MlpSpec& /*spec*/) {}
 void check_gpu(const ExpertsSpec& spec) {
   refuse_on_gpu(static_cast<bool>(spec.router_norm), "routers with a norm of their own");
   refuse_on_gpu(static_cast<bool>(spec.expert_factors), "experts with factors of their own");
+  refuse_on_gpu(static_cast<bool>(spec.shared_gate), "shared experts with a gate");
 }
 
 void check_gpu(const ParallelSpec& spec) { check_gpu(spec.experts); }
@@ -157,6 +181,11 @@ void validate(const ModelSpec& model) {
   }
   if (model.layer_embedding) check(*model.layer_embedding, model);
   check_shared_kv(model);
+  const auto attends = [](const LayerSpec& layer) {
+    return std::holds_alternative<AttentionSpec>(layer.mixer);
+  };
+  require(std::ranges::any_of(model.layers, attends),
+          "model: no layer has attention, but at least one must");
 }
 
 void validate_device(const ModelSpec& model, Device device) {

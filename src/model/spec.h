@@ -26,19 +26,20 @@ struct MatrixNames {
 /// A matrix that one GEMM multiplies by. Its rows come in sections, such as Q, K and V, which the
 /// part that uses it lays out, along with the axis that ranks share.
 struct WeightSpec {
-  /// One that holds all sections, or one for each. For experts, that is repeated for each in turn.
+  /// One for each section, except that the first holds as many as leaves one for each of the rest.
+  /// For experts, that is repeated for each in turn.
   std::vector<MatrixNames> tensors = {};
   bool is_stacked = false;  ///< the tensors are not repeated, but have a first axis of experts
   bool quantize = false;    ///< it becomes FP8 while loading, if it is not stored so
   ops::Rounding rounding = ops::Rounding::none;  ///< of its input, if it is FP8
   std::optional<Packing> packing = {};  ///< if it is stored in 4 or 8 bits, with groups of scales
-  bool is_interleaved = false;          ///< its sections' rows take turns in one tensor
+  bool is_interleaved = false;          ///< the first tensor's sections take turns: see `Section`
   bool is_transposed = false;           ///< each of its tensors, which are wide, is [columns, rows]
 };
 
 /// A bias, or the gains of an RMS norm. It is absent if it has no tensors.
 struct VectorSpec {
-  std::vector<std::string> tensors = {};  ///< one that holds all sections, or one for each
+  std::vector<std::string> tensors = {};  ///< as in `WeightSpec`
   float offset = 0;                       ///< added to each stored value
   bool is_interleaved = false;            ///< as in `WeightSpec`
   float factor = 1;                       ///< multiplies each value, after the offset
@@ -79,6 +80,22 @@ struct AttentionSpec {
   /// An earlier layer of the same shape, whose keys and values this one attends to. Then `qkv` and
   /// its bias hold only Q, and there is no `k_norm`. Such layers come after all others.
   std::optional<int> kv_layer = {};
+  /// The heads' outputs are multiplied by the sigmoid of a gate. Its rows are a section of `qkv`
+  /// after Q's, and if the two are interleaved, they take turns head by head.
+  bool is_gated = false;
+};
+
+/// The gated delta rule, as in `ops::DeltaRule`. Interleaved sections take turns key head by key
+/// head.
+struct DeltaSpec {
+  ops::DeltaShape shape = {};
+  WeightSpec qkvz = {};
+  WeightSpec ba = {};
+  VectorSpec convolution = {};  ///< stored as [channels, 1, taps]
+  VectorSpec log_rates = {};
+  VectorSpec step_bias = {};
+  VectorSpec norm = {};
+  WeightSpec out = {};
 };
 
 /// down(activation(gate(x)) × up(x))
@@ -109,6 +126,7 @@ struct ExpertsSpec {
   VectorSpec expert_factors = {};      ///< for each expert, a last factor of its choices' weights
   /// The router reads this norm of the residual, rather than what the experts read.
   VectorSpec router_norm = {};
+  VectorSpec shared_gate = {};  ///< as in `ops::Experts`, and stored as [1, hidden_size]
 };
 
 /// after_mlp(mlp(x)) + after_experts(experts(before_experts(residual))), with three RMS norms.
@@ -121,7 +139,7 @@ struct ParallelSpec {
 };
 
 /// Passes information between tokens.
-using MixerSpec = std::variant<AttentionSpec>;
+using MixerSpec = std::variant<AttentionSpec, DeltaSpec>;
 /// Works on each token alone.
 using FeedSpec = std::variant<MlpSpec, ExpertsSpec, ParallelSpec>;
 

@@ -26,7 +26,7 @@ StoredMatrix::StoredMatrix(const Checkpoint& checkpoint, const WeightSpec& spec,
                            const Layout& layout)
     : checkpoint_(checkpoint), spec_(spec), layout_(layout), rows_(spec, layout) {
   for (const MatrixNames& names : spec.tensors) {
-    const bool may_be_fp8 = !names.scales.empty() && !spec.is_transposed && !spec.is_interleaved;
+    const bool may_be_fp8 = !names.scales.empty() && !spec.is_transposed;
     const int rows = rows_.rows_of(tensors_.size());
     tensors_.emplace_back(
         FoundTensor(checkpoint, names.values, may_be_fp8), rows_.stack(),
@@ -58,7 +58,7 @@ ops::WeightFormat StoredMatrix::fp8_format() const {
   }
 
   const auto has_own_blocks = [&](const StoredRows::Piece& piece) {
-    return stored[piece.tensor].has_blocks() && piece.first_row % group_columns == 0;
+    return stored[piece.tensor].has_blocks() && piece.is_aligned_to(group_columns);
   };
   if (layout_.keeps_blocks() && std::ranges::all_of(rows_.pieces(), has_own_blocks)) {
     format.block_rows = group_columns;
@@ -101,7 +101,7 @@ void StoredMatrix::read_run(const StoredRows::Run& run, DType dtype, std::byte* 
 }
 
 std::vector<float> read_vector(const Checkpoint& checkpoint, const VectorSpec& spec,
-                               const Sections& sections, int stack) {
+                               const Sections& sections, int stack, int taps) {
   const Layout layout{.sections = sections, .columns = 1, .experts = std::max(stack, 1)};
   const StoredRows rows({.tensors = std::vector<MatrixNames>(spec.tensors.size()),
                          .is_stacked = stack > 0,
@@ -109,14 +109,19 @@ std::vector<float> read_vector(const Checkpoint& checkpoint, const VectorSpec& s
                         layout);
   std::vector<std::vector<float>> stored;
   for (const std::string& name : spec.tensors) {
-    const Grid grid({checkpoint, name}, stack, {rows.rows_of(stored.size())});
+    const int count = rows.rows_of(stored.size());
+    const Grid grid({checkpoint, name}, stack, taps > 0 ? Shape{count, 1, taps} : Shape{count});
     stored.push_back(grid.tensor().floats());
   }
   std::vector<float> share;
-  for (const StoredRows::Piece& piece : rows.pieces()) {
-    const float* own = &stored[piece.tensor][piece.expert * rows.rows_of(piece.tensor)];
-    for (int row = 0; row < piece.section->share.count; ++row) {
-      share.push_back((own[piece.stored_row(row)] + spec.offset) * spec.factor);
+  const std::int64_t width = std::max(taps, 1);
+  for (int tap = 0; tap < width; ++tap) {
+    for (const StoredRows::Piece& piece : rows.pieces()) {
+      const float* own =
+          &stored[piece.tensor][width * piece.expert * rows.rows_of(piece.tensor) + tap];
+      for (int row = 0; row < piece.section->share.count; ++row) {
+        share.push_back((own[width * piece.stored_row(row)] + spec.offset) * spec.factor);
+      }
     }
   }
   return share;

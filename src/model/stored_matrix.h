@@ -35,8 +35,9 @@ class StoredMatrix {
   DType dtype_;
 };
 
-/// One rank's share of a vector that is present, or of each in a `stack` of so many.
+/// One rank's share of a vector that is present, or of each in a `stack` of so many. With `taps`,
+/// it is a convolution that is stored as [rows, 1, taps], and comes as [taps, the share].
 std::vector<float> read_vector(const Checkpoint& checkpoint, const VectorSpec& spec,
-                               const Sections& sections, int stack = 0);
+                               const Sections& sections, int stack = 0, int taps = 0);
 
 }  // namespace octavo::model

@@ -7,14 +7,6 @@
 
 namespace octavo::model {
 
-std::vector<int> rows_of_tensors(const Sections& sections, std::size_t tensors) {
-  require(tensors == 1 || tensors == sections.size(), "model: a weight of ", sections.size(),
-          " sections cannot be stored in ", tensors, " tensors");
-  std::vector<int> rows(tensors);
-  for (std::size_t i = 0; i < sections.size(); ++i) rows[i % tensors] += sections[i].rows;
-  return rows;
-}
-
 bool StoredRows::Run::is_whole_span() const {
   return std::ssize(places) == span.count && std::ranges::is_sorted(places);
 }
@@ -24,21 +16,33 @@ StoredRows::StoredRows(const WeightSpec& spec, const Layout& layout)
   const std::size_t repeats = spec.is_stacked ? 1 : layout.experts;
   require(spec.tensors.size() % repeats == 0, "model: ", layout.experts,
           " experts cannot be stored in ", spec.tensors.size(), " tensors");
-  rows_ = rows_of_tensors(layout.sections, spec.tensors.size() / repeats);
-  const int sections = static_cast<int>(layout.sections.size());
-  for (const Section& section : layout.sections) {
-    require(!spec.is_interleaved || section.rows * sections == rows_.front(),
-            "model: interleaved sections must be equal parts of one tensor");
+  const Sections& sections = layout.sections;
+  const std::size_t tensors = spec.tensors.size() / repeats;
+  require(tensors >= 1 && tensors <= sections.size(), "model: a weight of ", sections.size(),
+          " sections cannot be stored in ", tensors, " tensors");
+  const std::size_t in_first = sections.size() - tensors + 1;
+  const auto turn_of = [&](std::size_t i) {
+    return spec.is_interleaved && i < in_first ? sections[i].turn : sections[i].rows;
+  };
+  int stride = 0;
+  for (std::size_t i = 0; i < in_first; ++i) {
+    require(sections[i].rows == sections[0].rows / turn_of(0) * turn_of(i),
+            "model: interleaved sections must take equal numbers of turns");
+    stride += turn_of(i);
   }
+  rows_ = {sections[0].rows / turn_of(0) * stride};
+  for (std::size_t i = in_first; i < sections.size(); ++i) rows_.push_back(sections[i].rows);
+
   for (int expert = 0; expert < layout.experts; ++expert) {
     int first_row = 0;
-    for (int i = 0; i < sections; ++i) {
-      pieces_.push_back({.tensor = expert % repeats * rows_.size() + i % rows_.size(),
-                         .section = &layout.sections[i],
+    for (std::size_t i = 0; i < sections.size(); first_row += turn_of(i++)) {
+      const std::size_t tensor = i < in_first ? 0 : i - in_first + 1;
+      pieces_.push_back({.tensor = expert % repeats * tensors + tensor,
+                         .section = &sections[i],
                          .expert = spec.is_stacked ? expert : 0,
-                         .first_row = spec.is_interleaved ? i : first_row,
-                         .stride = spec.is_interleaved ? sections : 1});
-      if (rows_.size() == 1) first_row += layout.sections[i].rows;
+                         .first_row = tensor == 0 ? first_row : 0,
+                         .turn = turn_of(i),
+                         .stride = stride});
     }
   }
 }

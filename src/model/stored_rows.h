@@ -9,9 +9,6 @@
 
 namespace octavo::model {
 
-/// The rows of each of `tensors` that together hold `sections`.
-std::vector<int> rows_of_tensors(const Sections& sections, std::size_t tensors);
-
 /// In which of a weight's tensors, and where, each row of one rank's share lies. The layout must
 /// outlive it.
 class StoredRows {
@@ -22,10 +19,19 @@ class StoredRows {
     const Section* section;
     int expert;     ///< along the tensor's first axis, or 0 if it is not stacked
     int first_row;  ///< of the section, among that expert's rows of the tensor
-    int stride;     ///< from one of the section's rows to the next
+    int turn;       ///< the section's rows that lie together: all, unless it is interleaved
+    int stride;     ///< from one turn to the next
 
     /// Where a row of the section's share lies.
-    int stored_row(int row) const { return first_row + stride * section->stored_row(row); }
+    int stored_row(int row) const {
+      const int own = section->stored_row(row);
+      return first_row + own / turn * stride + own % turn;
+    }
+    /// Whether each of the section's turns begins on a multiple of so many rows, in both orders.
+    bool is_aligned_to(int rows) const {
+      return first_row % rows == 0 &&
+             (turn == section->rows || (turn % rows == 0 && stride % rows == 0));
+    }
   };
 
   /// Consecutive rows of one piece's share.

@@ -129,16 +129,17 @@ float WeightSource::factor(const VectorSpec& spec) const {
 }
 
 device::Tensor WeightSource::vector(const VectorSpec& spec, const Sections& sections, float dummy,
-                                    int stack) {
+                                    int stack, int taps) {
   if (!spec) return {};
+  const int height = std::max(stack, taps);
   const int width = rows_in_shares(sections);
   const std::vector<float> values =
-      checkpoint_ != nullptr ? read_vector(*checkpoint_, spec, sections, stack)
-                             : std::vector(std::max(stack, 1) * width, dummy * spec.factor);
+      checkpoint_ != nullptr ? read_vector(*checkpoint_, spec, sections, stack, taps)
+                             : std::vector(std::max(height, 1) * width, dummy * spec.factor);
   bytes_ += values.size() * sizeof(float);
   if (rank_ == nullptr) return {};
-  device::Tensor loaded = stack > 0 ? device::Tensor(rank_->driver, DType::f32, {stack, width})
-                                    : device::Tensor(rank_->driver, DType::f32, {width});
+  device::Tensor loaded = height > 0 ? device::Tensor(rank_->driver, DType::f32, {height, width})
+                                     : device::Tensor(rank_->driver, DType::f32, {width});
   rank_->driver.copy(loaded.data, values.data(), loaded.bytes(), rank_->stream);
   return loaded;
 }

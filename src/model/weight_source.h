@@ -30,6 +30,10 @@ class WeightSource {
   device::Tensor bias(const VectorSpec& spec, const Sections& sections, int stack = 0) {
     return vector(spec, sections, 0, stack);
   }
+  /// A depthwise convolution, as [taps, channels].
+  device::Tensor convolution(const VectorSpec& spec, const Sections& sections, int taps) {
+    return vector(spec, sections, 1.0F / static_cast<float>(taps), 0, taps);
+  }
   /// A vector of one element, which stays on the host. It is 1 if it is absent or random.
   float factor(const VectorSpec& spec) const;
 
@@ -40,7 +44,8 @@ class WeightSource {
 
  private:
   /// Without a checkpoint, every element is `dummy` × the spec's factor.
-  device::Tensor vector(const VectorSpec& spec, const Sections& sections, float dummy, int stack);
+  device::Tensor vector(const VectorSpec& spec, const Sections& sections, float dummy, int stack,
+                        int taps = 0);
   std::unique_ptr<ops::Matrix> stored_matrix(const WeightSpec& spec, const Layout& layout);
   std::unique_ptr<ops::Matrix> narrow_matrix(const WeightSpec& spec, const Layout& layout);
   std::unique_ptr<ops::Matrix> random_matrix(const WeightSpec& spec, const Layout& layout);

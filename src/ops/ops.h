@@ -72,6 +72,9 @@ struct RopeAppend {
   bool norms_values = false;  ///< each head of V gets an RMS norm too, without gains
   /// `qkv` has no columns for K and V, and there is no `k_norm`. The cache only gives head_dim.
   bool is_query_only = false;
+  /// More columns of `qkv`, between Q's and K's. Their values are written to the elements as they
+  /// are.
+  int gate_width = 0;
 };
 
 /// out = activation(gates) × values, element by element. All are [rows, width]. The rows of `gates`

@@ -50,6 +50,8 @@ struct Experts {
   TensorView down_bias = {};                ///< [experts, hidden]
   std::optional<ClampedSwiglu> clamp = {};  ///< takes the place of activation(gate) × up
   TensorView expert_factors = {};  ///< float32 [experts]: the last factor of a choice's weight
+  /// [hidden]: a shared expert's output is multiplied by the sigmoid of this · the token.
+  TensorView shared_gate = {};
 };
 
 /// A run of sorted rows that all go to one expert. An expert may have several.
@@ -83,7 +85,8 @@ struct Routing {
   const std::int32_t* group_count = nullptr;
   int max_groups = 0;
   int max_group_rows = 0;
-  Handover handover = {};  ///< optional
+  Handover handover = {};                 ///< optional
+  const float* shared_weights = nullptr;  ///< [tokens], if there is a `shared_gate`
 };
 
 }  // namespace octavo::ops

@@ -43,6 +43,16 @@ _GEMMA4_SMALL = {
     "hidden_size_per_layer_input": 64,
     "vocab_size_per_layer_input": SHAPE["vocab_size"],
 }
+_HYBRID = _FOUR_LAYERS | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+_SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
+_HYBRID_EXPERTS = _MANY_EXPERTS | {"num_experts": EXPERTS, "shared_expert_intermediate_size": 256}
 
 
 def _longrope(pairs, trained, **more):
@@ -125,6 +135,21 @@ CASES = {
     ),
     "smollm3": Case("smollm3", {"no_rope_layer_interval": 2}, {"no_rope_layers": [1, 1, 1]}),
     "seed-oss": Case("seed_oss", {"attention_out_bias": True}, {"attention_out_bias": False}),
+    "qwen3.5": Case(
+        "qwen3_5_text", _HYBRID | {"attention_bias": True}, {"partial_rotary_factor": 0.5}
+    ),
+    "qwen3.5-moe": Case(
+        "qwen3_5_moe",
+        _HYBRID
+        | _HYBRID_EXPERTS
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4} | _SECTIONS},
+        {"num_experts_per_tok": 2},
+    ),
+    "qwen3-next": Case(
+        "qwen3_next",
+        _HYBRID | _HYBRID_EXPERTS | {"mlp_only_layers": [2], "norm_topk_prob": False},
+        {"norm_topk_prob": True},
+    ),
     "gpt-oss": Case(
         "gpt_oss",
         {"num_local_experts": EXPERTS, "sliding_window": 19, "swiglu_limit": 1.5}
@@ -132,9 +157,11 @@ CASES = {
         {"swiglu_limit": 1.7},
     ),
 }
+HYBRIDS = ["qwen3.5", "qwen3.5-moe", "qwen3-next"]
 CPU_ONLY = {"gpt-oss": "clamped SwiGLU"}
 """What a GPU's refusal of each names."""
 CPU_ONLY |= {name: "norm their values" for name in CASES if name.startswith("gemma-4")}
+CPU_ONLY |= dict.fromkeys(HYBRIDS, "gated delta rule")
 WITH_EXPERTS = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 _LAST_AXIS_IS_OUTPUT = ("o_proj.bias", "down_proj", "down_proj_bias")
 _ROUTERS = (".gate.weight", "router.weight", "router.layer.weight", "router.proj.weight")
@@ -147,6 +174,8 @@ _TOWER = {
     "image_size": 28,
     "patch_size": 14,
 }
+_QWEN_TOWER = {"depth": 1, "num_heads": 1, "num_position_embeddings": 4, "patch_size": 2}
+_QWEN_TOWER |= dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 16)
 
 
 def save_family(case, folder, *, as_published=True):
@@ -157,23 +186,40 @@ def save_family(case, folder, *, as_published=True):
             case.family, text_config=values | {"pad_token_id": 0}
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
-    elif case.family in ("gemma3", "mistral3"):
+    elif case.family in ("gemma3", "mistral3", "qwen3_5_moe"):
         config = transformers.AutoConfig.for_model(
             case.family,
             text_config=values,
-            vision_config=dict(_TOWER),
+            vision_config=dict(_QWEN_TOWER if "qwen" in case.family else _TOWER),
             tie_word_embeddings=case.family == "gemma3",
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         config = transformers.AutoConfig.for_model(case.family, **values)
         model = transformers.AutoModelForCausalLM.from_config(config)
-    randomize(model, stored_gain=0 if case.family.startswith(("gemma2", "gemma3")) else 1)
+    is_centred = case.family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    randomize(model, stored_gain=0 if is_centred else 1)
+    _give_states_a_long_memory(model)
     if case.family.startswith("gemma4"):
         _vary_gemma4s_scales(model)
     if any(".experts." in name for name in model.state_dict()):
-        _keep_routing_clear_of_ties(model)
+        _keep_routing_clear_of_ties(model, stored_gain=0 if is_centred else 1)
     model.to(case.dtype).save_pretrained(folder, save_original_format=as_published)
+
+
+@torch.no_grad()
+def _give_states_a_long_memory(model):
+    """With the usual random rates a state is forgotten in a few tokens, and losing it goes unseen.
+
+    Half-lives here run from some 10,000 tokens to a few. New keys would still overwrite a state
+    soon, so each head's keys come from few channels: the rest of its state changes slowly.
+    """
+    for path, module in model.named_modules():
+        if path.endswith("linear_attn"):
+            module.A_log.copy_(torch.linspace(-10, -2, len(module.A_log)))
+            module.norm.weight += 1
+            keys = module.conv1d.weight[module.key_dim : 2 * module.key_dim]
+            keys.view(module.num_k_heads, module.head_k_dim, -1)[:, 4:] *= 0.03
 
 
 @torch.no_grad()
@@ -189,7 +235,7 @@ def _vary_gemma4s_scales(model):
 
 
 @torch.no_grad()
-def _keep_routing_clear_of_ties(model):
+def _keep_routing_clear_of_ties(model, stored_gain):
     """Where two experts nearly tie, rounding picks between them, and no bound on errors holds.
 
     So each token's embedding begins with a random order of evenly spaced levels, which no block
@@ -209,10 +255,10 @@ def _keep_routing_clear_of_ties(model):
             tensor[..., :count] = 0
         elif name.endswith("router.bias"):  # It shuts two experts out, and nudges the others.
             tensor.uniform_(-0.04, 0.04)[torch.randperm(count)[:2]] = -30
-        elif name.endswith(("o_proj.weight", "down_proj.weight", "down_proj")):
+        elif name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")):
             tensor[..., :count, :] = 0
         elif name.endswith("post_attention_layernorm.weight"):
-            tensor[:count] = 1
+            tensor[:count] = stored_gain
         elif name.endswith("router.scale"):
             tensor[:count] = len(tensor) ** 0.5
         elif name.endswith(_ROUTERS):

@@ -37,6 +37,9 @@ NEEDS = {
     "gemma4": {"text_config": SIZES | {"hidden_size_per_layer_input": 0}},
     "gemma4_text": {"vocab_size_per_layer_input": 512, "enable_moe_block": True}
     | {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "qwen3_5": {"text_config": SIZES},
+    "qwen3_5_moe": {"text_config": SIZES},
+    "qwen3_next": {"mlp_only_layers": [0]},
     "mistral3": {"text_config": SIZES | {"model_type": "mistral"}},
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
     "phi3": {
@@ -118,6 +121,7 @@ def test_a_key_may_ask_for_what_the_family_always_has(read, name, key, caplog):
     ("name", "override"),
     [
         ("gemma3_text", {"sliding_window_pattern": 2}),
+        ("qwen3_next", {"full_attention_interval": 3}),
         ("smollm3", {"no_rope_layer_interval": 3}),
         ("glm4", {"partial_rotary_factor": 0.25}),
     ],

@@ -99,7 +99,9 @@ def test_calibrate_and_eval(family, tmp_path):
     assert kl["fp8-weights"] > 0
 
 
-@pytest.mark.parametrize("name", [*WITH_EXPERTS, "gemma-3-vision", "mistral-3-vision"])
+@pytest.mark.parametrize(
+    "name", [*WITH_EXPERTS, "qwen3.5-moe", "qwen3-next", "gemma-3-vision", "mistral-3-vision"]
+)
 def test_tensors_may_be_laid_out_as_transformers_holds_them(saved, name, device, tmp_path):
     save_family(CASES[name], tmp_path, as_published=False)
     save_tokenizer(tmp_path, byte_level_tokenizer())
@@ -110,7 +112,7 @@ def test_tensors_may_be_laid_out_as_transformers_holds_them(saved, name, device,
     assert published == held
 
 
-@pytest.mark.parametrize("name", [*WITH_EXPERTS, "gemma-4-moe"])
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, "gemma-4-moe", "qwen3.5-moe", "qwen3-next"])
 def test_no_token_of_the_test_models_comes_near_a_tie(saved, name):
     """BF16 moves a logit by about 0.5% of the largest."""
     model, logits = reference_model(saved(name), torch.float32), []
@@ -176,6 +178,12 @@ def test_gemma_4s_published_keys_mean_the_same(saved, tmp_path):
         ("gemma-4", "rope_parameters", {"rope_type": "default"}),
         ("gemma-4-small", "num_kv_shared_layers", 4),
         ("gemma-4-small", "vocab_size_per_layer_input", 256),
+        ("qwen3.5", "layer_types", ["sliding_attention"] * 4),
+        ("qwen3.5", "hidden_act", "gelu_pytorch_tanh"),
+        ("qwen3.5", "output_gate_type", "sigmoid"),
+        ("qwen3.5", "linear_num_value_heads", 6),
+        ("qwen3.5", "linear_key_head_dim", 257),
+        ("qwen3.5", "linear_conv_kernel_dim", 9),
     ],
 )
 def test_a_value_that_a_family_cannot_honour_is_named(saved, name, key, value):

@@ -21,11 +21,14 @@ from octavo import SamplingParams
 
 # Two ranks get whole blocks of scales.
 _SIZES = {"head_dim": 128, "moe_intermediate_size": 256}
+_DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 64}
 FAMILIES = {
     "gemma-4-moe": _SIZES | {"global_head_dim": 256},
     "gemma-4-small": _SIZES | {"global_head_dim": 256, "hidden_size_per_layer_input": 128},
+    "qwen3.5-moe": _SIZES | _DELTA | {"head_dim": 256},
+    "qwen3-next": _SIZES | _DELTA,
 }
-_MATRICES = "(proj|per_layer_input_gate|projection)$"
+_MATRICES = "(proj|in_proj_(qkvz?|z)|per_layer_input_gate|projection)$"
 
 
 def _fp8(kind: str, name: str) -> Format:
@@ -56,7 +59,9 @@ def make(tmp_path_factory):
             save_family(case, folder, as_published=False)
         else:
             usual = FORMATS[name].packers.items()
-            packers = {"router": None} | {key.replace("proj$", _MATRICES): to for key, to in usual}
+            packers = {"router|visual": None} | {
+                key.replace("proj$", _MATRICES): to for key, to in usual
+            }
             save_narrow_model(make(family), folder, FORMATS[name]._replace(packers=packers))
         return folder
 

@@ -40,7 +40,7 @@ def stored_peaks(folder, tokens, device="cpu", **options):
     formats = Fp8Cache(source).formats("fp8_e4m3")
     probe = Probe(source.spec(), source.device, source.weights, len(tokens))
     probe.run(tokens, formats)
-    peaks = [probe.peaks(layer) for layer in range(len(source.mixers))]
+    peaks = [probe.peaks(layer) for layer in source.attention]
     most = max(len(k) for k, _ in peaks)
     return np.array([[np.resize(half, most) for half in layer] for layer in peaks])
 

@@ -15,11 +15,12 @@ class Fp8Cache:
     """What an FP8 cache of either format needs to know of a model."""
 
     def __init__(self, source: Source) -> None:
-        self._layers = range(len(source.mixers))
+        self.layers = list(source.attention)
+        """Those that keep keys and values."""
         self._skipped = _skipped_layers(source)
         self._scales, self.origin_of_scales = _choose_scales(source)
         self._wide = source.dtype
-        unskipped = (layer for layer in self._layers if layer not in self._skipped)
+        unskipped = (layer for layer in self.layers if layer not in self._skipped)
         self._biased = [layer for layer in unskipped if have_large_bias(source, layer)]
 
     @property
@@ -29,7 +30,7 @@ class Fp8Cache:
 
     def formats(self, dtype: str, only: Collection[int] | None = None) -> list[CacheFormat]:
         """`only` names the layers that get FP8, in place of all that should."""
-        narrow = set(self._layers) - set(self.wide_layers) if only is None else only
+        narrow = set(self.layers) - set(self.wide_layers) if only is None else only
         return [
             CacheFormat(dtype=dtype, k_scales=own.k, v_scales=own.v, mixes_keys=own.mixes_keys)
             if layer in narrow
@@ -39,7 +40,7 @@ class Fp8Cache:
 
     def announce(self) -> None:
         _log.info("KV scales: %s", self.origin_of_scales)
-        share = len(self._layers) / (len(self._layers) + len(self.wide_layers))
+        share = len(self.layers) / (len(self.layers) + len(self.wide_layers))
         for level, which, layers in (
             (logging.INFO, "skipped layers", self._skipped),
             (logging.WARNING, "layers whose K bias is too large for FP8", self._biased),
@@ -54,7 +55,7 @@ class Fp8Cache:
 
 
 def _choose_scales(source: Source) -> tuple[list[scales.LayerScales], str]:
-    heads = [mixer.kv_heads for mixer in source.mixers]
+    heads = source.kv_heads
     if (path := source.options.kv_scales) is not None:
         read, model = scales.from_file(path, heads)
         return read, f"from {path}" + (f", calibrated on {model}" if model else "")
@@ -67,20 +68,20 @@ def _choose_scales(source: Source) -> tuple[list[scales.LayerScales], str]:
 
 
 def _skipped_layers(source: Source) -> list[int]:
-    windows = [mixer.window for mixer in source.mixers]
+    attention, count = source.attention, len(source.mixers)
     skipped: set[int] = set()
     for entry in source.options.kv_cache_dtype_skip_layers or ():
         if isinstance(entry, str):
             slides = entry == "sliding_window"
-            layers = [i for i, window in enumerate(windows) if bool(window) == slides]
+            layers = [i for i, mixer in attention.items() if bool(mixer.window) == slides]
             if not layers:
                 _log.warning("kv_cache_dtype_skip_layers: this model has no %s layer", entry)
             skipped.update(layers)
-        elif entry < len(windows):
-            skipped.add(entry)
+        elif entry < count:
+            skipped.update({entry} & attention.keys())
         else:
             raise ValueError(
                 f"kv_cache_dtype_skip_layers names layer {entry}, "
-                f"but the model's layers with a cache run from 0 to {len(windows) - 1}"
+                f"but the model's layers with a cache run from 0 to {count - 1}"
             )
     return sorted(skipped)

@@ -24,7 +24,8 @@ def suit_mixing(source: Source, layer: int) -> bool:
     Mixing wins where queries and keys are large in the same channels, as training tends to leave
     them. It loses where biases or gains make them large in different ones.
     """
-    mixer = source.mixers[layer]
+    if (mixer := source.attention.get(layer)) is None:
+        return False
     if mixer.k_norm.tensors:
         q, k = ([x * x for x in _values(source, norm)] for norm in (mixer.q_norm, mixer.k_norm))
     else:
@@ -40,7 +41,7 @@ def suit_mixing(source: Source, layer: int) -> bool:
 
 def _pairs_by_head(source: Source, layer: int, squares: list[float]) -> list[list[float]]:
     """Rotation shares each pair's sum between its two channels."""
-    rope = source.stored_spec.ropes[source.mixers[layer].rope]
+    rope = source.stored_spec.ropes[source.attention[layer].rope]
     size = rope.head_dim
     order = rope.channel_order() or range(size)
     pairs = list(zip(order[: size // 2], order[size // 2 :], strict=True))
@@ -50,8 +51,11 @@ def _pairs_by_head(source: Source, layer: int, squares: list[float]) -> list[lis
 
 def _biases(source: Source, layer: int) -> tuple[list[float], list[float]]:
     """Of the queries and of the keys."""
-    mixer = source.mixers[layer]
+    mixer = source.attention[layer]
     values, q_width = _values(source, mixer.qkv_bias), mixer.heads * mixer.head_dim
+    if mixer.is_gated:  # Each head of Q is followed by its gate.
+        gated = range(2 * q_width)
+        values = [x for i, x in enumerate(values) if i not in gated or i // mixer.head_dim % 2 == 0]
     return values[:q_width], values[q_width : q_width + mixer.kv_heads * mixer.head_dim]
 
 

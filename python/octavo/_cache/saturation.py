@@ -1,7 +1,7 @@
 """Warnings about keys and values that were too large for their scales."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from octavo._core import engine as native
 from octavo._core.spec import AttentionSpec
@@ -12,9 +12,9 @@ _SHARE_THAT_MATTERS = 1e-4
 
 
 class SaturationWatch:
-    def __init__(self, engine: native.Engine, mixers: Sequence[AttentionSpec]) -> None:
+    def __init__(self, engine: native.Engine, mixers: Mapping[int, AttentionSpec]) -> None:
         self._engine = engine
-        self._widths = [mixer.kv_heads * mixer.head_dim for mixer in mixers]
+        self._widths = {layer: mixer.kv_heads * mixer.head_dim for layer, mixer in mixers.items()}
         """Of a token's keys, in each layer."""
         self._reported: set[str] = set()
 
@@ -25,7 +25,7 @@ class SaturationWatch:
             f"layer {layer} {half}": min(1.0, count / (tokens * self._widths[layer]))
             for layer, counts in enumerate(self._engine.saturated())
             for half, count in zip("KV", counts, strict=True)
-            if count > _SHARE_THAT_MATTERS * tokens * self._widths[layer]
+            if layer in self._widths and count > _SHARE_THAT_MATTERS * tokens * self._widths[layer]
         }
         if new := [place for place in shares if place not in self._reported]:
             self._reported.update(new)

@@ -27,7 +27,7 @@ _SPELLINGS = ("{}_scale", "{0}_proj.{0}_scale", "kv_scale", "{}_proj.output_scal
 
 
 class LayerScales(NamedTuple):
-    """One number for each KV head."""
+    """One number for each KV head. A layer that keeps a state has none."""
 
     k: list[float]
     v: list[float]
@@ -59,6 +59,8 @@ def from_checkpoint(
         if any(k in weights or v in weights for k, v in names):
             return [
                 LayerScales(_stored(weights, k, count), _stored(weights, v, count))
+                if count
+                else LayerScales([], [])
                 for (k, v), count in zip(names, heads, strict=True)
             ]
     return None

@@ -36,6 +36,7 @@ _LISTS_BY_RULE = {
     "use_sliding_window": "layer_types",
     "max_window_layers": "layer_types",
     "sliding_window_pattern": "layer_types",
+    "full_attention_interval": "layer_types",
     "no_rope_layer_interval": "no_rope_layers",
 }
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
@@ -67,7 +68,10 @@ def read_config(
     stored, changes = Fields.read(files.require("config.json")), dict(overrides or {})
     model_type = _model_type(_override(stored, changes))
     if has_vision := model_type in WITH_VISION:
-        stored, changes = _text_model(stored), _flatten(Fields(changes, "hf_overrides"))
+        stored, changes = (
+            _text_model(stored, WITH_VISION[model_type].is_tied),
+            _flatten(Fields(changes, "hf_overrides")),
+        )
         model_type = stored.text("model_type", WITH_VISION[model_type].text_model)
         if model_type not in families():
             stored.refuse("model_type", _way_out())
@@ -119,11 +123,12 @@ def _way_out() -> str:
     return f"Octavo runs {', '.join(names)}"
 
 
-def _text_model(config: Fields) -> Fields:
-    """Beside a vision tower, the output head is tied unless the config says otherwise."""
+def _text_model(config: Fields, is_tied: bool) -> Fields:
+    """Beside a vision tower, the whole config has the last word on whether the head is tied."""
     text = config.nested("text_config")
+    is_tied = is_tied or text.flag("tie_word_embeddings")
     whole = {key: config.get(key) for key in _OF_THE_WHOLE if config.has(key)}
-    return Fields({**text.values, "tie_word_embeddings": True, **whole}, text.source)
+    return Fields({**text.values, "tie_word_embeddings": is_tied, **whole}, text.source)
 
 
 def _flatten(overrides: Fields) -> dict[str, Any]:

@@ -81,12 +81,13 @@ class Module:
     def norm(self, child: str, offset: float = 0) -> VectorSpec:
         return self.vector(f"{child}.weight", offset=offset)
 
-    def bias(self, *children: str) -> VectorSpec:
-        return self.vector(*(f"{child}.bias" for child in children))
+    def bias(self, *children: str, is_interleaved: bool = False) -> VectorSpec:
+        return self.vector(*(f"{child}.bias" for child in children), is_interleaved=is_interleaved)
 
-    def linear(self, *children: str) -> WeightSpec:
+    def linear(self, *children: str, is_interleaved: bool = False) -> WeightSpec:
         """Of a block. The children's rows follow one another."""
-        return self._block([f"{self.path}.{child}.weight" for child in children])
+        names = [f"{self.path}.{child}.weight" for child in children]
+        return self._block(names, is_interleaved=is_interleaved)
 
     def stack(
         self, name: str, *, is_interleaved: bool = False, is_transposed: bool = False
@@ -98,10 +99,12 @@ class Module:
         """Its own weight, which is neither FP8 nor packed."""
         return WeightSpec(tensors=[MatrixNames(values=f"{self.path}.weight")])
 
-    def as_stored(self) -> WeightSpec:
-        """Its own weight, which is never quantised while it loads, nor its input rounded."""
+    def as_stored(self, *children: str, is_interleaved: bool = False) -> WeightSpec:
+        """Its own weight or its children's: not quantised on loading, nor their input rounded."""
         weights = dataclasses.replace(self.weights, quantize=False, rounding=Rounding.none)
-        return Module(weights, self.path)._block([f"{self.path}.weight"])
+        paths = [f"{self.path}.{child}" for child in children] or [self.path]
+        names = [f"{path}.weight" for path in paths]
+        return Module(weights, self.path)._block(names, is_interleaved=is_interleaved)
 
     def _block(
         self,

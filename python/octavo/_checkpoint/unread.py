@@ -6,7 +6,7 @@ from typing import Any
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.quantization import WAY_OUT
-from octavo._core.spec import ModelSpec
+from octavo._core.spec import AttentionSpec, ModelSpec
 
 _NOT_IN_FAMILY = (
     "Octavo's model of this family lacks it; set it to None in hf_overrides to ignore it"
@@ -27,7 +27,7 @@ _SWITCHES = """
     attention_multiplier query_pre_attn_scalar scale_depth parallel_attn use_parallel_residual
     n_shared_experts shared_intermediate_size
     shared_expert_intermediate_size scoring_func swiglu_limit attention_k_eq_v enable_moe_block
-    hidden_size_per_layer_input per_layer_config
+    hidden_size_per_layer_input per_layer_config attn_output_gate
 """.split()  # noqa: SIM905
 # And these while they are 1 or true.
 _FACTORS = """
@@ -54,7 +54,7 @@ _HARMLESS = """
 
     sliding_window sliding_window_size max_window_layers layer_types hidden_act intermediate_size
     original_max_position_embeddings topk_group num_nextn_predict_layers num_mtp_layers
-    vocab_size_per_layer_input
+    vocab_size_per_layer_input mtp_* mlp_only_layers
 
     experts_per_token initial_context_length
 """.split()  # noqa: SIM905
@@ -75,9 +75,10 @@ class Watched(dict[str, Any]):
 def refuse_unread(config: Fields, read: Collection[str], model: ModelSpec) -> None:
     """A key may ask for what its family always has, as Qwen3-Coder's `use_qk_norm` does."""
     met = set(read)
-    if all(layer.mixer.k_norm.tensors for layer in model.layers):
+    mixers = [layer.mixer for layer in model.layers if isinstance(layer.mixer, AttentionSpec)]
+    if all(mixer.q_norm.tensors for mixer in mixers):
         met.update(_QK_NORMS)
-    if all(layer.mixer.qkv_bias.tensors for layer in model.layers):
+    if all(mixer.qkv_bias.tensors for mixer in mixers):
         met.update(("attention_bias", "qkv_bias"))
     changed = [key for key in _SWITCHES if config.get(key) and key not in met]
     changed += [key for key in _FACTORS if config.get(key, 1) != 1 and key not in met]

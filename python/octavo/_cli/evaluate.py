@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     runs = (1 + len(settings.trials)) * (len(windows) + searches)
-    runs += args.layers * len(source.mixers)
+    runs += args.layers * len(source.attention)
     with tqdm(desc="Evaluating", total=runs, unit="run", disable=None, leave=False) as bar:
         found = run_text(settings, windows, bar.update)
         scores = score_runs(found)

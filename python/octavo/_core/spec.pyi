@@ -6,6 +6,10 @@ MAX_EXPERTS: int = 512
 
 MAX_TOP_K: int = 16
 
+MAX_DELTA_HEAD_DIM: int = 256
+
+MAX_DELTA_TAPS: int = 8
+
 class Code(enum.Enum):
     int4 = 0
 
@@ -188,7 +192,7 @@ class RopeSpec:
 class AttentionSpec:
     """Causal attention with grouped queries."""
 
-    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, sinks: VectorSpec = ..., out: WeightSpec = ..., out_bias: VectorSpec = ..., norms_values: bool = False, kv_layer: int | None = None) -> None: ...
+    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, sinks: VectorSpec = ..., out: WeightSpec = ..., out_bias: VectorSpec = ..., norms_values: bool = False, kv_layer: int | None = None, is_gated: bool = False) -> None: ...
 
     @property
     def heads(self) -> int: ...
@@ -240,6 +244,58 @@ class AttentionSpec:
 
     @property
     def kv_layer(self) -> int | None: ...
+
+    @property
+    def is_gated(self) -> bool: ...
+
+class DeltaShape:
+    """The sizes of a gated delta rule. See src/ops/delta.h."""
+
+    def __init__(self, *, key_heads: int = 0, value_heads: int = 0, key_dim: int = 0, value_dim: int = 0, taps: int = 0) -> None: ...
+
+    @property
+    def key_heads(self) -> int: ...
+
+    @property
+    def value_heads(self) -> int: ...
+
+    @property
+    def key_dim(self) -> int: ...
+
+    @property
+    def value_dim(self) -> int: ...
+
+    @property
+    def taps(self) -> int: ...
+
+class DeltaSpec:
+    """The gated delta rule, with its convolution."""
+
+    def __init__(self, *, shape: DeltaShape = ..., qkvz: WeightSpec = ..., ba: WeightSpec = ..., convolution: VectorSpec = ..., log_rates: VectorSpec = ..., step_bias: VectorSpec = ..., norm: VectorSpec = ..., out: WeightSpec = ...) -> None: ...
+
+    @property
+    def shape(self) -> DeltaShape: ...
+
+    @property
+    def qkvz(self) -> WeightSpec: ...
+
+    @property
+    def ba(self) -> WeightSpec: ...
+
+    @property
+    def convolution(self) -> VectorSpec: ...
+
+    @property
+    def log_rates(self) -> VectorSpec: ...
+
+    @property
+    def step_bias(self) -> VectorSpec: ...
+
+    @property
+    def norm(self) -> VectorSpec: ...
+
+    @property
+    def out(self) -> WeightSpec: ...
 
 class Activation(enum.Enum):
     silu = 0
@@ -305,7 +361,7 @@ class ClampedSwiglu:
 class ExpertsSpec:
     """MLPs of which a router chooses a few for each token."""
 
-    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, clamp: ClampedSwiglu | None = None, rule: RoutingRule = ..., router: WeightSpec = ..., router_bias: VectorSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., gate_up_bias: VectorSpec = ..., down: WeightSpec = ..., down_bias: VectorSpec = ..., shared: MlpSpec | None = None, expert_factors: VectorSpec = ..., router_norm: VectorSpec = ...) -> None: ...
+    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, clamp: ClampedSwiglu | None = None, rule: RoutingRule = ..., router: WeightSpec = ..., router_bias: VectorSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., gate_up_bias: VectorSpec = ..., down: WeightSpec = ..., down_bias: VectorSpec = ..., shared: MlpSpec | None = None, expert_factors: VectorSpec = ..., router_norm: VectorSpec = ..., shared_gate: VectorSpec = ...) -> None: ...
 
     @property
     def experts(self) -> int: ...
@@ -351,6 +407,9 @@ class ExpertsSpec:
 
     @property
     def router_norm(self) -> VectorSpec: ...
+
+    @property
+    def shared_gate(self) -> VectorSpec: ...
 
 class ParallelSpec:
     """An MLP beside experts, each between norms of its own."""
@@ -415,13 +474,13 @@ class LayerEmbeddingSpec:
 class LayerSpec:
     """A mixer and a feed, each between optional norms."""
 
-    def __init__(self, *, before_mixer: VectorSpec = ..., mixer: AttentionSpec = ..., after_mixer: VectorSpec = ..., before_feed: VectorSpec = ..., feed: MlpSpec | ExpertsSpec | ParallelSpec = ..., after_feed: VectorSpec = ..., inlet: InletSpec | None = None, scale: VectorSpec = ...) -> None: ...
+    def __init__(self, *, before_mixer: VectorSpec = ..., mixer: AttentionSpec | DeltaSpec = ..., after_mixer: VectorSpec = ..., before_feed: VectorSpec = ..., feed: MlpSpec | ExpertsSpec | ParallelSpec = ..., after_feed: VectorSpec = ..., inlet: InletSpec | None = None, scale: VectorSpec = ...) -> None: ...
 
     @property
     def before_mixer(self) -> VectorSpec: ...
 
     @property
-    def mixer(self) -> AttentionSpec: ...
+    def mixer(self) -> AttentionSpec | DeltaSpec: ...
 
     @property
     def after_mixer(self) -> VectorSpec: ...

@@ -16,12 +16,16 @@ class WithVision(NamedTuple):
     architecture: str
     text_model: str
     """Unless `text_config` names another."""
+    is_tied: bool = True
+    """Whether the output head is, unless the config says."""
 
 
 WITH_VISION = {
     "gemma3": WithVision("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": WithVision("Gemma4ForConditionalGeneration", "gemma4_text"),
     "mistral3": WithVision("Mistral3ForConditionalGeneration", "mistral"),
+    "qwen3_5": WithVision("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
+    "qwen3_5_moe": WithVision("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
 }
 
 

@@ -49,13 +49,17 @@ class Config(Fields):
             self.reject(key, f"a list of {count} entries")
         return entries[:count]
 
-    def slides(self, usually: Callable[[int], bool] = lambda _: True) -> list[bool]:
-        """Which layers have a window: `layer_types` says, or else the family's rule."""
-        names = ("full_attention", "sliding_attention")
+    def are_of_kind(self, other: str, usually: Callable[[int], bool]) -> list[bool]:
+        """Which layers are not full attention: `layer_types` says, or else the family's rule."""
+        names = ("full_attention", other)
         kinds = self.by_layer("layer_types", [names[usually(index)] for index in self.layers])
         if not all(kind in names for kind in kinds):
             self.refuse("layer_types", f"Octavo has {' and '.join(names)}")
-        return [kind == "sliding_attention" for kind in kinds]
+        return [kind == other for kind in kinds]
+
+    def slides(self, usually: Callable[[int], bool] = lambda _: True) -> list[bool]:
+        """Which layers have a window."""
+        return self.are_of_kind("sliding_attention", usually)
 
     def windows(self, usually: Callable[[int], bool] = lambda _: True) -> list[int]:
         """For each layer, the keys that a token sees, itself included; 0 is all of them."""

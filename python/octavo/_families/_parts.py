@@ -26,9 +26,10 @@ def attention(
     out_bias: bool = False,
     qk_norm: bool = False,
     norm_offset: float = 0,
+    is_gated: bool = False,
     **fields: Any,
 ) -> spec.AttentionSpec:
-    """`at` is the layer. `fields` are more of `AttentionSpec`'s."""
+    """`at` is the layer. A gate's rows lie among Q's. `fields` are more of `AttentionSpec`'s."""
     at /= "self_attn"
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
@@ -39,8 +40,9 @@ def attention(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=config.head_dim,
-        qkv=at.linear(*projections),
-        qkv_bias=at.bias(*projections) if qkv_bias else absent,
+        is_gated=is_gated,
+        qkv=at.linear(*projections, is_interleaved=is_gated),
+        qkv_bias=at.bias(*projections, is_interleaved=is_gated) if qkv_bias else absent,
         q_norm=at.norm("q_norm", norm_offset) if qk_norm else absent,
         k_norm=at.norm("k_norm", norm_offset) if qk_norm and has_keys else absent,
         out=at.linear("o_proj"),
@@ -114,12 +116,15 @@ def experts(
 
 
 def pre_norm_layer(
-    at: Module, mixer: spec.AttentionSpec, feed: spec.MlpSpec | spec.ExpertsSpec
+    at: Module,
+    mixer: spec.AttentionSpec | spec.DeltaSpec,
+    feed: spec.MlpSpec | spec.ExpertsSpec,
+    norm_offset: float = 0,
 ) -> spec.LayerSpec:
     return spec.LayerSpec(
-        before_mixer=at.norm("input_layernorm"),
+        before_mixer=at.norm("input_layernorm", norm_offset),
         mixer=mixer,
-        before_feed=at.norm("post_attention_layernorm"),
+        before_feed=at.norm("post_attention_layernorm", norm_offset),
         feed=feed,
     )
 

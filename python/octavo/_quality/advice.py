@@ -62,7 +62,7 @@ def _judge_file(found: dict[str, list[Comparison]], blocks: Blocks) -> ScalesVer
 
 def _by_preference(settings: Settings, *, prefer_file: bool) -> Iterator[str]:
     # A cache whose every layer stays in 16 bits saves nothing.
-    cache_saves = len(settings.cache.wide_layers) < len(settings.reference.formats)
+    cache_saves = len(settings.cache.wide_layers) < len(settings.cache.layers)
     for name in BY_ECONOMY if cache_saves else ["fp8-weights"]:
         twin = with_default_scales(name)
         pair = (name, twin) if prefer_file else (twin, name)

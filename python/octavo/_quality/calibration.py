@@ -38,11 +38,11 @@ def calibrate(source: Source, windows: Iterable[list[int]], length: int) -> list
     probe = Probe(source.stored_spec, source.device, source.weights, length)
     mixed = [suit_mixing(source, layer) for layer in range(len(source.mixers))]
     formats = [CacheFormat(dtype=source.dtype, mixes_keys=mixes) for mixes in mixed]
-    peaks = [([0.0] * mixer.kv_heads, [0.0] * mixer.kv_heads) for mixer in source.mixers]
+    peaks = [([0.0] * heads, [0.0] * heads) for heads in source.kv_heads]
     for window in windows:
         probe.run(window, formats)
-        for layer, (k, v) in enumerate(peaks):
-            new_k, new_v = probe.peaks(layer)
+        for layer in source.attention:
+            (k, v), (new_k, new_v) = peaks[layer], probe.peaks(layer)
             peaks[layer] = (list(map(max, k, new_k)), list(map(max, v, new_v)))
     return [
         LayerScales(list(map(_scale, k)), list(map(_scale, v)), mixes)

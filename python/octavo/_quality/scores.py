@@ -65,11 +65,11 @@ def score_layers(
 ) -> list[float]:
     """For each layer, the KL divergence that an e4m3 cache in it alone causes."""
     reference = settings.reference.run(window[:-1])
-    divergences = []
-    for layer in range(len(settings.reference.formats)):
+    divergences = [0.0] * len(settings.reference.formats)
+    for layer in settings.cache.layers:
         trial = settings.one_layer(layer).run(window[:-1])
         found = settings.reference.probe.compare(reference, trial, window[1:])
-        divergences.append(statistics.fmean(each.divergence for each in found))
+        divergences[layer] = statistics.fmean(each.divergence for each in found)
         on_run()
     return divergences
 

@@ -1,6 +1,7 @@
 #include "ops/cpu/experts.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "device/cpu/threads.h"
 #include "ops/cpu/router.h"
@@ -36,8 +37,8 @@ ScratchNeed ExpertOps::need(const Experts& experts, std::int64_t tokens) {
   const std::int64_t channels = experts.down.shape().columns;
   const std::int64_t rows = tokens * experts.rule.top_k;
   const ScratchNeed choices = words(tokens, experts.rule.top_k);
-  const ScratchNeed routing =
-      choices + choices + words(count, group_words) + words(1, 1) + words(rows, hidden);
+  const ScratchNeed routing = choices + choices + words(count, group_words) + words(1, 1) +
+                              words(rows, hidden) + words(tokens, experts.shared_gate ? 1 : 0);
   // Each GEMM's sums are used up by the op that makes them.
   const ScratchNeed sums = words(tokens, count) | words(rows, 2 * channels) | words(rows, hidden);
   return routing + words(rows, channels) + words(tokens, hidden) +
@@ -91,7 +92,18 @@ Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scr
           .groups = groups,
           .group_count = group_count,
           .max_groups = static_cast<int>(expert_count),
-          .max_group_rows = static_cast<int>(count)};
+          .max_group_rows = static_cast<int>(count),
+          .shared_weights = weigh_shared(experts.shared_gate, tokens.x, scratch)};
+}
+
+const float* ExpertOps::weigh_shared(const TensorView& gate, const TensorView& x,
+                                     Scratch& scratch) const {
+  if (!gate) return nullptr;
+  auto* weights = scratch.tensor(DType::f32, x.shape[0], 1).as<float>();
+  device::for_each_row(threads_, x.shape[0], x.shape[1], [&](std::int64_t token) {
+    weights[token] = 1 / (1 + std::exp(-rows_.dot(row_of(x, token), gate.as<float>(), x.shape[1])));
+  });
+  return weights;
 }
 
 Operand ExpertOps::gated_linear(const Experts& experts, const Routing& routing,
@@ -123,7 +135,8 @@ Result ExpertOps::linear(const Operand& x, const Experts& experts, const Routing
   device::for_each_row(threads_, routing.tokens, top_k * hidden, [&](std::int64_t token) {
     float* total = row_of(out, token);
     if (shared) {
-      std::copy_n(row_of(shared.elements, token), hidden, total);
+      const float weight = routing.shared_weights != nullptr ? routing.shared_weights[token] : 1;
+      rows_.scale(row_of(shared.elements, token), weight, total, hidden);
     } else {
       std::fill_n(total, hidden, 0);
     }

@@ -19,6 +19,8 @@ class ExpertOps {
                 const Result& shared, Scratch& scratch);
 
  private:
+  /// `Routing::shared_weights`.
+  const float* weigh_shared(const TensorView& gate, const TensorView& x, Scratch& scratch) const;
   /// Adds to each sorted row of `sums` its expert's row of `bias`, if that is present.
   void add_bias(const TensorView& sums, const TensorView& bias, const Routing& routing) const;
 

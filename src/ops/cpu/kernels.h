@@ -75,6 +75,7 @@ struct RowKernels {
   void (*add)(float* row, const float* addend, float factor, std::int64_t width);
   /// out = factor × row. They may be the same.
   void (*scale)(const float* row, float factor, float* out, std::int64_t width);
+  float (*dot)(const float* row, const float* other, std::int64_t width);
   float (*mean_square)(const float* row, std::int64_t width);
   /// out = row / √variance × gains. They may be the same.
   void (*normalize)(const float* row, float variance, const float* gains, float* out,

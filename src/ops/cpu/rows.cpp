@@ -30,13 +30,16 @@ void scale(const float* row, float factor, float* out, std::int64_t width) {
   }
 }
 
-float mean_square(const float* row, std::int64_t width) {
-  Floats squares = {};
+float dot(const float* row, const float* other, std::int64_t width) {
+  Floats sums = {};
   for (std::int64_t i = 0; i < width; i += lanes) {
-    const Floats x = load(row + i, width - i);
-    squares = simd::fma(x, x, squares);
+    sums = simd::fma(load(row + i, width - i), load(other + i, width - i), sums);
   }
-  return simd::sum_of(squares) / static_cast<float>(width);
+  return simd::sum_of(sums);
+}
+
+float mean_square(const float* row, std::int64_t width) {
+  return dot(row, row, width) / static_cast<float>(width);
 }
 
 void normalize(const float* row, float variance, const float* gains, float* out,
@@ -115,12 +118,13 @@ void rotate_heads(const RopeAppend& args, std::int64_t token, int part, float* h
 void rotate(const RopeAppend& args, std::int64_t token) {
   const std::int64_t head_dim = args.cache.k.shape[3];
   const std::int64_t kv_width = args.is_query_only ? 0 : args.cache.k.shape[2] * head_dim;
-  const std::int64_t q_width = args.qkv.elements.shape[1] - 2 * kv_width;
-  float* row = row_of(args.qkv.elements, token);
-  rotate_heads(args, token, 0, row, q_width);
-  rotate_heads(args, token, 1, row + q_width, kv_width);
+  const std::int64_t q_width = args.qkv.elements.shape[1] - args.gate_width - 2 * kv_width;
+  float* queries = row_of(args.qkv.elements, token);
+  float* keys = queries + q_width + args.gate_width;
+  rotate_heads(args, token, 0, queries, q_width);
+  rotate_heads(args, token, 1, keys, kv_width);
   if (!args.norms_values) return;
-  float* values = row + q_width + kv_width;
+  float* values = keys + kv_width;
   for (float* head = values; head < values + kv_width; head += head_dim) {
     scale(head, 1 / std::sqrt(mean_square(head, head_dim) + args.norm_epsilon), head, head_dim);
   }
@@ -201,6 +205,7 @@ Comparison compare(const float* reference, const float* logits, std::int64_t voc
 
 constexpr RowKernels row_kernels = {.add = add,
                                     .scale = scale,
+                                    .dot = dot,
                                     .mean_square = mean_square,
                                     .normalize = normalize,
                                     .norm = norm,
