@@ -173,7 +173,8 @@ void Pager::pass_state_on(Chunk& chunk) {
 void Pager::commit(Request& request, int computed) {
   Holdings& held = request.cache;
   const int before = std::exchange(held.computed, computed);
-  if (computed / page_size_ == before / page_size_ && held.in_flight.empty()) return;
+  const bool has_filled_page = computed - before > computed % page_size_;
+  if (!has_filled_page && held.in_flight.empty()) return;
   if (shares(request)) {
     while (held.entered < computed / page_size_) enter_next_page(request);
     const Landmarks& landmarks = held.landmarks;

@@ -125,12 +125,13 @@ void Scheduler::schedule_whole_prompts(Step& step) {
 
 void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
   const int begin = request->scheduled;
-  Chunk& chunk = step.chunks.emplace_back(Chunk{.request = request,
-                                                .begin = begin,
-                                                .end = begin + tokens,
-                                                .first_row = step.rows,
-                                                .first_scored = request->scored,
-                                                .saved_row = request->saved_row});
+  Chunk& chunk = step.chunks.emplace_back();
+  chunk.request = request;
+  chunk.begin = begin;
+  chunk.end = begin + tokens;
+  chunk.first_row = step.rows;
+  chunk.first_scored = request->scored;
+  chunk.saved_row = request->saved_row;
   pager_.assign_states(chunk);
   chunk.scores = std::max(0, std::min(chunk.end, request->to_score) - request->scored);
   chunk.draws = chunk.end == request->length();

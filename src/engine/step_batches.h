@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "core/integer.h"
 #include "engine/step.h"
 #include "octavo/attention.h"
 
@@ -20,11 +21,14 @@ class StepBatches {
   std::span<const attention::Batch> batches() const { return batches_; }
 
  private:
-  int page_size_;
+  std::span<const std::int32_t> list_pages(std::size_t group);
+
+  Divisor page_size_;
+  std::vector<const PageTable*> tables_;  ///< each request's, during `describe`
   std::vector<std::int32_t> query_offsets_;
   std::vector<std::int32_t> kv_lengths_;
   std::vector<std::int32_t> page_offsets_;
-  std::vector<std::vector<std::int32_t>> page_ids_;
+  std::vector<std::vector<std::int32_t>> page_ids_;  ///< [groups]; they never shrink
   std::vector<attention::Batch> batches_;
 };
 

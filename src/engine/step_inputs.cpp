@@ -64,7 +64,7 @@ StepInputs::StepInputs(std::shared_ptr<const device::Driver> driver, const Engin
       on_device_(fixed_.device_data(), capacity_, groups_),
       edits_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)),
       masks_(std::make_unique<device::StagedBuffer>(driver_, initial_bytes)),
-      batches_(groups_, page_size_) {
+      batches_(groups_, groups.page_size) {
   if (groups.state_parts > 0) states_.emplace(driver_, config.max_running(), groups.state_parts);
 }
 
@@ -100,9 +100,12 @@ void StepInputs::write_tokens(const Chunk& chunk, int first, const Arrays& stage
   for (int position = chunk.begin, i = first; position < chunk.end; ++position, ++i) {
     staged.tokens[i] = request.tokens[position];
     staged.positions[i] = position;
-    for (int group = 0; group < groups_; ++group) {
-      const std::int64_t page = request.cache.tables[group].pages[position / page_size_];
-      staged.slots[group * capacity_ + i] = page * page_size_ + position % page_size_;
+    const int index = page_size_.quotient(position);
+    const int slot = position - index * page_size_.value();
+    std::int64_t* target = staged.slots + i;
+    for (const PageTable& table : request.cache.tables) {
+      *target = std::int64_t{table.pages[index]} * page_size_.value() + slot;
+      target += capacity_;
     }
   }
 }

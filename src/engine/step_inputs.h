@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "core/integer.h"
 #include "device/staging.h"
 #include "engine/config.h"
 #include "engine/staged_states.h"
@@ -72,7 +73,7 @@ class StepInputs {
 
   std::shared_ptr<const device::Driver> driver_;
   int capacity_;  ///< in tokens; rounded up so that every array is aligned
-  int page_size_;
+  Divisor page_size_;
   int groups_;  ///< of pages
   device::StagedBuffer fixed_;
   Arrays on_device_;
