@@ -122,7 +122,9 @@ class Soak:
             assert events, f"the engine is stuck with {len(self.live)} requests"
             before, now = self._stats, self.engine.stats()
             self._stats = now
-            assert now.free_pages + now.cached_pages + now.held_pages == self.engine.info().num_pages
+            assert (
+                now.free_pages + now.cached_pages + now.held_pages == self.engine.info().num_pages
+            )
             if steps := now.steps - before.steps:
                 self.step_sizes.add((now.computed_tokens - before.computed_tokens) // steps)
             for event in events:

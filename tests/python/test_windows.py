@@ -59,7 +59,9 @@ def test_a_window_that_no_request_outgrows_is_counted_in_tokens(model_copy):
 def test_an_automatic_length_counts_on_the_pages_that_windows_give_back(model_copy):
     def length(layer_types):
         give_windows(model_copy, layer_types)
-        return load(model_copy, max_model_len="auto", max_num_batched_tokens=16)._model.max_model_len
+        return load(
+            model_copy, max_model_len="auto", max_num_batched_tokens=16
+        )._model.max_model_len
 
     assert length(["full_attention"] * 2) == 128 * 16
     assert length(MIXED) == (256 - 5) * 16

@@ -19,6 +19,7 @@ class Fp8Cache:
         self._skipped = _skipped_layers(source)
         self._scales, self.origin_of_scales = _choose_scales(source)
         self._wide = source.dtype
+        self._has_windows = any(0 < mixer.window < source.max_model_len for mixer in source.mixers)
         unskipped = (layer for layer in self._layers if layer not in self._skipped)
         self._biased = [layer for layer in unskipped if have_large_bias(source, layer)]
 
@@ -40,6 +41,7 @@ class Fp8Cache:
     def announce(self) -> None:
         _log.info("KV scales: %s", self.origin_of_scales)
         share = len(self._layers) / (len(self._layers) + len(self.wide_layers))
+        caveat = ", in requests that outgrow no window" if self._has_windows else ""
         for level, which, layers in (
             (logging.INFO, "skipped layers", self._skipped),
             (logging.WARNING, "layers whose K bias is too large for FP8", self._biased),
@@ -48,8 +50,8 @@ class Fp8Cache:
                 _log.log(
                     level,
                     "%s keep a %s cache (%s), "
-                    "which leaves %.0f%% of the tokens that FP8 alone would hold",
-                    *(which, self._wide, ", ".join(map(str, layers)), 100 * share),
+                    "which leaves %.0f%% of the tokens that FP8 alone would hold%s",
+                    *(which, self._wide, ", ".join(map(str, layers)), 100 * share, caveat),
                 )
 
 
