@@ -119,9 +119,9 @@ def test_bits_do_not_depend_on_prefix_hits(folder, ranks):
 
 def test_bits_do_not_depend_on_preemption(folder):
     prompts, params = [text(9 + seed, seed) for seed in range(8)], PARAMS.clone()
-    params.max_tokens = 150
+    params.max_tokens = 230
     llm = load(
-        folder, max_model_len=256, num_gpu_blocks_override=28 if "gemma" in folder.name else 10
+        folder, max_model_len=256, num_gpu_blocks_override=28 if "gemma" in folder.name else 16
     )
     assert answers(llm, prompts, params) == alone(folder, prompts, params)
     assert llm._model.engine.stats().preemptions > 0
