@@ -114,6 +114,23 @@ TEST_P(GrammarOn, LateMasksChunksAndPreemptionChangeNoAnswer) {
   EXPECT_EQ(engine->stats().held_pages, 0);
 }
 
+TEST_P(GrammarOn, ALateMaskAdvancesNoDeltaRuleTwice) {
+  if (device.is_cuda()) GTEST_SKIP() << "a GPU has no delta rule";
+  tiny.make_recurrent(0);
+  tiny.make_recurrent(2);
+  Submission submission = constrained(0);
+  submission.params.logprobs = 1;
+  const Answer punctual = generate(*start(), {submission}).at(0);
+  submission.grammar = std::make_shared<HashGrammar>([](int length) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(length % 3 == 0 ? 15 : 0));
+  });
+  Submission neighbour = unconstrained(1);  // which keeps steps coming meanwhile
+  neighbour.params.max_tokens = 150;
+  const Answer late = generate(*start(), {submission, neighbour}).at(0);
+  expect_whole_and_grammatical(late);
+  expect_identical(late, punctual);
+}
+
 TEST_P(GrammarOn, AStuckGrammarPausesNoOtherRequest) {
   std::promise<void> release;
   const auto stick = [released = release.get_future().share()](int length) {

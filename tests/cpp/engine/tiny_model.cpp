@@ -63,6 +63,21 @@ model::LayerSpec TinyModel::add_layer(const std::string& root, int num_kv_heads)
                                  .down = {{add_matrix(root + "down", {hidden, channels})}}}};
 }
 
+void TinyModel::make_recurrent(int layer) {
+  const ops::DeltaShape shape{
+      .key_heads = 2, .value_heads = 4, .key_dim = 16, .value_dim = 8, .taps = 4};
+  const std::string root = concat(layer, ".delta.");
+  spec.layers[layer].mixer = model::DeltaSpec{
+      .shape = shape,
+      .qkvz = {{add_matrix(root + "qkvz", {shape.channels() + shape.value_width(), hidden})}},
+      .ba = {{add_matrix(root + "ba", {2 * shape.value_heads, hidden})}},
+      .convolution = {{add(root + "convolution", {shape.channels(), 1, shape.taps}, 0, 0.5F)}},
+      .log_rates = {{add(root + "log_rates", {shape.value_heads}, -6, 1)}},
+      .step_bias = {{add(root + "step_bias", {shape.value_heads}, 0, 1)}},
+      .norm = add_norm(root + "norm", shape.value_dim),
+      .out = {{add_matrix(root + "out", {hidden, shape.value_width()})}}};
+}
+
 void TinyModel::add_experts() {
   constexpr int experts = 8;
   constexpr int width = 128;

@@ -36,6 +36,8 @@ class TinyModel {
   void set_windows(const std::array<int, num_layers>& windows);
   /// Gives all layers but the first 8 experts, of which a token takes 2, and a shared one.
   void add_experts();
+  /// Puts the gated delta rule, with slow decay, in place of a layer's attention.
+  void make_recurrent(int layer);
   /// Those of attention and of the MLPs.
   std::vector<model::WeightSpec*> dense_matrices();
   /// Stores those in e4m3, with a scale for each row.

@@ -1,0 +1,61 @@
+// What `validate` and `validate_device` refuse of the parts that only some families have.
+
+#include <gmock/gmock.h>
+
+#include "engine/tiny_model.h"
+#include "octavo/error.h"
+
+namespace octavo::engine {
+namespace {
+
+auto throws_naming(const char* words) {
+  return testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr(words));
+}
+
+void share_kv(TinyModel& tiny, int layer, int source) {
+  tiny.attention(layer).kv_layer = source;
+  tiny.attention(layer).k_norm = {};
+}
+
+TEST(Spec, ALayerSharesOnlyTheCacheOfAnEarlierOneOfItsShape) {
+  TinyModel tiny;
+  const auto validate = [&] { model::validate(tiny.spec); };
+  share_kv(tiny, 1, 0);
+  EXPECT_THAT(validate, throws_naming("layer 2 has a cache of its own"));
+  for (const int source : {-1, 1, 2, 3}) {
+    share_kv(tiny, 2, source);
+    EXPECT_THAT(validate, throws_naming("layer 2 shares the keys and values"));
+  }
+  share_kv(tiny, 2, 0);
+  EXPECT_NO_THROW(validate());
+  tiny.attention(2).window = 5;
+  EXPECT_THAT(validate, throws_naming("layer 2 shares the keys and values"));
+}
+
+TEST(Spec, AGpuNamesEachPartThatItLacks) {
+  const auto expect_refusal = [](const char* words, const auto& add) {
+    TinyModel tiny;
+    tiny.add_experts();
+    const auto on_gpu = [&] { model::validate_device(tiny.spec, Device::cuda()); };
+    EXPECT_NO_THROW(on_gpu());
+    add(tiny, std::get<model::ExpertsSpec>(tiny.spec.layers[1].feed));
+    EXPECT_THAT(on_gpu, throws_naming(words));
+    EXPECT_NO_THROW(model::validate_device(tiny.spec, Device::cpu()));
+  };
+  expect_refusal("norm their values",
+                 [](auto& tiny, auto&) { tiny.attention(1).norms_values = true; });
+  expect_refusal("share keys and values", [](auto& tiny, auto&) { share_kv(tiny, 2, 1); });
+  expect_refusal("gated output", [](auto& tiny, auto&) { tiny.attention(0).is_gated = true; });
+  expect_refusal("delta rule", [](auto& tiny, auto&) { tiny.make_recurrent(2); });
+  expect_refusal("per-layer embeddings", [](auto& tiny, auto&) {
+    tiny.spec.layer_embedding = model::LayerEmbeddingSpec{};
+  });
+  expect_refusal("routers with a norm",
+                 [](auto&, auto& experts) { experts.router_norm = {{"norm"}}; });
+  expect_refusal("factors", [](auto&, auto& experts) { experts.expert_factors = {{"factors"}}; });
+  expect_refusal("shared experts with a gate",
+                 [](auto&, auto& experts) { experts.shared_gate = {{"gate"}}; });
+}
+
+}  // namespace
+}  // namespace octavo::engine
