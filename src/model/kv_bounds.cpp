@@ -93,8 +93,9 @@ class ResidualBound {
     for (; layers_ < index; ++layers_) {
       const LayerSpec& layer = model_.layers[layers_];
       for (const VectorSpec* after : {&layer.after_mixer, &layer.after_feed}) {
-        require(static_cast<bool>(*after), "model: no norm bounds the keys and values of layer ",
-                index, "; run `octavo calibrate`, and pass its file as kv_scales");
+        require(*after && !layer.inlet && !layer.scale,
+                "model: no norm bounds the keys and values of layer ", index,
+                "; run `octavo calibrate`, and pass its file as kv_scales");
         add(read_vector(checkpoint_, *after, {{model_.hidden_size}}), model_.residual_factor);
       }
     }
@@ -125,8 +126,10 @@ Floats channel_bounds(const AttentionSpec& spec, const Checkpoint& checkpoint,
                       const Floats& gains) {
   const auto hidden = static_cast<int>(gains.size());
   const Section kv{spec.kv_heads * spec.head_dim};
-  const Layout layout{.sections = {{.rows = spec.heads * spec.head_dim, .share = {}}, kv, kv},
-                      .columns = hidden};
+  const Section skipped{.rows = spec.heads * spec.head_dim, .share = {}};
+  const Layout layout{
+      .sections = spec.is_gated ? Sections{skipped, skipped, kv, kv} : Sections{skipped, kv, kv},
+      .columns = hidden};
   Floats bounds = squared_lengths(checkpoint, spec.qkv, layout, gains);
   const Floats bias = spec.qkv_bias ? read_vector(checkpoint, spec.qkv_bias, layout.sections)
                                     : Floats(bounds.size());
@@ -151,13 +154,17 @@ Floats normed_key_bounds(const AttentionSpec& spec, const Checkpoint& checkpoint
 PerHead layer_bounds(const AttentionSpec& spec, const RopeSpec& rope, const Checkpoint& checkpoint,
                      const Floats& gains) {
   const int width = spec.kv_heads * spec.head_dim;
-  const Floats channels = channel_bounds(spec, checkpoint, gains);
+  const bool are_both_normed = spec.k_norm && spec.norms_values;
+  const Floats channels =
+      are_both_normed ? Floats(2 * width) : channel_bounds(spec, checkpoint, gains);
   PerHead bounds{.k = Floats(spec.kv_heads), .v = Floats(spec.kv_heads)};
   for (int i = 0; i < width; ++i) {
     const int head = i / spec.head_dim;
     bounds.k[head] = std::hypot(bounds.k[head], channels[i]);
     bounds.v[head] = std::max(bounds.v[head], channels[width + i]);
   }
+  if (spec.norms_values)
+    bounds.v.assign(spec.kv_heads, std::sqrt(static_cast<float>(spec.head_dim)));
   if (spec.k_norm) bounds.k = normed_key_bounds(spec, checkpoint);
   const bool all_turn = std::ssize(rope.inverse_frequencies) == rope.head_dim / 2;
   for (float& bound : bounds.k) bound *= std::max(rope.attention_factor, all_turn ? 0.0F : 1.0F);
@@ -171,12 +178,17 @@ std::vector<PerHead> kv_bounds(const ModelSpec& model, const Checkpoint& checkpo
   std::optional<ResidualBound> residual;
   std::vector<PerHead> bounds;
   for (const LayerSpec& layer : model.layers) {
+    if (shares_kv(layer.mixer)) break;
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention == nullptr) {
+      bounds.emplace_back();
+      continue;
+    }
     if (!layer.before_mixer && !residual) residual.emplace(model, checkpoint);
     const Floats gains = layer.before_mixer
                              ? read_vector(checkpoint, layer.before_mixer, {{model.hidden_size}})
                              : residual->gains_before(static_cast<int>(bounds.size()));
-    const auto& attention = std::get<AttentionSpec>(layer.mixer);
-    bounds.push_back(layer_bounds(attention, model.ropes[attention.rope], checkpoint, gains));
+    bounds.push_back(layer_bounds(*attention, model.ropes[attention->rope], checkpoint, gains));
   }
   return bounds;
 }

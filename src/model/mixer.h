@@ -15,7 +15,9 @@ namespace octavo::model {
 struct Inputs {
   TensorView tokens = {};     ///< int32 [tokens]
   TensorView positions = {};  ///< int32 [tokens]
-  TensorView slots = {};      ///< int64 [tokens]; negative for a padding row, which writes nothing
+  /// int64 [groups of pages, tokens]; negative for a padding row, which writes nothing
+  TensorView slots = {};
+  StateInputs states = {};  ///< absent if no layer has a state
 };
 
 /// What a mixer works with in one step.
@@ -33,8 +35,10 @@ class Mixer {
  public:
   virtual ~Mixer() = default;
 
-  /// The weights that it reads first, and that say in what form it wants its input.
+  /// The weights that it reads first.
   virtual const ops::Matrix& first_matrix() const = 0;
+  /// The form in which it wants its input.
+  virtual ops::InputFormat input() const { return first_matrix().input(); }
   /// For its input and for `mix`.
   virtual ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const = 0;
   /// Adds the tokens to the cache, and writes what each gathers from it to `mixed`.
@@ -48,7 +52,8 @@ class Mixer {
 std::unique_ptr<Mixer> make_mixer(const MixerSpec& spec, const ModelSpec& model, Shard shard,
                                   WeightSource& source);
 
-/// What each layer's mixer keeps of a token.
+/// What each layer's mixer keeps of a request. The last layers have no entry if they share others'
+/// KV.
 std::vector<CacheNeed> cache_needs(const ModelSpec& model, Shard shard);
 
 }  // namespace octavo::model

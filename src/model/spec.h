@@ -26,21 +26,23 @@ struct MatrixNames {
 /// A matrix that one GEMM multiplies by. Its rows come in sections, such as Q, K and V, which the
 /// part that uses it lays out, along with the axis that ranks share.
 struct WeightSpec {
-  /// One that holds all sections, or one for each. For experts, that is repeated for each in turn.
+  /// One for each section, except that the first holds as many as leaves one for each of the rest.
+  /// For experts, that is repeated for each in turn.
   std::vector<MatrixNames> tensors = {};
   bool is_stacked = false;  ///< the tensors are not repeated, but have a first axis of experts
   bool quantize = false;    ///< it becomes FP8 while loading, if it is not stored so
   ops::Rounding rounding = ops::Rounding::none;  ///< of its input, if it is FP8
   std::optional<Packing> packing = {};  ///< if it is stored in 4 or 8 bits, with groups of scales
-  bool is_interleaved = false;          ///< its sections' rows take turns in one tensor
+  bool is_interleaved = false;          ///< the first tensor's sections take turns: see `Section`
   bool is_transposed = false;           ///< each of its tensors, which are wide, is [columns, rows]
 };
 
 /// A bias, or the gains of an RMS norm. It is absent if it has no tensors.
 struct VectorSpec {
-  std::vector<std::string> tensors = {};  ///< one that holds all sections, or one for each
+  std::vector<std::string> tensors = {};  ///< as in `WeightSpec`
   float offset = 0;                       ///< added to each stored value
   bool is_interleaved = false;            ///< as in `WeightSpec`
+  float factor = 1;                       ///< multiplies each value, after the offset
 
   explicit operator bool() const { return !tensors.empty(); }
 };
@@ -74,6 +76,26 @@ struct AttentionSpec {
   VectorSpec sinks = {};          ///< for each head, the score of one more key, whose value is 0
   WeightSpec out = {};
   VectorSpec out_bias = {};
+  bool norms_values = false;  ///< each head of V gets an RMS norm without gains
+  /// An earlier layer of the same shape, whose keys and values this one attends to. Then `qkv` and
+  /// its bias hold only Q, and there is no `k_norm`. Such layers come after all others.
+  std::optional<int> kv_layer = {};
+  /// The heads' outputs are multiplied by the sigmoid of a gate. Its rows are a section of `qkv`
+  /// after Q's, and if the two are interleaved, they take turns head by head.
+  bool is_gated = false;
+};
+
+/// The gated delta rule, as in `ops::DeltaRule`. Interleaved sections take turns key head by key
+/// head.
+struct DeltaSpec {
+  ops::DeltaShape shape = {};
+  WeightSpec qkvz = {};
+  WeightSpec ba = {};
+  VectorSpec convolution = {};  ///< stored as [channels, 1, taps]
+  VectorSpec log_rates = {};
+  VectorSpec step_bias = {};
+  VectorSpec norm = {};
+  WeightSpec out = {};
 };
 
 /// down(activation(gate(x)) × up(x))
@@ -101,15 +123,37 @@ struct ExpertsSpec {
   WeightSpec down = {};
   VectorSpec down_bias = {};           ///< likewise
   std::optional<MlpSpec> shared = {};  ///< an expert that every token takes
+  VectorSpec expert_factors = {};      ///< for each expert, a last factor of its choices' weights
+  /// The router reads this norm of the residual, rather than what the experts read.
+  VectorSpec router_norm = {};
+  VectorSpec shared_gate = {};  ///< as in `ops::Experts`, and stored as [1, hidden_size]
+};
+
+/// after_mlp(mlp(x)) + after_experts(experts(before_experts(residual))), with three RMS norms.
+struct ParallelSpec {
+  MlpSpec mlp = {};
+  VectorSpec after_mlp = {};
+  VectorSpec before_experts = {};
+  ExpertsSpec experts = {};
+  VectorSpec after_experts = {};
 };
 
 /// Passes information between tokens.
-using MixerSpec = std::variant<AttentionSpec>;
+using MixerSpec = std::variant<AttentionSpec, DeltaSpec>;
 /// Works on each token alone.
-using FeedSpec = std::variant<MlpSpec, ExpertsSpec>;
+using FeedSpec = std::variant<MlpSpec, ExpertsSpec, ParallelSpec>;
+
+/// Brings a layer's own embedding of the token (see `LayerEmbeddingSpec`) into the residual:
+/// after(out(activation(gate(residual)) × the embedding)).
+struct InletSpec {
+  ops::Activation activation = ops::Activation::silu;
+  WeightSpec gate = {};
+  WeightSpec out = {};
+  VectorSpec after = {};
+};
 
 /// Two blocks. Each adds `residual_factor` × after(block(before(residual))) to the residual, where
-/// the norms before and after are optional.
+/// the norms before and after are optional. An inlet is a third.
 struct LayerSpec {
   VectorSpec before_mixer = {};
   MixerSpec mixer = {};
@@ -117,11 +161,25 @@ struct LayerSpec {
   VectorSpec before_feed = {};
   FeedSpec feed = {};
   VectorSpec after_feed = {};
+  std::optional<InletSpec> inlet = {};  ///< if and only if the model has a `layer_embedding`
+  VectorSpec scale = {};                ///< one number, which multiplies the residual at the end
 };
 
 struct EmbeddingSpec {
   WeightSpec table = {};
   float factor = 1;
+};
+
+/// Per-layer embeddings. Each layer has `width` columns of the table and as many rows of the
+/// projection, and gets `table_factor` × table[token] + norm(`projection_factor` × projection(x)),
+/// where x is the token's embedding.
+struct LayerEmbeddingSpec {
+  int width = 0;
+  WeightSpec table = {};
+  float table_factor = 1;
+  WeightSpec projection = {};
+  float projection_factor = 1;
+  VectorSpec norm = {};
 };
 
 struct HeadSpec {
@@ -140,7 +198,13 @@ struct ModelSpec {
   std::vector<RopeSpec> ropes = {};
   std::vector<LayerSpec> layers = {};
   HeadSpec head = {};
+  std::optional<LayerEmbeddingSpec> layer_embedding = {};
 };
+
+/// Whether it is attention with a `kv_layer`.
+bool shares_kv(const MixerSpec& mixer);
+/// Null if it has none.
+const ExpertsSpec* experts_of(const FeedSpec& feed);
 
 /// Throws `InvalidArgument`, naming the field, unless `model` is consistent.
 void validate(const ModelSpec& model);

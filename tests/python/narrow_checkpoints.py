@@ -45,7 +45,7 @@ def round_to_integers(
     rows, columns = weight.shape
     group_of = torch.arange(columns) // (group if group > 0 else columns)
     if reordered:  # Matrices that have the same input get the same order.
-        seed = sum(re.sub(r"(q|k|v|gate|up)_proj$", "", path).encode())
+        seed = sum(re.sub(r"(q|k|v|gate|up)_proj$|in_proj_\w+$", "", path).encode())
         group_of = group_of[torch.randperm(columns, generator=torch.Generator().manual_seed(seed))]
     generator = torch.Generator().manual_seed(sum(path.encode()))
     shape, middle = (rows, int(group_of.max()) + 1), 2 ** (bits - 1)

@@ -6,6 +6,10 @@ MAX_EXPERTS: int = 512
 
 MAX_TOP_K: int = 16
 
+MAX_DELTA_HEAD_DIM: int = 256
+
+MAX_DELTA_TAPS: int = 8
+
 class Code(enum.Enum):
     int4 = 0
 
@@ -140,7 +144,7 @@ class WeightSpec:
 class VectorSpec:
     """A bias or a norm's gains. It is absent if it has no tensors."""
 
-    def __init__(self, *, tensors: Sequence[str] = [], offset: float = 0.0, is_interleaved: bool = False) -> None: ...
+    def __init__(self, *, tensors: Sequence[str] = [], offset: float = 0.0, is_interleaved: bool = False, factor: float = 1.0) -> None: ...
 
     @property
     def tensors(self) -> list[str]: ...
@@ -150,6 +154,9 @@ class VectorSpec:
 
     @property
     def is_interleaved(self) -> bool: ...
+
+    @property
+    def factor(self) -> float: ...
 
 class RopeSpec:
     """Rotary position embedding of queries and keys."""
@@ -185,7 +192,7 @@ class RopeSpec:
 class AttentionSpec:
     """Causal attention with grouped queries."""
 
-    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, sinks: VectorSpec = ..., out: WeightSpec = ..., out_bias: VectorSpec = ...) -> None: ...
+    def __init__(self, *, heads: int = 0, kv_heads: int = 0, head_dim: int = 0, rope: int = 0, window: int = 0, softmax_scale: float | None = None, soft_cap: float = 0.0, qkv: WeightSpec = ..., qkv_bias: VectorSpec = ..., q_norm: VectorSpec = ..., k_norm: VectorSpec = ..., norms_span_heads: bool = False, sinks: VectorSpec = ..., out: WeightSpec = ..., out_bias: VectorSpec = ..., norms_values: bool = False, kv_layer: int | None = None, is_gated: bool = False) -> None: ...
 
     @property
     def heads(self) -> int: ...
@@ -231,6 +238,64 @@ class AttentionSpec:
 
     @property
     def out_bias(self) -> VectorSpec: ...
+
+    @property
+    def norms_values(self) -> bool: ...
+
+    @property
+    def kv_layer(self) -> int | None: ...
+
+    @property
+    def is_gated(self) -> bool: ...
+
+class DeltaShape:
+    """The sizes of a gated delta rule. See src/ops/delta.h."""
+
+    def __init__(self, *, key_heads: int = 0, value_heads: int = 0, key_dim: int = 0, value_dim: int = 0, taps: int = 0) -> None: ...
+
+    @property
+    def key_heads(self) -> int: ...
+
+    @property
+    def value_heads(self) -> int: ...
+
+    @property
+    def key_dim(self) -> int: ...
+
+    @property
+    def value_dim(self) -> int: ...
+
+    @property
+    def taps(self) -> int: ...
+
+class DeltaSpec:
+    """The gated delta rule, with its convolution."""
+
+    def __init__(self, *, shape: DeltaShape = ..., qkvz: WeightSpec = ..., ba: WeightSpec = ..., convolution: VectorSpec = ..., log_rates: VectorSpec = ..., step_bias: VectorSpec = ..., norm: VectorSpec = ..., out: WeightSpec = ...) -> None: ...
+
+    @property
+    def shape(self) -> DeltaShape: ...
+
+    @property
+    def qkvz(self) -> WeightSpec: ...
+
+    @property
+    def ba(self) -> WeightSpec: ...
+
+    @property
+    def convolution(self) -> VectorSpec: ...
+
+    @property
+    def log_rates(self) -> VectorSpec: ...
+
+    @property
+    def step_bias(self) -> VectorSpec: ...
+
+    @property
+    def norm(self) -> VectorSpec: ...
+
+    @property
+    def out(self) -> WeightSpec: ...
 
 class Activation(enum.Enum):
     silu = 0
@@ -296,7 +361,7 @@ class ClampedSwiglu:
 class ExpertsSpec:
     """MLPs of which a router chooses a few for each token."""
 
-    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, clamp: ClampedSwiglu | None = None, rule: RoutingRule = ..., router: WeightSpec = ..., router_bias: VectorSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., gate_up_bias: VectorSpec = ..., down: WeightSpec = ..., down_bias: VectorSpec = ..., shared: MlpSpec | None = None) -> None: ...
+    def __init__(self, *, experts: int = 0, channels: int = 0, activation: Activation = Activation.silu, clamp: ClampedSwiglu | None = None, rule: RoutingRule = ..., router: WeightSpec = ..., router_bias: VectorSpec = ..., choice_bias: VectorSpec = ..., gate_up: WeightSpec = ..., gate_up_bias: VectorSpec = ..., down: WeightSpec = ..., down_bias: VectorSpec = ..., shared: MlpSpec | None = None, expert_factors: VectorSpec = ..., router_norm: VectorSpec = ..., shared_gate: VectorSpec = ...) -> None: ...
 
     @property
     def experts(self) -> int: ...
@@ -337,16 +402,85 @@ class ExpertsSpec:
     @property
     def shared(self) -> MlpSpec | None: ...
 
+    @property
+    def expert_factors(self) -> VectorSpec: ...
+
+    @property
+    def router_norm(self) -> VectorSpec: ...
+
+    @property
+    def shared_gate(self) -> VectorSpec: ...
+
+class ParallelSpec:
+    """An MLP beside experts, each between norms of its own."""
+
+    def __init__(self, *, mlp: MlpSpec = ..., after_mlp: VectorSpec = ..., before_experts: VectorSpec = ..., experts: ExpertsSpec = ..., after_experts: VectorSpec = ...) -> None: ...
+
+    @property
+    def mlp(self) -> MlpSpec: ...
+
+    @property
+    def after_mlp(self) -> VectorSpec: ...
+
+    @property
+    def before_experts(self) -> VectorSpec: ...
+
+    @property
+    def experts(self) -> ExpertsSpec: ...
+
+    @property
+    def after_experts(self) -> VectorSpec: ...
+
+class InletSpec:
+    """Brings a layer's own embedding into the residual."""
+
+    def __init__(self, *, activation: Activation = Activation.silu, gate: WeightSpec = ..., out: WeightSpec = ..., after: VectorSpec = ...) -> None: ...
+
+    @property
+    def activation(self) -> Activation: ...
+
+    @property
+    def gate(self) -> WeightSpec: ...
+
+    @property
+    def out(self) -> WeightSpec: ...
+
+    @property
+    def after(self) -> VectorSpec: ...
+
+class LayerEmbeddingSpec:
+    """An embedding of the token for each layer."""
+
+    def __init__(self, *, width: int = 0, table: WeightSpec = ..., table_factor: float = 1.0, projection: WeightSpec = ..., projection_factor: float = 1.0, norm: VectorSpec = ...) -> None: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def table(self) -> WeightSpec: ...
+
+    @property
+    def table_factor(self) -> float: ...
+
+    @property
+    def projection(self) -> WeightSpec: ...
+
+    @property
+    def projection_factor(self) -> float: ...
+
+    @property
+    def norm(self) -> VectorSpec: ...
+
 class LayerSpec:
     """A mixer and a feed, each between optional norms."""
 
-    def __init__(self, *, before_mixer: VectorSpec = ..., mixer: AttentionSpec = ..., after_mixer: VectorSpec = ..., before_feed: VectorSpec = ..., feed: MlpSpec | ExpertsSpec = ..., after_feed: VectorSpec = ...) -> None: ...
+    def __init__(self, *, before_mixer: VectorSpec = ..., mixer: AttentionSpec | DeltaSpec = ..., after_mixer: VectorSpec = ..., before_feed: VectorSpec = ..., feed: MlpSpec | ExpertsSpec | ParallelSpec = ..., after_feed: VectorSpec = ..., inlet: InletSpec | None = None, scale: VectorSpec = ...) -> None: ...
 
     @property
     def before_mixer(self) -> VectorSpec: ...
 
     @property
-    def mixer(self) -> AttentionSpec: ...
+    def mixer(self) -> AttentionSpec | DeltaSpec: ...
 
     @property
     def after_mixer(self) -> VectorSpec: ...
@@ -355,10 +489,16 @@ class LayerSpec:
     def before_feed(self) -> VectorSpec: ...
 
     @property
-    def feed(self) -> MlpSpec | ExpertsSpec: ...
+    def feed(self) -> MlpSpec | ExpertsSpec | ParallelSpec: ...
 
     @property
     def after_feed(self) -> VectorSpec: ...
+
+    @property
+    def inlet(self) -> InletSpec | None: ...
+
+    @property
+    def scale(self) -> VectorSpec: ...
 
 class EmbeddingSpec:
     """factor * table[token]"""
@@ -399,7 +539,7 @@ class HeadSpec:
 class ModelSpec:
     """A decoder."""
 
-    def __init__(self, *, vocab_size: int = 0, hidden_size: int = 0, dtype: str = 'bfloat16', norm_epsilon: float = 0.0, residual_factor: float = 1.0, embedding: EmbeddingSpec = ..., ropes: Sequence[RopeSpec] = [], layers: Sequence[LayerSpec] = [], head: HeadSpec = ...) -> None: ...
+    def __init__(self, *, vocab_size: int = 0, hidden_size: int = 0, dtype: str = 'bfloat16', norm_epsilon: float = 0.0, residual_factor: float = 1.0, embedding: EmbeddingSpec = ..., ropes: Sequence[RopeSpec] = [], layers: Sequence[LayerSpec] = [], head: HeadSpec = ..., layer_embedding: LayerEmbeddingSpec | None = None) -> None: ...
 
     @property
     def vocab_size(self) -> int: ...
@@ -428,6 +568,11 @@ class ModelSpec:
     @property
     def head(self) -> HeadSpec: ...
 
+    @property
+    def layer_embedding(self) -> LayerEmbeddingSpec | None: ...
+
     def validate(self) -> None: ...
 
     def validate_ranks(self, ranks: int) -> None: ...
+
+    def validate_device(self, device: str) -> None: ...

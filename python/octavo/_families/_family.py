@@ -1,8 +1,9 @@
 """What a family is, and the config that it reads."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.modules import Weights
@@ -31,6 +32,12 @@ class Config(Fields):
             self.fail(f"head_dim must be even, not {head_dim}")
         return head_dim
 
+    def changed(self, changes: Mapping[str, Any]) -> "Config":
+        """For layers that differ from the rest. What is read from it counts as read from this."""
+        values = cast(dict[str, Any], copy.copy(self.values))
+        values.update(changes)
+        return replace(self, values=values)
+
     def cap(self, key: str) -> float:
         """A soft cap, or 0 for none."""
         return self.positive(key) if self.get(key) else 0
@@ -42,13 +49,17 @@ class Config(Fields):
             self.reject(key, f"a list of {count} entries")
         return entries[:count]
 
-    def slides(self, usually: Callable[[int], bool] = lambda _: True) -> list[bool]:
-        """Which layers have a window: `layer_types` says, or else the family's rule."""
-        names = ("full_attention", "sliding_attention")
+    def are_of_kind(self, other: str, usually: Callable[[int], bool]) -> list[bool]:
+        """Which layers are not full attention: `layer_types` says, or else the family's rule."""
+        names = ("full_attention", other)
         kinds = self.by_layer("layer_types", [names[usually(index)] for index in self.layers])
         if not all(kind in names for kind in kinds):
             self.refuse("layer_types", f"Octavo has {' and '.join(names)}")
-        return [kind == "sliding_attention" for kind in kinds]
+        return [kind == other for kind in kinds]
+
+    def slides(self, usually: Callable[[int], bool] = lambda _: True) -> list[bool]:
+        """Which layers have a window."""
+        return self.are_of_kind("sliding_attention", usually)
 
     def windows(self, usually: Callable[[int], bool] = lambda _: True) -> list[int]:
         """For each layer, the keys that a token sees, itself included; 0 is all of them."""

@@ -75,12 +75,18 @@ struct RowKernels {
   void (*add)(float* row, const float* addend, float factor, std::int64_t width);
   /// out = factor × row. They may be the same.
   void (*scale)(const float* row, float factor, float* out, std::int64_t width);
+  float (*dot)(const float* row, const float* other, std::int64_t width);
   float (*mean_square)(const float* row, std::int64_t width);
+  /// out = row / √variance × gains. They may be the same.
+  void (*normalize)(const float* row, float variance, const float* gains, float* out,
+                    std::int64_t width);
   void (*norm)(const Norm& args, const TensorView& out, std::int64_t row);
   /// All of `rope_append` but the write to the cache.
   void (*rotate)(const RopeAppend& args, std::int64_t token);
-  /// out = activation(gate) × up, where `gate_up` is the gate and then up, each of `width`.
-  void (*gate)(Activation activation, const float* gate_up, float* out, std::int64_t width);
+  /// out = activation(gates) × values, as in `Gate`.
+  void (*gate)(std::optional<Activation> activation, const float* gates, const float* values,
+               float* out, std::int64_t width);
+  /// `gate_up` is the gate and then up, each of `width`.
   void (*clamped_gate)(ClampedSwiglu rule, const float* gate_up, float* out, std::int64_t width);
   /// row = cap × tanh(row / cap).
   void (*soft_cap)(float* row, float cap, std::int64_t width);

@@ -30,16 +30,18 @@ void scale(const float* row, float factor, float* out, std::int64_t width) {
   }
 }
 
-float mean_square(const float* row, std::int64_t width) {
-  Floats squares = {};
+float dot(const float* row, const float* other, std::int64_t width) {
+  Floats sums = {};
   for (std::int64_t i = 0; i < width; i += lanes) {
-    const Floats x = load(row + i, width - i);
-    squares = simd::fma(x, x, squares);
+    sums = simd::fma(load(row + i, width - i), load(other + i, width - i), sums);
   }
-  return simd::sum_of(squares) / static_cast<float>(width);
+  return simd::sum_of(sums);
 }
 
-/// out = row / √variance × gains.
+float mean_square(const float* row, std::int64_t width) {
+  return dot(row, row, width) / static_cast<float>(width);
+}
+
 void normalize(const float* row, float variance, const float* gains, float* out,
                std::int64_t width) {
   const float factor = 1 / std::sqrt(variance);
@@ -114,23 +116,31 @@ void rotate_heads(const RopeAppend& args, std::int64_t token, int part, float* h
 }
 
 void rotate(const RopeAppend& args, std::int64_t token) {
-  const std::int64_t kv_width = args.cache.k.shape[2] * args.cache.k.shape[3];
-  const std::int64_t q_width = args.qkv.elements.shape[1] - 2 * kv_width;
-  float* row = row_of(args.qkv.elements, token);
-  rotate_heads(args, token, 0, row, q_width);
-  rotate_heads(args, token, 1, row + q_width, kv_width);
+  const std::int64_t head_dim = args.cache.k.shape[3];
+  const std::int64_t kv_width = args.is_query_only ? 0 : args.cache.k.shape[2] * head_dim;
+  const std::int64_t q_width = args.qkv.elements.shape[1] - args.gate_width - 2 * kv_width;
+  float* queries = row_of(args.qkv.elements, token);
+  float* keys = queries + q_width + args.gate_width;
+  rotate_heads(args, token, 0, queries, q_width);
+  rotate_heads(args, token, 1, keys, kv_width);
+  if (!args.norms_values) return;
+  float* values = keys + kv_width;
+  for (float* head = values; head < values + kv_width; head += head_dim) {
+    scale(head, 1 / std::sqrt(mean_square(head, head_dim) + args.norm_epsilon), head, head_dim);
+  }
 }
 
 /// Both activations are x × sigmoid(y). For GELU that is ½ (1 + tanh(y / 2)) without its
 /// cancellation, where y = √(8 / π) × (x + 0.044715 x³).
-void gate(Activation activation, const float* gate_up, float* out, std::int64_t width) {
+void gate(std::optional<Activation> activation, const float* gates, const float* values, float* out,
+          std::int64_t width) {
   constexpr float root_of_8_by_pi = 1.5957691F;
   for (std::int64_t i = 0; i < width; i += lanes) {
-    const Floats x = load(gate_up + i, width - i);
+    const Floats x = load(gates + i, width - i);
     const Floats y =
-        activation == Activation::silu ? x : root_of_8_by_pi * x * (1 + 0.044715F * x * x);
-    const Floats up = load(gate_up + width + i, width - i);
-    store(x / (1 + simd::exp2(y * -simd::log2_e)) * up, out + i, width - i);
+        activation == Activation::gelu_tanh ? root_of_8_by_pi * x * (1 + 0.044715F * x * x) : x;
+    const Floats factor = (activation ? x : simd::splat(1)) / (1 + simd::exp2(y * -simd::log2_e));
+    store(factor * load(values + i, width - i), out + i, width - i);
   }
 }
 
@@ -195,7 +205,9 @@ Comparison compare(const float* reference, const float* logits, std::int64_t voc
 
 constexpr RowKernels row_kernels = {.add = add,
                                     .scale = scale,
+                                    .dot = dot,
                                     .mean_square = mean_square,
+                                    .normalize = normalize,
                                     .norm = norm,
                                     .rotate = rotate,
                                     .gate = gate,
