@@ -12,34 +12,47 @@ std::uint64_t hash_page(const PageKey& key) {
   return hash;
 }
 
-NodeId PrefixTree::find(const PageKey& key, std::uint64_t hash) const {
-  for (auto [candidate, end] = by_hash_.equal_range(hash); candidate != end; ++candidate) {
-    const Node& node = nodes_[candidate->second];
+NodeId PrefixTree::find(const PageKey& key, std::uint32_t hash) const {
+  for (NodeId id = buckets_[bucket_of(hash)]; id != absent; id = links_[id].next) {
+    if (links_[id].hash != hash) continue;
+    const Node& node = nodes_[id];
     if (node.parent == key.parent && node.salt == key.salt &&
         std::ranges::equal(node.tokens, key.tokens)) {
-      return candidate->second;
+      return id;
     }
   }
   return absent;
 }
 
+void PrefixTree::link(NodeId node) {
+  links_[node].next = std::exchange(buckets_[bucket_of(links_[node].hash)], node);
+}
+
+void PrefixTree::grow() {
+  const auto count = static_cast<NodeId>(nodes_.size());
+  if (nodes_.size() == buckets_.size()) {
+    buckets_.assign(2 * buckets_.size(), absent);
+    for (NodeId node = 0; node < count; ++node) link(node);
+  }
+  unused_.push_back(count);
+  nodes_.emplace_back();
+  links_.emplace_back();
+  pages_.resize(pages_.size() + groups_, absent);
+}
+
 NodeId PrefixTree::pin(const PageKey& key) {
-  const std::uint64_t hash = hash_(key);
+  const auto hash = static_cast<std::uint32_t>(hash_(key));
   NodeId id = find(key, hash);
   if (id == absent) {
-    if (unused_.empty()) {
-      unused_.push_back(static_cast<NodeId>(nodes_.size()));
-      nodes_.emplace_back();
-      pages_.resize(pages_.size() + groups_, absent);
-    }
+    if (unused_.empty()) grow();
     id = unused_.back();
     unused_.pop_back();
     Node& node = nodes_[id];
-    node.hash = hash;
     node.parent = key.parent;
     node.tokens.assign(key.tokens.begin(), key.tokens.end());
     node.salt = key.salt;
-    by_hash_.emplace(hash, id);
+    links_[id].hash = hash;
+    link(id);
     if (key.parent != absent) pin(key.parent);
   }
   pin(id);
@@ -48,8 +61,9 @@ NodeId PrefixTree::pin(const PageKey& key) {
 
 void PrefixTree::unpin(NodeId node) {
   for (; node != absent && --nodes_[node].uses == 0; node = nodes_[node].parent) {
-    const auto [first, end] = by_hash_.equal_range(nodes_[node].hash);
-    by_hash_.erase(std::find_if(first, end, [&](const auto& item) { return item.second == node; }));
+    NodeId* place = &buckets_[bucket_of(links_[node].hash)];
+    while (*place != node) place = &links_[*place].next;
+    *place = links_[node].next;
     unused_.push_back(node);
   }
 }

@@ -6,7 +6,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -39,7 +38,7 @@ class PrefixTree {
  public:
   PrefixTree(PrefixHash hash, int groups) : hash_(std::move(hash)), groups_(groups) {}
 
-  int size() const { return static_cast<int>(by_hash_.size()); }
+  int size() const { return static_cast<int>(nodes_.size() - unused_.size()); }
   NodeId find(const PageKey& key) const { return find(key, hash_(key)); }
   /// Finds or adds the node, and pins it.
   NodeId pin(const PageKey& key);
@@ -54,8 +53,13 @@ class PrefixTree {
   void set_state(NodeId node, StateId state);
 
  private:
+  /// A node's entry in the hash table, apart from the rest so that a search reads little memory.
+  struct Link {
+    std::uint32_t hash = 0;
+    NodeId next = absent;  ///< in its bucket
+  };
+
   struct Node {
-    std::uint64_t hash = 0;
     NodeId parent = absent;
     int uses = 0;  ///< its data, children and pins
     StateId state = absent;
@@ -63,12 +67,17 @@ class PrefixTree {
     std::string salt = {};
   };
 
-  NodeId find(const PageKey& key, std::uint64_t hash) const;
+  NodeId find(const PageKey& key, std::uint32_t hash) const;
+  /// Adds an unused node. Every other must be in use.
+  void grow();
+  void link(NodeId node);
+  std::size_t bucket_of(std::uint32_t hash) const { return hash & (buckets_.size() - 1); }
   std::size_t place_of(NodeId node, int group) const { return node * groups_ + group; }
 
   PrefixHash hash_;
   std::size_t groups_;
-  std::unordered_multimap<std::uint64_t, NodeId> by_hash_;
+  std::vector<NodeId> buckets_ = {absent};  ///< a power of two, and no fewer than the nodes
+  std::vector<Link> links_;                 ///< [nodes]
   std::deque<Node> nodes_;
   std::vector<PageId> pages_;  ///< [nodes, groups]
   std::vector<NodeId> unused_;

@@ -166,8 +166,8 @@ TEST_P(Invariance, WhenWindowsGiveTheirPagesBack) {
   EXPECT_EQ(cached_tokens(4, 70), 0) << "the window's pages there have been reused";
   EXPECT_EQ(cached_tokens(6, 70), 68);
 
-  std::vector<Submission> crowd;
-  for (int id = 0; id < 4; ++id) crowd.push_back(ask(id, random_tokens(30 + id, id), 60));
+  std::vector<Submission> crowd(4);
+  for (int id = 0; id < 4; ++id) crowd[id] = ask(id, random_tokens(30 + id, id), 60);
   expect_unchanged(*engine, crowd);
   EXPECT_GT(engine->stats().preemptions, 0);
 }
