@@ -50,7 +50,8 @@ def full(server):
 
 
 def test_every_series_of_vllms_dashboard_has_data(server):
-    server.ask(CHAT, conversing(CHAT, ignore_eos=True))
+    # A short answer can reach a busy server all at once, and then takes no time to decode.
+    server.ask(CHAT, conversing(CHAT, max_tokens=3000, ignore_eos=True))
     with full(server):
         samples = [s for s in server.samples() if s.labels.get("model_name") == "tiny" and s.value]
     for name in DASHBOARD:
