@@ -85,6 +85,7 @@ int MemoryBudget::count_frames(const std::vector<model::CacheNeed>& needs, std::
       readable(static_cast<double>(frame_bytes) * capacity.frames_for(config_.max_model_len)),
       " of cache, but ", readable(room), " (", capacity.max_tokens(), " tokens) is left on ",
       config_.device, " after weights and activations; lower max_model_len",
+      config_.device.is_cuda() ? " or max_num_batched_tokens" : "",
       allowed_ < usable_ ? ", raise gpu_memory_utilization" : "",
       is_all_fp8 ? "" : ", use kv_cache_dtype fp8", " or free some memory");
   return frames;

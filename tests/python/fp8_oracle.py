@@ -97,7 +97,7 @@ class Oracle:
     def _round_input(self, name, rounding):
         scale = self._find(f"{name}.input_scale")
         module = self.model.get_submodule(name)
-        module.register_forward_pre_hook(lambda _, x: _rounded(x[0], rounding, scale))
+        module.register_forward_pre_hook(lambda _, x: rounded(x[0], rounding, scale))
 
     def _round_experts_inputs(self, name, rounding):
         """Every expert runs on every token, and each token keeps its choices."""
@@ -105,7 +105,7 @@ class Oracle:
 
         def multiply(x, part):
             scales = self._find(f"{name}.{part}_activation_scale")
-            x = _rounded(x, rounding, scales if scales is None else scales.max())
+            x = rounded(x, rounding, scales if scales is None else scales.max())
             return x @ getattr(experts, part).mT
 
         def forward(x, choices, weights):
@@ -117,7 +117,7 @@ class Oracle:
         experts.forward = forward
 
 
-def _rounded(x, rounding, fixed_scale):
+def rounded(x, rounding, fixed_scale):
     if rounding == "fixed":
         return (codes_of(x, fixed_scale.float()) * fixed_scale.float()).to(x.dtype)
     if rounding == "per_group":

@@ -107,9 +107,13 @@ def reference_model(folder, dtype):
     kind = "ImageTextToText" if hasattr(config, "vision_config") else "CausalLM"
     # PyTorch's attention has neither soft caps nor sinks.
     is_eager = getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
-    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
         folder, dtype=dtype, attn_implementation="eager" if is_eager else "sdpa"
     )
+    if config.model_type == "gpt_oss":  # transformers 5.17 takes 7, whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = config.swiglu_limit
+    return model
 
 
 @functools.lru_cache(maxsize=8)

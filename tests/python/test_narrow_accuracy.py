@@ -3,6 +3,7 @@
 Run with -s to see the ratios.
 """
 
+import copy
 import functools
 import math
 import statistics
@@ -11,12 +12,13 @@ import pytest
 import torch
 from families import CASES, save_family
 from fp8_checkpoints import SHAPE, edit_tensors
-from fp8_oracle import Oracle
+from fp8_oracle import Oracle, rounded
 from library_checkpoints import pack_with_library, scheme
 from narrow_checkpoints import FORMATS, save_mxfp4_model, save_narrow_model, twin_of
 from passage import passage_for
 from running import ids, load
-from test_accuracy import random_prompts, reference_logprobs
+from safetensors.torch import load_file
+from test_accuracy import random_prompts, reference_logprobs, reference_model
 from test_families import answers
 from test_fp8_accuracy import bound_on, device_of, ratio_to_yardstick
 
@@ -82,14 +84,35 @@ def worst_ratio(folder, llm, twin=None):
     def oracle(dtype):
         return lambda tokens: reference_logprobs(twin or twin_of(folder), dtype, tuple(tokens))
 
+    if "fp8" in llm._model.engine.weight_kinds().split(" and "):
+        oracle = functools.partial(oracle_with_fp8_inputs, folder)
     return ratio_to_yardstick(folder.name, llm, oracle(torch.float32), oracle(torch.bfloat16))
+
+
+def oracle_with_fp8_inputs(folder, dtype):
+    """Where a GPU multiplies a mixed checkpoint's FP8 layers in FP8, it rounds their inputs."""
+    model = copy.deepcopy(reference_model(twin_of(folder), dtype))
+    stored = load_file(folder / "model.safetensors")
+    for name, module in model.named_modules():
+        if f"{name}.weight" in stored and stored[f"{name}.weight"].dtype == torch.float8_e4m3fn:
+            scale = stored[f"{name}.input_scale"]
+            module.register_forward_pre_hook(lambda _, x, by=scale: rounded(x[0], "fixed", by))
+
+    @torch.inference_mode()
+    def logprobs(tokens):
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1)
+
+    return logprobs
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("form", FORMATS)
 def test_each_format(make, form, ranks, machine):
     llm = start(make(form), machine, tensor_parallel_size=ranks)
-    assert llm._model.engine.weight_kinds() == FORMATS[form].kinds
+    kinds = FORMATS[form].kinds
+    if machine in ("ada", "hopper"):
+        kinds = kinds.replace("nvfp4 and widened fp8", "fp8 and nvfp4")
+    assert llm._model.engine.weight_kinds() == kinds
     assert worst_ratio(make(form), llm) <= bound_on(machine)
 
 

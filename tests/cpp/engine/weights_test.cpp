@@ -110,21 +110,6 @@ TEST(Weights, ABadTensorIsNamed) {
   expect_refusal([&](auto& all) { all[name].dtype = "fp8_e4m3"; }, "is fp8_e4m3");
 }
 
-TEST(Weights, AGpuRefusesByNameWhatOnlyTheCpusExpertsHave) {
-  const auto expect_refusal = [](auto add, const char* name) {
-    TinyModel tiny;
-    tiny.add_experts();
-    add(std::get<model::ExpertsSpec>(tiny.spec.layers.back().feed));
-    model::validate_device(tiny.spec, Device::cpu());
-    EXPECT_THAT([&] { model::validate_device(tiny.spec, Device::cuda()); },
-                ThrowsMessage<InvalidArgument>(AllOf(HasSubstr(name), HasSubstr("use the CPU"))));
-  };
-  expect_refusal([](auto& spec) { spec.clamp = {.limit = 7}; }, "clamped SwiGLU");
-  expect_refusal([](auto& spec) { spec.router_bias = {{"b"}}; }, "biases");
-  expect_refusal([](auto& spec) { spec.gate_up_bias = {{"b"}}; }, "biases");
-  expect_refusal([](auto& spec) { spec.down_bias = {{"b"}}; }, "biases");
-}
-
 TEST(Weights, AFileThatIsTruncatedInMidLoadIsNamed) {
   TinyModel tiny;
   const std::string path = testing::TempDir() + "octavo-weights-" + std::to_string(getpid());

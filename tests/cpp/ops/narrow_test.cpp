@@ -227,6 +227,7 @@ TEST_P(Narrow, EveryTilingSplitAndGateMatchesPlainSums) {
   const auto tests =
       gpu_cases<GemmCase>({{1, 48, 136}, {9, 160, 1096}, {33, 72, 272}}, {{16, 17000, 328},
                                                                           {17, 4096, 1096},
+                                                                          {50, 200, 2056},
                                                                           {64, 14336, 200},
                                                                           {97, 3072, 576},
                                                                           {200, 7000, 320},

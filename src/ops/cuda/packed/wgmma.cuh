@@ -65,6 +65,7 @@ struct WgmmaCores {
   template <int Tokens, class S>
   __device__ __forceinline__ static void multiply(Ring<S>& ring, int steps, const Layout& layout,
                                                   int warp, int lane, Sums<S>& sums) {
+    constexpr int parts = S::tiles * S::warp_strips;
     SharedAddress previous = 0;  // its stage's `free`
 #pragma unroll
     for (auto& strip : sums) pin(strip);
@@ -73,13 +74,14 @@ struct WgmmaCores {
     do {
       S& stage = ring.next_full();
 #pragma unroll
-      for (int part = 0; part < S::tiles * S::warp_strips; ++part) {
+      for (int part = 0; part < parts; ++part) {
         const int tile = part / S::warp_strips;
         const int strip = part % S::warp_strips;
         start_tile<Tokens>(stage, tile,
                            stage.reader(layout, warp * S::warp_strips + strip, tile, lane),
                            sums[strip]);
-        await_groups<1>();
+        // The next step decodes into the same registers, which its products must have left.
+        await_groups<(parts > 1 ? 1 : 0)>();
         if (part == 0) arrive_if(step > 0 && lane == 0, previous);
       }
       previous = stage.free.address();
