@@ -128,11 +128,7 @@ void refuse_on_gpu(bool is_used, const char* what) {
   require(!is_used, "model: ", what, " do not run on a GPU; use the CPU");
 }
 
-void check_gpu(const AttentionSpec& spec) {
-  refuse_on_gpu(spec.norms_values, "attention layers that norm their values");
-  refuse_on_gpu(spec.kv_layer.has_value(), "layers that share keys and values");
-  refuse_on_gpu(spec.is_gated, "attention layers with a gated output");
-}
+void check_gpu(const AttentionSpec& /*spec*/) {}
 
 void check_gpu(const DeltaSpec& /*spec*/) {
   refuse_on_gpu(true, "layers with the gated delta rule");
@@ -195,7 +191,6 @@ void validate_device(const ModelSpec& model, Device device) {
       std::visit(check_block, layer.mixer);
       std::visit(check_block, layer.feed);
     }
-    refuse_on_gpu(model.layer_embedding.has_value(), "per-layer embeddings");
   }
   for (const RopeSpec& rope : model.ropes) {
     require(!device.is_cuda() || rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,

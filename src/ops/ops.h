@@ -67,18 +67,17 @@ struct RopeAppend {
   KvCache cache = {};
   /// Optional: int64 [2], raised by the elements of K and of V that were too large for the cache.
   TensorView saturated = {};
-
-  // Only the CPU has these.
   bool norms_values = false;  ///< each head of V gets an RMS norm too, without gains
   /// `qkv` has no columns for K and V, and there is no `k_norm`. The cache only gives head_dim.
   bool is_query_only = false;
-  /// More columns of `qkv`, between Q's and K's. Their values are written to the elements as they
-  /// are.
+  /// More columns of `qkv`, between Q's and K's, and a multiple of head_dim. Their values are
+  /// written to the elements as they are.
   int gate_width = 0;
 };
 
 /// out = activation(gates) × values, element by element. All are [rows, width]. The rows of `gates`
-/// and of `values` may be any stride apart, and `out` may be either of them.
+/// and of `values` may be any stride apart, and `out` may be either of them. On a GPU, every row
+/// starts on a multiple of 16 bytes.
 struct Gate {
   std::optional<Activation> activation = {};  ///< the sigmoid if unset
   TensorView gates = {};
@@ -158,7 +157,7 @@ class Ops {
   virtual void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
                             const TensorView& out) = 0;
   virtual void rope_append(const RopeAppend& args) = 0;
-  virtual void gate(const Gate& /*args*/) { refuse("gate"); }
+  virtual void gate(const Gate& args) = 0;
 
   /// On the CPU, a request's bits do not depend on how its tokens are cut into calls either.
   virtual void delta_rule(const DeltaRule& /*args*/, Scratch& /*scratch*/) { refuse("delta_rule"); }

@@ -6,6 +6,8 @@
 
 namespace octavo::ops::cuda {
 
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
 __device__ __forceinline__ float activate(float linear, float cubic, float x) {
   return __fdividef(x, 1 + __expf(-x * fmaf(cubic * x, x, linear)));
 }

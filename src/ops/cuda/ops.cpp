@@ -119,6 +119,8 @@ class CudaOps final : public Ops {
     queue_.launch(args.qkv.elements, cuda::rope_append, args);
   }
 
+  void gate(const Gate& args) override { queue_.launch(args.out, cuda::gate, args); }
+
   Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                 Scratch& scratch) override {
     return gemms_.linear(gemm_of(x, weights, epilogue), epilogue, scratch);

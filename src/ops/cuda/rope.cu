@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/check.h"
 #include "core/codec.h"
 #include "device/cuda/cache_write.cuh"
 #include "device/cuda/early_start.cuh"
@@ -21,7 +22,12 @@ constexpr unsigned most_few_blocks = 128;
 
 struct RopeParams {
   Result qkv;
-  int query_heads;
+  // Threads take a row's heads in this order: queries, gates, keys and values.
+  int first_gate;
+  int first_key;
+  int first_value;
+  int heads;
+  int skipped_columns;     ///< before the keys: gates that already have their values
   Divisor lanes_per_head;  ///< head_dim / 16, rounded up to a power of two
   const float* q_norm;
   const float* k_norm;
@@ -30,6 +36,7 @@ struct RopeParams {
   const float* rotations;
   const float* query_scales;
   bool mixes_keys;
+  bool norms_values;
   const std::int32_t* positions;
   const std::int64_t* slots;
   Pages cache;
@@ -64,6 +71,10 @@ struct Partners {
       low[i] = function(low[i], other.low[i]);
       high[i] = function(high[i], other.high[i]);
     }
+  }
+
+  __device__ __forceinline__ void scale(float factor) {
+    combine(*this, [factor](float value, float) { return value * factor; });
   }
 
   __device__ __forceinline__ float squares() const {
@@ -129,28 +140,29 @@ __device__ __forceinline__ void append(const RopeParams& p, const HeadWriter& wr
   if (count > 0) atomicAdd(p.saturated + static_cast<int>(target), count);
 }
 
-/// Where a thread's `Partners` lie in its token's row of Q, K and V.
+/// Where a thread's `Partners` lie in its token's row of Q, gates, K and V.
 struct HeadPlace {
   __device__ __forceinline__ explicit HeadPlace(const RopeParams& p) {
     const auto thread = static_cast<int>(blockIdx.y * threads + threadIdx.x);
     const int index = p.lanes_per_head.quotient(thread);
-    const int first_value = p.query_heads + p.cache.kv_heads;
     channel = p.lanes_per_head.remainder(thread) * Octet::size;
-    column = index * p.cache.head_dim + channel;
-    exists = index < first_value + p.cache.kv_heads && channel < p.cache.head_dim / 2;
-    is_query = index < p.query_heads;
-    turns = exists && index < first_value;
-    head = index - (is_query ? 0 : turns ? p.query_heads : first_value);
+    column = index * p.cache.head_dim + channel + (index < p.first_key ? 0 : p.skipped_columns);
+    exists = index < p.heads && channel < p.cache.head_dim / 2;
+    is_query = index < p.first_gate;
+    is_cached = exists && index >= p.first_key;
+    turns = exists && (is_query || is_cached) && index < p.first_value;
+    head = index - (is_query ? 0 : turns ? p.first_key : p.first_value);
   }
 
   __device__ __forceinline__ Half half() const { return turns ? Half::k : Half::v; }
 
   int channel;
   int column;
-  int head;  ///< among those of its kind
+  int head;  ///< among those of its kind, unless it is a gate
   bool exists;
   bool is_query;
-  bool turns;  ///< it is a query or a key
+  bool is_cached;  ///< it is a key or a value
+  bool turns;      ///< it is a query or a key
 };
 
 /// Zeros if the head has no norm.
@@ -162,11 +174,15 @@ __device__ __forceinline__ Partners load_gains(const RopeParams& p, const HeadPl
 }
 
 /// `squares` is the sum over the head.
+__device__ __forceinline__ float mean_of_head(const RopeParams& p, float squares) {
+  return __fdividef(squares, static_cast<float>(p.cache.head_dim));
+}
+
 __device__ __forceinline__ void normalize(const RopeParams& p, bool is_key, float squares,
                                           const Partners& gains, Partners& x) {
   const float mean_square =
       p.mean_squares == nullptr
-          ? __fdividef(squares, static_cast<float>(p.cache.head_dim))
+          ? mean_of_head(p, squares)
           : p.mean_squares[std::int64_t{blockIdx.x} * mean_square_columns + is_key];
   const float factor = rsqrtf(mean_square + p.norm_epsilon);
   x.combine(gains, [&](float value, float gain) { return value * factor * gain; });
@@ -210,30 +226,28 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
   const std::int64_t position = p.positions[blockIdx.x];
   const Partners turn = Partners::load(p.rotations, DType::f32,
                                        2 * half * position + (at.exists ? at.channel : 0), half);
-  const bool is_cached = at.exists && !at.is_query;
-  const std::int64_t slot = is_cached ? p.slots[blockIdx.x] : -1;
+  const std::int64_t slot = at.is_cached ? p.slots[blockIdx.x] : -1;
   const auto make_writer = [&] {
-    return HeadWriter(p.cache, at.half(), slot, is_cached ? at.head : 0);
+    return HeadWriter(p.cache, at.half(), slot, at.is_cached ? at.head : 0);
   };
   const HeadWriter early_writer = make_writer();
   const Partners early_gains = Few ? load_gains(p, at) : Partners{};
 
   Partners x = await_head<Type, Few>(p, at);
-  const float squares =
-      p.q_norm == nullptr ? 0 : reduce_lanes(x.squares(), Sum{}, p.lanes_per_head.value());
+  const bool has_norms = p.q_norm != nullptr || p.norms_values;
+  const float squares = has_norms ? reduce_lanes(x.squares(), Sum{}, p.lanes_per_head.value()) : 0;
   const unsigned turning = __ballot_sync(all_lanes, at.turns);
   if (at.turns) {
     if (p.q_norm != nullptr)
       normalize(p, !at.is_query, squares, Few ? early_gains : load_gains(p, at), x);
     x.rotate(turn.low, turn.high);
-    if (p.query_scales != nullptr && at.is_query) {
-      x.combine(x,
-                [scale = p.query_scales[position]](float value, float) { return value * scale; });
-    }
+    if (p.query_scales != nullptr && at.is_query) x.scale(p.query_scales[position]);
     if (p.mixes_keys) x.mix(half & -half, turning);
+  } else if (p.norms_values && at.is_cached) {
+    x.scale(rsqrtf(mean_of_head(p, squares) + p.norm_epsilon));
   }
 
-  if (is_cached) {
+  if (at.is_cached) {
     append(p, Few ? early_writer : make_writer(), at.half(), at.channel, x);
   } else if (at.exists) {
     const std::int64_t index = blockIdx.x * p.qkv.elements.shape[1] + at.column;
@@ -246,23 +260,34 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
 
 void rope_append(const RopeAppend& args, cudaStream_t stream) {
   const Pages cache = Pages::of("ops.rope", args.cache);
-  const int heads = static_cast<int>(args.qkv.elements.shape[1] / cache.head_dim);
+  const int skipped_columns = args.qkv.is_settled() ? args.gate_width : 0;
+  const int heads = static_cast<int>(args.qkv.elements.shape[1] - skipped_columns) / cache.head_dim;
+  const int kv_heads = args.is_query_only ? 0 : cache.kv_heads;
+  const int first_key = heads - 2 * kv_heads;
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(cache.head_dim / 16)));
-  const RopeParams params{.qkv = args.qkv,
-                          .query_heads = heads - 2 * cache.kv_heads,
-                          .lanes_per_head = Divisor(lanes),
-                          .q_norm = args.q_norm.as<float>(),
-                          .k_norm = args.k_norm.as<float>(),
-                          .mean_squares = args.mean_squares.as<float>(),
-                          .norm_epsilon = args.norm_epsilon,
-                          .rotations = args.rotations.as<float>(),
-                          .query_scales = args.query_scales.as<float>(),
-                          .mixes_keys = args.mixes_keys,
-                          .positions = args.positions.as<std::int32_t>(),
-                          .slots = args.slots.as<std::int64_t>(),
-                          .cache = cache,
-                          .largest = largest_finite(cache.dtype),
-                          .saturated = args.saturated.as<unsigned long long>()};
+  require(lanes <= warp_size, "ops.rope: head_dim is ", cache.head_dim,
+          ", but a GPU takes at most ", 16 * warp_size, "; use the CPU");
+  const RopeParams params{
+      .qkv = args.qkv,
+      .first_gate = first_key - (args.gate_width - skipped_columns) / cache.head_dim,
+      .first_key = first_key,
+      .first_value = first_key + kv_heads,
+      .heads = heads,
+      .skipped_columns = skipped_columns,
+      .lanes_per_head = Divisor(lanes),
+      .q_norm = args.q_norm.as<float>(),
+      .k_norm = args.k_norm.as<float>(),
+      .mean_squares = args.mean_squares.as<float>(),
+      .norm_epsilon = args.norm_epsilon,
+      .rotations = args.rotations.as<float>(),
+      .query_scales = args.query_scales.as<float>(),
+      .mixes_keys = args.mixes_keys,
+      .norms_values = args.norms_values,
+      .positions = args.positions.as<std::int32_t>(),
+      .slots = args.slots.as<std::int64_t>(),
+      .cache = cache,
+      .largest = largest_finite(cache.dtype),
+      .saturated = args.saturated.as<unsigned long long>()};
   const dim3 grid(static_cast<unsigned>(args.qkv.elements.shape[0]),
                   ceil_div(heads * lanes, threads));
   const bool is_bf16 = args.qkv.elements.dtype == DType::bf16;

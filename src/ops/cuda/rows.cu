@@ -81,6 +81,21 @@ __global__ void __launch_bounds__(max_row_threads, 1)
   });
 }
 
+/// `activation` only counts unless `is_sigmoid`.
+__global__ void gate_kernel(const __grid_constant__ TensorView gates,
+                            const __grid_constant__ TensorView values, bool is_sigmoid,
+                            Activation activation, const __grid_constant__ TensorView out) {
+  const auto own = [](const TensorView& in) { return grid_row() * in.strides[0] + grid_column(); };
+  await_inputs();
+  if (grid_column() >= out.shape[1]) return;
+  const Octet gate = Octet::load(gates.data, out.dtype, own(gates));
+  Octet x = Octet::load(values.data, out.dtype, own(values));
+#pragma unroll
+  for (int i = 0; i < Octet::size; ++i)
+    x[i] *= is_sigmoid ? sigmoid(gate[i]) : activate(activation, gate[i]);
+  x.store(out.data, out.dtype, own(out));
+}
+
 int width_of(const TensorView& matrix) { return static_cast<int>(matrix.shape[1]); }
 
 }  // namespace
@@ -119,6 +134,11 @@ void convert_rows(const Result& x, const Operand& out, cudaStream_t stream) {
   launch_rows(out, [&](auto kind, auto held, const Launch& launch) {
     launch_early(convert_rows_kernel<kind.value, held.value>, launch, stream, x, out);
   });
+}
+
+void gate(const Gate& args, cudaStream_t stream) {
+  launch_early(gate_kernel, grid_over(args.out), stream, args.gates, args.values, !args.activation,
+               args.activation.value_or(Activation::silu), args.out);
 }
 
 void apply_gate(const Result& gate_up, const GateRule& gate, const Operand& out,

@@ -42,14 +42,7 @@ TEST(Spec, AGpuNamesEachPartThatItLacks) {
     EXPECT_THAT(on_gpu, throws_naming(words));
     EXPECT_NO_THROW(model::validate_device(tiny.spec, Device::cpu()));
   };
-  expect_refusal("norm their values",
-                 [](auto& tiny, auto&) { tiny.attention(1).norms_values = true; });
-  expect_refusal("share keys and values", [](auto& tiny, auto&) { share_kv(tiny, 2, 1); });
-  expect_refusal("gated output", [](auto& tiny, auto&) { tiny.attention(0).is_gated = true; });
   expect_refusal("delta rule", [](auto& tiny, auto&) { tiny.make_recurrent(2); });
-  expect_refusal("per-layer embeddings", [](auto& tiny, auto&) {
-    tiny.spec.layer_embedding = model::LayerEmbeddingSpec{};
-  });
   expect_refusal("routers with a norm",
                  [](auto&, auto& experts) { experts.router_norm = {{"norm"}}; });
   expect_refusal("factors", [](auto&, auto& experts) { experts.expert_factors = {{"factors"}}; });

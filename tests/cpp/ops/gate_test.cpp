@@ -38,7 +38,23 @@ TEST_P(Gates, MultiplyColumnsOfWiderRows) {
   }
 }
 
-OCTAVO_TEST_ON(Gates, "cpu");
+TEST_P(Gates, MayOverwriteEitherInput) {
+  constexpr int rows = 3;
+  constexpr int width = 4104;  // a GPU gives each row three blocks
+  const auto input = [&](int seed) {
+    return activations(random_values(rows * width, activation_dtype(), seed, 4), rows, width);
+  };
+  const TensorView apart = blank(activation_dtype(), {rows, width});
+  ops->gate({.gates = input(1), .values = input(2), .out = apart});
+  const TensorView gates = input(1);
+  const TensorView values = input(2);
+  ops->gate({.gates = gates, .values = input(2), .out = gates});
+  ops->gate({.gates = input(1), .values = values, .out = values});
+  EXPECT_EQ(read(gates), read(apart));
+  EXPECT_EQ(read(values), read(apart));
+}
+
+OCTAVO_TEST_ON(Gates, "cpu", "cuda");
 
 }  // namespace
 }  // namespace octavo::ops::testing

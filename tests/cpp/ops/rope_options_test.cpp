@@ -10,7 +10,8 @@ namespace {
 class RopeOptions : public OpsTest {
  protected:
   /// Q is followed by the first `gate_width` of its own columns again, and then by K and V if any.
-  RopeAppend run(const Inputs& inputs, RopeAppend args) {
+  /// If it `is_unsettled`, the elements are twice the values, and scales halve them.
+  RopeAppend run(const Inputs& inputs, RopeAppend args, bool is_unsettled = false) {
     const int q_width = layer.heads * layer.head_dim;
     std::vector<float> qkv;
     for (auto row = inputs.qkv.begin(); row != inputs.qkv.end(); row += layer.width()) {
@@ -22,7 +23,12 @@ class RopeOptions : public OpsTest {
       const std::vector<float> fill(pages * page_size * layer.kv_heads * layer.head_dim, unwritten);
       return tensor(fill, layer.format, {pages, page_size, layer.kv_heads, layer.head_dim});
     };
-    args.qkv = {activations(qkv, layer.tokens(), std::ssize(qkv) / layer.tokens())};
+    const std::int64_t width = std::ssize(qkv) / layer.tokens();
+    if (is_unsettled) {
+      for (float& value : qkv) value *= 2;
+      args.qkv.column_scales = upload(std::vector(width, 0.5F));
+    }
+    args.qkv.elements = activations(qkv, layer.tokens(), width);
     args.q_norm = floats(inputs.q_norm);
     if (!args.is_query_only) args.k_norm = floats(inputs.k_norm);
     args.norm_epsilon = epsilon;
@@ -48,47 +54,65 @@ class RopeOptions : public OpsTest {
     return columns(read(args.qkv.elements), 0, layer.heads * layer.head_dim);
   }
 
-  const Layer layer{.format = DType::f16, .norms = Norms::by_head};
+  /// Calls `check` with each `layer`. A GPU has one kernel for few heads and another for many.
+  void for_each_layer(const std::function<void(const Inputs&)>& check) {
+    for (const int head_dim : {64, 80, 512}) {
+      for (const int tokens : {7, 140}) {
+        const Case scope(*this, concat(tokens, " tokens, heads of ", head_dim));
+        layer = {.head_dim = head_dim, .format = DType::f16, .norms = Norms::by_head};
+        layer.slots.resize(tokens, -1);
+        check(Inputs(layer, activation_dtype()));
+      }
+    }
+  }
+
+  Layer layer;
 };
 
-TEST_P(RopeOptions, GatesAreLeftAsTheyAreAndChangeNothingElse) {
-  const Inputs inputs(layer, activation_dtype());
-  const int width = layer.heads * layer.head_dim;
-  const RopeAppend plain = run(inputs, {});
-  const RopeAppend gated = run(inputs, {.gate_width = width});
-  EXPECT_EQ(columns(read(gated.qkv.elements), width, width), columns(inputs.qkv, 0, width));
-  EXPECT_EQ(queries(gated), queries(plain));
-  EXPECT_EQ(read(gated.cache.k), read(plain.cache.k));
-  EXPECT_EQ(read(gated.cache.v), read(plain.cache.v));
+TEST_P(RopeOptions, GatesGetTheirValuesAndChangeNothingElse) {
+  for_each_layer([&](const Inputs& inputs) {
+    const int width = layer.heads * layer.head_dim;
+    const RopeAppend plain = run(inputs, {});
+    for (const bool is_unsettled : gpu_cases<bool>({false}, {true})) {
+      const RopeAppend gated = run(inputs, {.gate_width = width}, is_unsettled);
+      EXPECT_EQ(columns(read(gated.qkv.elements), width, width), columns(inputs.qkv, 0, width));
+      EXPECT_EQ(queries(gated), queries(plain));
+      EXPECT_EQ(read(gated.cache.k), read(plain.cache.k));
+      EXPECT_EQ(read(gated.cache.v), read(plain.cache.v));
+    }
+  });
 }
 
 TEST_P(RopeOptions, QueriesAloneLeaveTheCacheAsItIs) {
-  const Inputs inputs(layer, activation_dtype());
-  const RopeAppend alone = run(inputs, {.is_query_only = true});
-  EXPECT_EQ(queries(alone), queries(run(inputs, {})));
-  for (const TensorView& pool : {alone.cache.k, alone.cache.v}) {
-    EXPECT_EQ(std::ranges::count(read(pool), unwritten), pool.elements());
-  }
+  for_each_layer([&](const Inputs& inputs) {
+    const RopeAppend alone = run(inputs, {.norms_values = true, .is_query_only = true});
+    EXPECT_EQ(queries(alone), queries(run(inputs, {})));
+    for (const TensorView& pool : {alone.cache.k, alone.cache.v}) {
+      EXPECT_EQ(std::ranges::count(read(pool), unwritten), pool.elements());
+    }
+  });
 }
 
+// Every device norms in float32, so only the cache rounds.
 TEST_P(RopeOptions, EachHeadOfValuesIsNormed) {
-  const Inputs inputs(layer, activation_dtype());
-  const RopeAppend plain = run(inputs, {});
-  const RopeAppend normed = run(inputs, {.norms_values = true});
-  EXPECT_EQ(queries(normed), queries(plain));
-  EXPECT_EQ(read(normed.cache.k), read(plain.cache.k));
-  const int width = layer.kv_heads * layer.head_dim;
-  const std::vector<double> values = rms_norm(columns(inputs.qkv, layer.width() - width, width),
-                                              std::vector<float>(layer.head_dim, 1), epsilon);
-  std::vector<double> expected(normed.cache.v.elements(), unwritten);
-  for (int token = 0; token < layer.tokens(); ++token) {
-    if (layer.slots[token] < 0) continue;
-    std::copy_n(&values[token * width], width, &expected[layer.offset(layer.slots[token], 0)]);
-  }
-  EXPECT_TRUE(all_close(read(normed.cache.v), expected, rounding_error(layer.format), 1e-5));
+  for_each_layer([&](const Inputs& inputs) {
+    const RopeAppend plain = run(inputs, {});
+    const RopeAppend normed = run(inputs, {.norms_values = true});
+    EXPECT_EQ(queries(normed), queries(plain));
+    EXPECT_EQ(read(normed.cache.k), read(plain.cache.k));
+    const int width = layer.kv_heads * layer.head_dim;
+    const std::vector<double> values = rms_norm(columns(inputs.qkv, layer.width() - width, width),
+                                                std::vector<float>(layer.head_dim, 1), epsilon);
+    std::vector<double> expected(normed.cache.v.elements(), unwritten);
+    for (int token = 0; token < layer.tokens(); ++token) {
+      if (layer.slots[token] < 0) continue;
+      std::copy_n(&values[token * width], width, &expected[layer.offset(layer.slots[token], 0)]);
+    }
+    EXPECT_TRUE(all_close(read(normed.cache.v), expected, rounding_error(layer.format), 1e-5));
+  });
 }
 
-OCTAVO_TEST_ON(RopeOptions, "cpu");
+OCTAVO_TEST_ON(RopeOptions, "cpu", "cuda");
 
 }  // namespace
 }  // namespace octavo::ops::testing::rope

@@ -119,7 +119,7 @@ TEST_P(Rope, WritesEveryFormatInBothLayouts) {
 }
 
 TEST_P(Rope, AppliesBiasThenNormsAtEveryHeadSize) {
-  for (const int head_dim : cases<int>({16, 64, 80, 128, 256}, {2, 24, 72})) {
+  for (const int head_dim : cases<int>({16, 64, 80, 128, 256, 512}, {2, 24, 72})) {
     for (const Norms norms : {Norms::none, Norms::by_head, Norms::whole_width}) {
       for (const bool bias : {false, true}) {
         check({.head_dim = head_dim, .format = weight_dtype(), .bias = bias, .norms = norms});
@@ -149,7 +149,7 @@ TEST_P(Rope, ReadsWhatAGemmWithABiasLeft) {
 }
 
 TEST_P(Rope, MixesQueriesAndKeysAtEveryHeadSize) {
-  for (const int head_dim : cases<int>({16, 64, 80, 96, 128, 192, 256}, {2, 24, 72})) {
+  for (const int head_dim : cases<int>({16, 64, 80, 96, 128, 192, 256, 512}, {2, 24, 72})) {
     check(
         {.heads = 5, .kv_heads = 1, .head_dim = head_dim, .format = weight_dtype(), .mixes = true});
   }
