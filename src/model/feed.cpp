@@ -89,23 +89,15 @@ class MixtureOfExperts final : public Feed {
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
     const auto input =
         ops::ScratchNeed::of_tensor(ops.activation_dtype(), tokens, router_->shape().columns);
-    return input + (router_norm_ ? input : ops::ScratchNeed{}) +
-           ops.experts_need(experts(), tokens) +
+    return input + ops.experts_need(experts(), tokens) +
            (shared_ ? shared_->need(ops, tokens) : ops::ScratchNeed{});
   }
 
   ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
     ops::Ops& ops = pass.rank.ops;
     const TensorView x = pass.scratch.plain(input.residual.shape[0], input.residual.shape[1]);
-    ops::RoutedTokens tokens{
+    const ops::RoutedTokens tokens{
         .x = x, .presence = pass.presence, .reached = pass.reached, .norm = input};
-    if (router_norm_) {  // This norm comes first, so it is the one that adds the last update.
-      ops::Norm for_router = input;
-      for_router.gains = router_norm_;
-      tokens.router_input = pass.scratch.plain(x.shape[0], x.shape[1]);
-      ops.norm(for_router, {tokens.router_input});
-      tokens.norm.update = {};
-    }
     const ops::Routing routing = ops.route(experts(), tokens, pass.scratch);
     ops::Result shared;
     if (shared_) {
@@ -127,7 +119,8 @@ class MixtureOfExperts final : public Feed {
             .down_bias = down_bias_,
             .clamp = clamp_,
             .expert_factors = expert_factors_,
-            .shared_gate = shared_gate_};
+            .shared_gate = shared_gate_,
+            .router_gains = router_norm_};
   }
 
   ops::RoutingRule rule_;

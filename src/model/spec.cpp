@@ -134,16 +134,6 @@ void check_gpu(const DeltaSpec& /*spec*/) {
   refuse_on_gpu(true, "layers with the gated delta rule");
 }
 
-void check_gpu(const MlpSpec& /*spec*/) {}
-
-void check_gpu(const ExpertsSpec& spec) {
-  refuse_on_gpu(static_cast<bool>(spec.router_norm), "routers with a norm of their own");
-  refuse_on_gpu(static_cast<bool>(spec.expert_factors), "experts with factors of their own");
-  refuse_on_gpu(static_cast<bool>(spec.shared_gate), "shared experts with a gate");
-}
-
-void check_gpu(const ParallelSpec& spec) { check_gpu(spec.experts); }
-
 }  // namespace
 
 bool shares_kv(const MixerSpec& mixer) {
@@ -189,7 +179,6 @@ void validate_device(const ModelSpec& model, Device device) {
     const auto check_block = [](const auto& block) { check_gpu(block); };
     for (const LayerSpec& layer : model.layers) {
       std::visit(check_block, layer.mixer);
-      std::visit(check_block, layer.feed);
     }
   }
   for (const RopeSpec& rope : model.ropes) {

@@ -1,4 +1,4 @@
-octavo_library(ops narrow.cpp scratch.cpp)
+octavo_library(ops narrow.cpp ops.cpp scratch.cpp)
 target_link_libraries(octavo_ops PUBLIC octavo::device PRIVATE OpenMP::OpenMP_CXX)
 add_subdirectory(cpu)
 

@@ -56,6 +56,9 @@ struct Mixture {
   const std::int32_t* rows = nullptr;  ///< as in `Routing`
   const float* weights = nullptr;
   int top_k = 0;
+  /// Optional: [width]. The rest of the `Result` is multiplied by the sigmoid of this · the token.
+  const float* shared_gate = nullptr;
+  const void* tokens = nullptr;  ///< as `Routing::unsorted`
 };
 
 /// A GEMM's output. A GPU leaves its last steps to the op that reads it, which saves a pass:

@@ -103,8 +103,6 @@ struct RoutedTokens {
   TensorView reached = {};
   /// Optional, with a residual: `x` is its output, and is yet to be written.
   Norm norm = {};
-  /// Optional, and only on the CPU: [tokens, hidden], which the router reads in place of `x`.
-  TensorView router_input = {};
 };
 
 /// A decoder's operations, queued on one device's stream.
@@ -188,7 +186,8 @@ class Ops {
                                        Activation activation, Scratch& scratch) = 0;
   /// Multiplies each sorted row of `x` by its expert's `down`. The result has a row for each token:
   /// `shared`, if it is present, and then its choices' rows times their weights. Only `norm` and
-  /// `settle` can read it.
+  /// `settle` can read it, while the routed tokens last. `shared` must be queued before
+  /// `grouped_gated_linear` is.
   virtual Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
                                 const Result& shared, Scratch& scratch) = 0;
   /// Both of those, which a GPU may do in one kernel.
@@ -202,6 +201,10 @@ class Ops {
   /// `scratch` is like `logits`. `rules` and `samples` are device arrays with one entry a row.
   virtual void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
                       Sample* samples) = 0;
+
+ protected:
+  /// Runs the tokens' norm, if they have one, and returns what the router reads.
+  TensorView norm_for_routing(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch);
 
  private:
   [[noreturn]] void refuse(const char* op) const {

@@ -44,14 +44,16 @@ struct Experts {
   const Matrix& gate_up;   ///< a stack of [gate's rows and then up's, hidden]
   const Matrix& down;      ///< a stack of [hidden, channels]
 
-  // These are optional. The biases are float32.
+  // These are optional. The tensors are float32.
   TensorView router_bias = {};              ///< [experts], added to the logits
   TensorView gate_up_bias = {};             ///< [experts, 2 × channels]
   TensorView down_bias = {};                ///< [experts, hidden]
   std::optional<ClampedSwiglu> clamp = {};  ///< takes the place of activation(gate) × up
-  TensorView expert_factors = {};  ///< float32 [experts]: the last factor of a choice's weight
+  TensorView expert_factors = {};           ///< [experts]: the last factor of a choice's weight
   /// [hidden]: a shared expert's output is multiplied by the sigmoid of this · the token.
   TensorView shared_gate = {};
+  /// [hidden]: the router reads the tokens' norm, which they must have, with these gains instead.
+  TensorView router_gains = {};
 };
 
 /// A run of sorted rows that all go to one expert. An expert may have several.
@@ -85,8 +87,8 @@ struct Routing {
   const std::int32_t* group_count = nullptr;
   int max_groups = 0;
   int max_group_rows = 0;
-  Handover handover = {};                 ///< optional
-  const float* shared_weights = nullptr;  ///< [tokens], if there is a `shared_gate`
+  Handover handover = {};          ///< optional
+  const void* unsorted = nullptr;  ///< the tokens that were routed: [tokens, hidden], plain
 };
 
 }  // namespace octavo::ops

@@ -158,9 +158,8 @@ CASES = {
     ),
 }
 HYBRIDS = ["qwen3.5", "qwen3.5-moe", "qwen3-next"]
-CPU_ONLY = {name: "norm their values" for name in CASES if name.startswith("gemma-4")}
+CPU_ONLY = dict.fromkeys(HYBRIDS, "gated delta rule")
 """What a GPU's refusal of each names."""
-CPU_ONLY |= dict.fromkeys(HYBRIDS, "gated delta rule")
 WITH_EXPERTS = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 _LAST_AXIS_IS_OUTPUT = ("o_proj.bias", "down_proj", "down_proj_bias")
 _ROUTERS = (".gate.weight", "router.weight", "router.layer.weight", "router.proj.weight")

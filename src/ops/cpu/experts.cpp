@@ -38,14 +38,16 @@ ScratchNeed ExpertOps::need(const Experts& experts, std::int64_t tokens) {
   const std::int64_t rows = tokens * experts.rule.top_k;
   const ScratchNeed choices = words(tokens, experts.rule.top_k);
   const ScratchNeed routing = choices + choices + words(count, group_words) + words(1, 1) +
-                              words(rows, hidden) + words(tokens, experts.shared_gate ? 1 : 0);
+                              words(rows, hidden) +
+                              words(tokens, experts.router_gains ? hidden : 0);
   // Each GEMM's sums are used up by the op that makes them.
   const ScratchNeed sums = words(tokens, count) | words(rows, 2 * channels) | words(rows, hidden);
   return routing + words(rows, channels) + words(tokens, hidden) +
          ScratchNeed{.temporary = sums.kept};
 }
 
-Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) {
+Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens,
+                         const TensorView& router_input, Scratch& scratch) {
   const std::int64_t count = tokens.x.shape[0];
   const std::int64_t hidden = tokens.x.shape[1];
   const std::int64_t expert_count = experts.router.shape().rows;
@@ -57,7 +59,7 @@ Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scr
   const TensorView sorted = scratch.plain(count * top_k, hidden);
 
   const TensorView logits = scratch.temporary(DType::f32, count, expert_count);
-  gemms_.run(tokens.router_input ? tokens.router_input : tokens.x, experts.router, logits);
+  gemms_.run(router_input, experts.router, logits);
   constexpr int logit_cost = 32;  // in elements of a vectorised pass
   device::for_each_row(threads_, count, logit_cost * expert_count, [&](std::int64_t token) {
     if (is_padding(tokens.presence, token)) {
@@ -93,17 +95,15 @@ Routing ExpertOps::route(const Experts& experts, const RoutedTokens& tokens, Scr
           .group_count = group_count,
           .max_groups = static_cast<int>(expert_count),
           .max_group_rows = static_cast<int>(count),
-          .shared_weights = weigh_shared(experts.shared_gate, tokens.x, scratch)};
+          .unsorted = tokens.x.data};
 }
 
-const float* ExpertOps::weigh_shared(const TensorView& gate, const TensorView& x,
-                                     Scratch& scratch) const {
-  if (!gate) return nullptr;
-  auto* weights = scratch.tensor(DType::f32, x.shape[0], 1).as<float>();
-  device::for_each_row(threads_, x.shape[0], x.shape[1], [&](std::int64_t token) {
-    weights[token] = 1 / (1 + std::exp(-rows_.dot(row_of(x, token), gate.as<float>(), x.shape[1])));
-  });
-  return weights;
+float ExpertOps::shared_weight(const Experts& experts, const Routing& routing,
+                               std::int64_t token) const {
+  if (!experts.shared_gate) return 1;
+  const std::int64_t hidden = routing.sorted.width();
+  const float* x = static_cast<const float*>(routing.unsorted) + token * hidden;
+  return 1 / (1 + std::exp(-rows_.dot(x, experts.shared_gate.as<float>(), hidden)));
 }
 
 Operand ExpertOps::gated_linear(const Experts& experts, const Routing& routing,
@@ -135,7 +135,7 @@ Result ExpertOps::linear(const Operand& x, const Experts& experts, const Routing
   device::for_each_row(threads_, routing.tokens, top_k * hidden, [&](std::int64_t token) {
     float* total = row_of(out, token);
     if (shared) {
-      const float weight = routing.shared_weights != nullptr ? routing.shared_weights[token] : 1;
+      const float weight = shared_weight(experts, routing, token);
       rows_.scale(row_of(shared.elements, token), weight, total, hidden);
     } else {
       std::fill_n(total, hidden, 0);

@@ -12,15 +12,17 @@ class ExpertOps {
 
   static ScratchNeed need(const Experts& experts, std::int64_t tokens);
 
-  Routing route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch);
+  /// After the tokens' norm.
+  Routing route(const Experts& experts, const RoutedTokens& tokens, const TensorView& router_input,
+                Scratch& scratch);
   Operand gated_linear(const Experts& experts, const Routing& routing, Activation activation,
                        Scratch& scratch);
   Result linear(const Operand& x, const Experts& experts, const Routing& routing,
                 const Result& shared, Scratch& scratch);
 
  private:
-  /// `Routing::shared_weights`.
-  const float* weigh_shared(const TensorView& gate, const TensorView& x, Scratch& scratch) const;
+  /// What multiplies the shared expert's output for a token.
+  float shared_weight(const Experts& experts, const Routing& routing, std::int64_t token) const;
   /// Adds to each sorted row of `sums` its expert's row of `bias`, if that is present.
   void add_bias(const TensorView& sums, const TensorView& bias, const Routing& routing) const;
 

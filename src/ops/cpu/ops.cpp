@@ -156,8 +156,7 @@ class CpuOps final : public Ops {
   }
 
   Routing route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) override {
-    if (tokens.norm.residual) norm(tokens.norm, {tokens.x});
-    return experts_.route(experts, tokens, scratch);
+    return experts_.route(experts, tokens, norm_for_routing(experts, tokens, scratch), scratch);
   }
 
   Operand grouped_gated_linear(const Experts& experts, const Routing& routing,

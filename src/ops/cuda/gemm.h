@@ -34,7 +34,8 @@ struct Weights {
 /// The rows of x that go to each matrix of a stack.
 ///
 /// The first grouped GEMM after `route` waits for the previous kernel before it lets the next one
-/// start. So every later kernel may read the routing before it waits.
+/// start. So before it waits, every later kernel may read the routing, and whatever else was queued
+/// before that GEMM.
 struct Groups {
   const RowGroup* list = nullptr;  ///< null for a single matrix, which takes all rows
   const std::int32_t* count = nullptr;

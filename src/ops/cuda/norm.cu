@@ -16,6 +16,8 @@ class MixtureReader {
   /// For the whole block, which need not have waited: see `Groups`.
   __device__ __forceinline__ void fetch_choices() const {
     const Mixture& mixture = result_.mixture;
+    const float weight = shared_weight(result_, grid_row());
+    if (threadIdx.x == 0) weight_of_shared() = weight;
     if (threadIdx.x < max_top_k) {
       const std::int64_t index = grid_row() * mixture.top_k + threadIdx.x;
       choices()[threadIdx.x] =
@@ -23,15 +25,17 @@ class MixtureReader {
               ? Choice{__ldcg(mixture.rows + index), __ldcg(mixture.weights + index)}
               : Choice{-1, 0};
     }
-    __syncthreads();  // the choices are in shared memory
+    __syncthreads();  // the choices and that weight are in shared memory
   }
 
-  /// Loads `AtOnce` experts' octets before it adds any.
+  /// `sum` starts as the shared expert's. Loads `AtOnce` experts' octets before it adds any.
   template <int AtOnce>
   __device__ __forceinline__ void add_to(Octet& sum, int column) const {
     static_assert(max_top_k % AtOnce == 0);
     const auto* outputs = static_cast<const uint4*>(result_.mixture.outputs) + column / Octet::size;
     const std::int64_t stride = result_.elements.shape[1] / Octet::size;
+#pragma unroll
+    for (float& value : sum.values) value *= weight_of_shared();
 #pragma unroll 1
     for (int first = 0; first < result_.mixture.top_k; first += AtOnce) {
       uint4 words[AtOnce] = {};
@@ -58,6 +62,11 @@ class MixtureReader {
 
   __device__ __forceinline__ static Choice* choices() {
     __shared__ Choice memory[max_top_k];
+    return memory;
+  }
+
+  __device__ __forceinline__ static float& weight_of_shared() {
+    __shared__ float memory;
     return memory;
   }
 
@@ -184,8 +193,9 @@ void norm(const Norm& args, const Operand& out, cudaStream_t stream) {
   if (is_usual_norm(args) && (has_many_terms || !has_many_rows(out)) &&
       out.width() <= quick_norm_threads * Octet::size) {
     if (!has_mixture) return launch_quick_norm<PendingResult>(args, out, stream);
-    if (update.is_blank && update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
-      return launch_quick_norm<PendingMixture>(args, out, stream);
+    if (update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
+      return update.is_blank ? launch_quick_norm<PendingMixture>(args, out, stream)
+                             : launch_quick_norm<PendingSharedMixture>(args, out, stream);
     }
   }
   launch_whole_rows(out, out.rows() > most_wide_blocks && !has_many_terms,

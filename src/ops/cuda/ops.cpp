@@ -37,12 +37,17 @@ Grouping grouping_of(const Experts& experts, std::int64_t tokens) {
   return Grouping::of(tokens, experts.rule.top_k, static_cast<int>(count));
 }
 
-Result mixture_of(const TensorView& outputs, const Routing& routing, const Result& shared,
-                  Scratch& scratch) {
+Result mixture_of(const TensorView& outputs, const Experts& experts, const Routing& routing,
+                  const Result& shared, Scratch& scratch) {
   Result sum = shared;
   if (!shared)
     sum = {.elements = scratch.plain(routing.tokens, outputs.shape[1]), .is_blank = true};
-  sum.mixture = {outputs.data, routing.rows, routing.weights, routing.top_k};
+  sum.mixture = {.outputs = outputs.data,
+                 .rows = routing.rows,
+                 .weights = routing.weights,
+                 .top_k = routing.top_k,
+                 .shared_gate = experts.shared_gate.as<float>(),
+                 .tokens = routing.unsorted};
   return sum;
 }
 
@@ -70,11 +75,12 @@ class CudaOps final : public Ops {
     const auto words = [](std::int64_t height, std::int64_t width) {
       return ScratchNeed::of_tensor(DType::i32, height, width);
     };
+    const auto plain = ScratchNeed::of_tensor(dtype_, tokens, experts.down.shape().rows);
     return words(tokens, count) + words(1, count) + words(tokens, experts.rule.top_k) +
            words(tokens, experts.rule.top_k) + words(groups, group_words) + words(1, 1) +
            words(experts.rule.top_k, experts.gate_up.shape().rows) +
-           gemm_need(experts.gate_up, rows, true) + gemm_need(experts.down, rows, true) +
-           ScratchNeed::of_tensor(dtype_, tokens, experts.down.shape().rows);
+           gemm_need(experts.gate_up, rows, true) + gemm_need(experts.down, rows, true) + plain +
+           (experts.router_gains ? plain : ScratchNeed{});
   }
 
   void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
@@ -172,6 +178,8 @@ class CudaOps final : public Ops {
                      .logits = logits.as<float>(),
                      .logit_bias = experts.router_bias.as<float>(),
                      .choice_bias = experts.choice_bias.as<float>(),
+                     .expert_factors = experts.expert_factors.as<float>(),
+                     .router_gains = experts.router_gains.as<float>(),
                      .totals = words(1, count).as<int>(),
                      .sorted = scratch.operand(experts.gate_up.input(), grouping.rows, x.shape[1]),
                      .rows = words(x.shape[0], top_k).as<std::int32_t>(),
@@ -183,8 +191,8 @@ class CudaOps final : public Ops {
       queue_.launch(x, args.handover.size > 0 ? forecast_and_route : norm_and_route, args,
                     weights_of(experts.router).elements);
     } else {
-      if (tokens.norm.residual) norm(tokens.norm, {x});
-      find_logits(args, experts.router, logits, scratch);
+      find_logits(args, norm_for_routing(experts, tokens, scratch), experts.router, logits,
+                  scratch);
       queue_.launch(x, cuda::route, args);
     }
     return {.sorted = args.sorted,
@@ -196,7 +204,8 @@ class CudaOps final : public Ops {
             .group_count = args.group_count,
             .max_groups = grouping.max_groups,
             .max_group_rows = grouping.height,
-            .handover = args.handover};
+            .handover = args.handover,
+            .unsorted = x.data};
   }
 
   Operand grouped_gated_linear(const Experts& experts, const Routing& routing,
@@ -214,7 +223,7 @@ class CudaOps final : public Ops {
                         const Result& shared, Scratch& scratch) override {
     const Result outputs = gemms_.linear(grouped_gemm_of(x, experts.down, routing),
                                          {.bias = experts.down_bias}, scratch);
-    return mixture_of(outputs.elements, routing, shared, scratch);
+    return mixture_of(outputs.elements, experts, routing, shared, scratch);
   }
 
   Result run_experts(const Experts& experts, const Routing& routing, Activation activation,
@@ -230,7 +239,7 @@ class CudaOps final : public Ops {
                               .down = down,
                               .activation = activation,
                               .out = out});
-    return mixture_of(out, routing, shared, scratch);
+    return mixture_of(out, experts, routing, shared, scratch);
   }
 
   void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
@@ -245,8 +254,8 @@ class CudaOps final : public Ops {
     const int top_k = experts.rule.top_k;
     const Weights& gate_up = weights_of(experts.gate_up);
     if (tokens.x.shape[0] != 1 || tokens.norm.update.column_scales != nullptr ||
-        experts.router_bias || experts.gate_up_bias || experts.down_bias || experts.clamp ||
-        !Teams::suit(gate_up, weights_of(experts.down), top_k, multiprocessors_))
+        experts.router_gains || experts.router_bias || experts.gate_up_bias || experts.down_bias ||
+        experts.clamp || !Teams::suit(gate_up, weights_of(experts.down), top_k, multiprocessors_))
       return {};
     return {.forecast = forecast_.as<std::int32_t>(),
             .sums = scratch.tensor(DType::i32, top_k, gate_up.outputs).as<std::uint32_t>(),
@@ -254,11 +263,10 @@ class CudaOps final : public Ops {
   }
 
   /// It also clears `Route::totals`.
-  void find_logits(const Route& args, const Matrix& router, const TensorView& logits,
-                   Scratch& scratch) {
-    const TensorView& x = args.tokens.x;
+  void find_logits(const Route& args, const TensorView& x, const Matrix& router,
+                   const TensorView& logits, Scratch& scratch) {
     if (x.shape[0] <= h100.most_router_tokens || args.logit_bias != nullptr) {
-      queue_.launch(x, find_router_logits, args, weights_of(router).elements, logits);
+      queue_.launch(x, find_router_logits, args, x, weights_of(router).elements, logits);
       return;
     }
     project(x, router, {}, logits, scratch);

@@ -8,6 +8,7 @@
 
 #include "ops/activations.h"
 #include "ops/cuda/block.cuh"
+#include "ops/cuda/shared_gate.cuh"
 
 namespace octavo::ops::cuda {
 
@@ -106,11 +107,11 @@ class PendingMixture {
     for (const uint4*& output : outputs_) output = pinned(output);
   }
 
-  __device__ __forceinline__ Octet load() const {
+  /// Adds the mixture to `sum`.
+  __device__ __forceinline__ Octet load(Octet sum = {}) const {
     uint4 words[most_choices];
 #pragma unroll
     for (int j = 0; j < most_choices; ++j) words[j] = load_if_any(outputs_[j]);
-    Octet sum = {};
 #pragma unroll
     for (int j = 0; j < most_choices; ++j) {
       const Octet output = Octet::unpack(Type, words[j]);
@@ -123,6 +124,26 @@ class PendingMixture {
  private:
   const uint4* outputs_[most_choices];
   float weights_[most_choices];
+};
+
+/// The same with a shared expert's output. That was queued before the first grouped GEMM, and so
+/// can be read early too.
+template <DType Type>
+class PendingSharedMixture {
+ public:
+  /// For the whole block, which has one row.
+  __device__ __forceinline__ PendingSharedMixture(const Result& result, OctetPlace place)
+      : shared_(PendingResult<Type>(result, place).load()), mixture_(result, place) {
+    const float weight = shared_weight(result, place.row);
+#pragma unroll
+    for (float& value : shared_.values) value *= weight;
+  }
+
+  __device__ __forceinline__ Octet load() const { return mixture_.load(shared_); }
+
+ private:
+  Octet shared_;
+  PendingMixture<Type> mixture_;
 };
 
 }  // namespace octavo::ops::cuda

@@ -38,7 +38,7 @@ struct alignas(16) WarpValues {
 };
 
 /// One thread's octet of a usual norm, with as little as can be left for after the wait. `Update`
-/// is a `PendingResult` or a `PendingMixture`.
+/// is one of the readers in pending.cuh.
 template <DType Type, class Update>
 class QuickNorm {
  public:
@@ -66,9 +66,15 @@ class QuickNorm {
     for (int i = 0; i < Octet::size; ++i) own[i % 2] = fmaf(x[i], x[i], own[i % 2]);
     squares.put(warp, own[0] + own[1], Sum{});
     __syncthreads();  // every warp's squares are written
-    const float scale = rsqrtf(fmaf(squares.total(Sum{}), inverse_width_, epsilon_));
+    scale_ = rsqrtf(fmaf(squares.total(Sum{}), inverse_width_, epsilon_));
+    return with_gains(gains_);
+  }
+
+  /// Afterwards, the norm with any gains.
+  __device__ __forceinline__ Octet with_gains(const Octet& gains) const {
+    Octet x = Octet::unpack(Type, sum_);
 #pragma unroll
-    for (int i = 0; i < Octet::size; ++i) x[i] *= scale * gains_[i];
+    for (int i = 0; i < Octet::size; ++i) x[i] *= scale_ * gains[i];
     return x;
   }
 
@@ -84,6 +90,7 @@ class QuickNorm {
   float epsilon_;
   float inverse_width_;
   uint4 sum_;
+  float scale_;  ///< 1 / the sum's RMS
 };
 
 }  // namespace octavo::ops::cuda

@@ -236,6 +236,8 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
   Partners x = await_head<Type, Few>(p, at);
   const bool has_norms = p.q_norm != nullptr || p.norms_values;
   const float squares = has_norms ? reduce_lanes(x.squares(), Sum{}, p.lanes_per_head.value()) : 0;
+  if (p.norms_values && at.is_cached && !at.turns)
+    x.scale(rsqrtf(mean_of_head(p, squares) + p.norm_epsilon));
   const unsigned turning = __ballot_sync(all_lanes, at.turns);
   if (at.turns) {
     if (p.q_norm != nullptr)
@@ -243,8 +245,6 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
     x.rotate(turn.low, turn.high);
     if (p.query_scales != nullptr && at.is_query) x.scale(p.query_scales[position]);
     if (p.mixes_keys) x.mix(half & -half, turning);
-  } else if (p.norms_values && at.is_cached) {
-    x.scale(rsqrtf(mean_of_head(p, squares) + p.norm_epsilon));
   }
 
   if (at.is_cached) {

@@ -30,7 +30,7 @@ template <int Experts, class Meanwhile>
 __device__ __forceinline__ Choice vote(const Route& p, int token,
                                        Votes<Experts, tile_tokens>& votes, Meanwhile meanwhile) {
   votes.clear();
-  Chooser<Experts / warp_size> chooser(p.rule, p.experts, p.choice_bias);
+  Chooser<Experts / warp_size> chooser(p);
   const bool takes_part = is_present(p.tokens, token);
   const float* logits = p.logits + std::int64_t{token} * p.experts;
   __syncthreads();  // the votes are clear

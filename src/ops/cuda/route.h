@@ -49,7 +49,9 @@ struct Route {
   const float* logits;      ///< [tokens, experts]
   const float* logit_bias;  ///< optional, as is the next; the logits include it
   const float* choice_bias;
-  int* totals;  ///< scratch: [experts], zeros
+  const float* expert_factors;  ///< optional
+  const float* router_gains;    ///< optional, and only read by `norm_and_route`
+  int* totals;                  ///< scratch: [experts], zeros
   // The results, as in `Routing`.
   Operand sorted;
   std::int32_t* rows;
@@ -62,8 +64,8 @@ struct Route {
 };
 
 /// logits = x × routerᵀ + bias, for a 16-bit router. It also clears `Route::totals`.
-void find_router_logits(const Route& args, const TensorView& router, const TensorView& logits,
-                        CUstream_st* stream);
+void find_router_logits(const Route& args, const TensorView& x, const TensorView& router,
+                        const TensorView& logits, CUstream_st* stream);
 void route(const Route& args, CUstream_st* stream);
 
 // On Hopper alone.
@@ -72,7 +74,8 @@ void route(const Route& args, CUstream_st* stream);
 bool norms_and_routes(const RoutedTokens& tokens, int experts);
 /// The norm, `find_router_logits` and `route` in one. It needs no `Route::logits` or `totals`.
 void norm_and_route(const Route& args, const TensorView& router, CUstream_st* stream);
-/// The same for a lone token with a `Route::handover`, which it also prepares.
+/// The same for a lone token with a `Route::handover`, which it also prepares. It takes no
+/// `logit_bias` or `router_gains`.
 void forecast_and_route(const Route& args, const TensorView& router, CUstream_st* stream);
 
 }  // namespace octavo::ops::cuda

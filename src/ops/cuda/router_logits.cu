@@ -58,9 +58,8 @@ __global__ void __launch_bounds__(warps* warp_size)
 
 }  // namespace
 
-void find_router_logits(const Route& args, const TensorView& router, const TensorView& logits,
-                        cudaStream_t stream) {
-  const TensorView& x = args.tokens.x;
+void find_router_logits(const Route& args, const TensorView& x, const TensorView& router,
+                        const TensorView& logits, cudaStream_t stream) {
   const dim3 grid(static_cast<unsigned>(ceil_div(x.shape[0], block_tokens)),
                   static_cast<unsigned>(ceil_div(router.shape[0], block_experts)));
   launch_early(

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/cuda/block.cuh"
-#include "ops/routing.h"
+#include "ops/cuda/route.h"
 
 namespace octavo::ops::cuda {
 
@@ -11,13 +11,16 @@ template <int PerLane>
 class Chooser {
  public:
   /// It need not have waited.
-  __device__ __forceinline__ Chooser(const RoutingRule& rule, int experts, const float* bias)
-      : rule_(rule),
+  __device__ __forceinline__ explicit Chooser(const Route& route)
+      : rule_(route.rule),
+        factors_(route.expert_factors),
         first_(lane_index() * PerLane),
-        count_(experts - first_),
-        has_bias_(bias != nullptr) {
+        count_(route.experts - first_),
+        has_bias_(route.choice_bias != nullptr) {
 #pragma unroll
-    for (int i = 0; i < PerLane; ++i) bias_[i] = has_bias_ && i < count_ ? bias[first_ + i] : 0;
+    for (int i = 0; i < PerLane; ++i)
+      bias_[i] = has_bias_ && i < count_ ? route.choice_bias[first_ + i] : 0;
+    if (factors_ != nullptr && count_ > 0) prefetch_to_l1(factors_ + first_);
   }
 
   /// Fills `chosen`, in shared memory. Lane j gets the j-th choice, and lanes from `top_k` on get
@@ -42,11 +45,12 @@ class Chooser {
   /// Afterwards, the weight of each lane's choice.
   __device__ __forceinline__ float weigh(const float* logits, int expert) const {
     const float logit = logits[max(expert, 0)];
+    const float factor = rule_.factor * (factors_ == nullptr ? 1 : factors_[max(expert, 0)]);
     const Scores scores = find_scores(!rule_.renormalizes);
     const float score = expert < 0 ? 0 : scores.of(logit);
-    if (!rule_.renormalizes) return score * rule_.factor;
+    if (!rule_.renormalizes) return score * factor;
     const float total = reduce_lanes(score, Sum{}, max_top_k) + 1e-20F;  // sigmoids can all be 0
-    return score * __fdividef(rule_.factor, total);
+    return score * __fdividef(factor, total);
   }
 
  private:
@@ -92,6 +96,7 @@ class Chooser {
   }
 
   const RoutingRule rule_;
+  const float* const factors_;  ///< optional, for each expert
   const int first_;
   const int count_;  ///< of the experts from `first_` on
   const bool has_bias_;

@@ -43,11 +43,6 @@ TEST(Spec, AGpuNamesEachPartThatItLacks) {
     EXPECT_NO_THROW(model::validate_device(tiny.spec, Device::cpu()));
   };
   expect_refusal("delta rule", [](auto& tiny, auto&) { tiny.make_recurrent(2); });
-  expect_refusal("routers with a norm",
-                 [](auto&, auto& experts) { experts.router_norm = {{"norm"}}; });
-  expect_refusal("factors", [](auto&, auto& experts) { experts.expert_factors = {{"factors"}}; });
-  expect_refusal("shared experts with a gate",
-                 [](auto&, auto& experts) { experts.shared_gate = {{"gate"}}; });
 }
 
 }  // namespace

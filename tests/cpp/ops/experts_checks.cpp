@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace octavo::ops::testing {
 
@@ -146,13 +147,18 @@ void ExpertsTest::check_mixture(const Layer& layer, const Batch& batch) {
   const TensorView input =
       activations(random_values(std::int64_t{batch.tokens} * channels, weight_dtype(), 15),
                   batch.tokens, channels);
-  const auto shared_values = multiply(input, *weights);
+  auto shared_values = multiply(input, *weights);
+  for (std::int64_t token = 0; !layer.shared_gate.empty() && token < batch.tokens; ++token) {
+    const double logit = std::inner_product(layer.shared_gate.begin(), layer.shared_gate.end(),
+                                            &batch.x[token * hidden], 0.0);
+    for (int i = 0; i < hidden; ++i) shared_values[token * hidden + i] /= 1 + std::exp(-logit);
+  }
   for (const bool through_norm : {false, true}) {
     const Case inner(*this, concat("with a shared expert", through_norm ? ", through norm" : ""));
     Scratch& both = scratch_for(ops->linear_need(*weights, batch.tokens) + need);
     const Result first = ops->linear(ops->round(input, weights->input(), both), *weights, {}, both);
-    check_result(batch, ops->grouped_linear(x, experts, routing, first, both), expected,
-                 shared_values, through_norm);
+    check_result(batch, ops->Ops::run_experts(experts, routing, batch.activation, first, both),
+                 expected, shared_values, through_norm);
   }
 }
 

@@ -44,6 +44,10 @@ class ExpertsTest : public GemmTest {
     std::unique_ptr<Matrix> router_matrix = {};
     std::unique_ptr<Matrix> gate_up_matrix = {};
     std::unique_ptr<Matrix> down_matrix = {};
+    // These may be empty.
+    std::vector<float> expert_factors = {};
+    std::vector<float> shared_gate = {};
+    std::vector<float> router_factors = {};  ///< the router's gains over the experts'
   };
 
   /// A `Routing` on the host.
@@ -77,6 +81,8 @@ class ExpertsTest : public GemmTest {
     std::vector<float> values;
     std::vector<float> errors;
   };
+
+  static constexpr float gain = 0x1p30F;  ///< its square hides any mean square
 
   /// Exactly.
   Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);

@@ -107,6 +107,26 @@ TEST_P(Mixtures, TakeManyExperts) {
   }
 }
 
+// A GPU's quick norm takes up to 8 choices and 4,096 columns.
+TEST_P(Mixtures, WeighASharedExpertByItsGate) {
+  const auto shapes =
+      gpu_cases<MixtureShape>({{20, 144, 48}}, {{20, 2048, 128}, {12, 4224, 128}, {12, 8448, 128}});
+  for (const MixtureShape shape : shapes) {
+    for (const Encoding encoding : {Encoding{}, block_fp8}) {
+      Layer layer = make_layer(shape, {}, encoding);
+      layer.shared_gate = on_grid(0x1p-6F, random_values(shape.hidden, DType::f32, 16, 0.03F));
+      for (const int top_k : {8, 10}) {
+        layer.rule = {.top_k = top_k, .renormalizes = true};
+        for (const int tokens : {1, 3, 40}) {
+          Batch batch = random_batch(layer, tokens);
+          batch.x = on_grid(0x1p-4F, std::move(batch.x));  // so that the gate's logit is exact
+          check_mixture(layer, batch);
+        }
+      }
+    }
+  }
+}
+
 // The mean is then no guide to the largest group.
 TEST_P(Mixtures, OneExpertMayGetEveryTokenAndAnotherNone) {
   for_each_generation([&] {

@@ -45,11 +45,16 @@ std::unique_ptr<Matrix> ExpertsTest::random_blocks(const MatrixShape& shape) {
 }
 
 Experts ExpertsTest::experts_of(const Layer& layer) {
+  std::vector<float> router_gains = layer.router_factors;
+  for (float& value : router_gains) value *= gain;
   return {.rule = layer.rule,
           .router = *layer.router_matrix,
           .choice_bias = floats(layer.choice_bias),
           .gate_up = *layer.gate_up_matrix,
-          .down = *layer.down_matrix};
+          .down = *layer.down_matrix,
+          .expert_factors = floats(layer.expert_factors),
+          .shared_gate = floats(layer.shared_gate),
+          .router_gains = floats(router_gains)};
 }
 
 Batch ExpertsTest::random_batch(const Layer& layer, int tokens) const {
@@ -116,7 +121,6 @@ void ExpertsTest::read_choices(const Layer& layer, const Batch& batch, const Rou
 }
 
 Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int width) {
-  constexpr float gain = 0x1p30F;  // its square hides any mean square
   std::vector<float> residual = x;
   std::vector<float> update(x.size());
   for (std::size_t i = 0; i < x.size(); i += 3) update[i] = 2 * std::exchange(residual[i], 0);
@@ -137,7 +141,7 @@ void ExpertsTest::route(const Layer& layer, const Batch& batch, Scratch& scratch
             ? indices(batch.presence)
             : indices(std::vector<std::int32_t>(batch.presence.begin(), batch.presence.end()));
   }
-  if (batch.tokens % 4 != 3) {  // the norm is optional
+  if (batch.tokens % 4 != 3 || !layer.router_factors.empty()) {  // else the norm is optional
     tokens.norm = norm_that_gives(batch.x, batch.tokens, hidden);
     tokens.x = activations(std::vector<float>(batch.x.size(), NAN), batch.tokens, hidden);
   }

@@ -1,6 +1,7 @@
 // Which experts a token takes, with what weights, and where its rows then lie.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -79,7 +80,9 @@ class Router : public ExpertsTest {
     for (std::int64_t token = 0; token < batch.tokens; ++token) {
       if (batch.is_padding(token) || token == batch.nan_token) continue;
       const int hidden = layer.shape.hidden;
-      const Scores scores(&batch.x[token * hidden], layer.router, hidden, rule.scoring);
+      std::vector<float> x(&batch.x[token * hidden], &batch.x[token * hidden] + hidden);
+      for (int i = 0; i < std::ssize(layer.router_factors); ++i) x[i] *= layer.router_factors[i];
+      const Scores scores(x.data(), layer.router, hidden, rule.scoring);
       const std::int32_t* chosen = &choices.experts[token * rule.top_k];
       std::vector<char> taken(layer.shape.experts);
       double total = 0;
@@ -89,8 +92,9 @@ class Router : public ExpertsTest {
         total += scores.scores[chosen[k]];
       }
       for (int k = 0; k < rule.top_k; ++k) {
+        const double own = layer.expert_factors.empty() ? 1 : layer.expert_factors[chosen[k]];
         const double weight =
-            scores.scores[chosen[k]] / (rule.renormalizes ? total : 1) * rule.factor;
+            scores.scores[chosen[k]] / (rule.renormalizes ? total : 1) * rule.factor * own;
         weights.check(token, k, choices.weights[token * rule.top_k + k], weight,
                       2e-5 * weight + 1e-30);
       }
@@ -124,6 +128,25 @@ TEST_P(Router, TakesAnyNumberOfExpertsAndTokens) {
       for (const int top_k : {1 + variant % 7, 8, max_top_k}) {
         set_rule(layer, std::min(top_k, experts), variant++ % 16);
         check(layer, exact_batch(layer, tokens));
+      }
+    }
+  }
+}
+
+TEST_P(Router, TakesAFactorForEachExpertAndGainsOfItsOwn) {
+  int variant = 0;
+  for (const MixtureShape shape :
+       gpu_cases<MixtureShape>({{40, 48, 16}}, {{128, 2816, 128}, {160, 256, 128}})) {
+    for (const Encoding encoding : {Encoding{}, block_fp8}) {
+      Layer layer = make_layer(shape, {}, encoding);
+      for (int i = 0; i < shape.experts; ++i) layer.expert_factors.push_back(0.5F + 0.01F * i);
+      for (const bool has_gains : {false, true}) {
+        for (int i = 0; has_gains && i < shape.hidden; ++i)  // which keep the logits exact
+          layer.router_factors.push_back(std::array{1.0F, -0.5F, -1.0F}[random_bits(2, i) % 3]);
+        for (const int tokens : {1, 2, 7, 33, 300}) {
+          set_rule(layer, 8, variant++ % 16);
+          check(layer, exact_batch(layer, tokens));
+        }
       }
     }
   }

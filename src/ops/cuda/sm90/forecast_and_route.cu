@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(quick_norm_threads, 1)
   if (blockIdx.x == 0 && threadIdx.x < rounds)
     shared.inboxes[threadIdx.x].expect(route.experts * sizeof(float));
   QuadNorm<Type> norm(route.tokens.norm, p.width);
-  Chooser<Experts / warp_size> chooser(route.rule, route.experts, route.choice_bias);
+  Chooser<Experts / warp_size> chooser(route);
   const bool is_routed = is_present(route.tokens, 0);
   const int role = blockIdx.x == 0 ? warps - 1 - own_warp() : warps;  // 0: groups, 1: weights
   // Partial sums come straight from the mixer's GEMM. Any other update, such as a sum over ranks,

@@ -70,7 +70,7 @@ struct Shared {
   }
 };
 
-/// The normed tokens, [tokens, `token_warps` × 32]. Their size varies, so that a lone token's block
+/// The router's input, [tokens, `token_warps` × 32]. Its size varies, so that a lone token's block
 /// fits beside a streamed GEMM's, and can fetch its weights early.
 extern __shared__ uint4 normed[];
 
@@ -178,6 +178,14 @@ __device__ __forceinline__ void publish_rows(const Route& p, const Shared<Expert
   count_reached(p.tokens, groups);
 }
 
+/// A thread's octet of it, where `x` is that of the experts' input.
+template <DType Type, class Update>
+__device__ __forceinline__ uint4 router_input(const Route& p, const QuickNorm<Type, Update>& norm,
+                                              uint4 x, int column) {
+  if (p.router_gains == nullptr) return x;
+  return norm.with_gains(Octet::load(p.router_gains, DType::f32, column)).pack(Type);
+}
+
 template <DType Type, int Experts>
 __global__ void __maxnreg__(quick_norm_registers)
     norm_and_route_kernel(const __grid_constant__ Params p) {
@@ -194,16 +202,17 @@ __global__ void __maxnreg__(quick_norm_registers)
   const int chosen_for = warps - 1 - own_warp();
   const bool chooses = is_present(route.tokens, chosen_for);
   const bool is_routed = place.exists && is_present(route.tokens, token);
-  Chooser<Experts / warp_size> chooser(route.rule, route.experts, route.choice_bias);
+  Chooser<Experts / warp_size> chooser(route);
   shared.set_up();
   if (route.logit_bias != nullptr && static_cast<int>(threadIdx.x) < route.experts)
     prefetch_to_l1(route.logit_bias + threadIdx.x);
+  if (route.router_gains != nullptr && place.exists) prefetch_to_l1(route.router_gains + column);
   cooperative_groups::this_cluster().sync();  // every block is set up
   if (threadIdx.x == 0) shared.inbox.expect(p.tokens * route.experts * sizeof(float));
   await_inputs();
 
   const uint4 x = norm.compute(shared.squares[token], token_warp).pack(Type);
-  if (place.exists) normed[threadIdx.x] = x;
+  if (place.exists) normed[threadIdx.x] = router_input(route, norm, x, column);
   if (route.sorted.format.rounding == Rounding::per_row)
     shared.peaks[token].put(token_warp, Octet::unpack(Type, x).peak(), Max{});
   __syncthreads();  // the tokens are in shared memory
