@@ -137,17 +137,14 @@ TensorView Decoder::mixed_rows(const Layer& layer, std::int64_t rows) const {
 
 Decoder::Update Decoder::finish_layer(int index, const Flow& flow, const TensorView& mixed) {
   const Layer& layer = weights_.layers[index];
-  const auto normed = [&](const ops::Result& sum, const TensorView& gains) {
-    return Update{norm_in_place(rank_.ops, sum, gains, norm_epsilon_)};
-  };
   const ops::Result from_mixer =
       rank_.ops.round_and_linear(mixed, layer.mixer->out(),
                                  {.bias = layer.mixer->out_bias(),
                                   .residual = direct_residual(flow, layer.after_mixer),
                                   .next = matrix_after_mixer(layer)},
                                  *mixer_scratch_);
-  const ops::Norm input = norm_of(
-      flow, normed(sum_over_ranks(rank_, from_mixer), layer.after_mixer), layer.before_feed);
+  const ops::Norm input =
+      norm_of(flow, {sum_over_ranks(rank_, from_mixer), layer.after_mixer}, layer.before_feed);
   feed_scratch_->clear();
   const ops::Result from_feed =
       layer.feed->run(input, {.rank = rank_,
@@ -155,18 +152,15 @@ Decoder::Update Decoder::finish_layer(int index, const Flow& flow, const TensorV
                               .residual = direct_residual(flow, layer.after_feed),
                               .presence = flow.presence,
                               .reached = experts_reached_.pair(0)});
-  Update update =
-      normed(layer.feed->sums_over_ranks() ? from_feed : sum_over_ranks(rank_, from_feed),
-             layer.after_feed);
+  Update update{layer.feed->sums_over_ranks() ? from_feed : sum_over_ranks(rank_, from_feed),
+                layer.after_feed};
   if (layer.inlet) {
     const std::int64_t width = flow.layer_embeddings.shape[1] / std::ssize(weights_.layers);
     const TensorView own = flow.layer_embeddings.slice(1, index * width, width);
-    update = {layer.inlet->run(rank_.ops, norm_of(flow, update, {}), own, *feed_scratch_)};
+    update = {layer.inlet->run(rank_.ops, norm_of(flow, update, {}), own, *feed_scratch_),
+              layer.inlet->after()};
   }
-  if (layer.scale != 1) {
-    rank_.ops.norm({.update = {flow.residual}, .factor = layer.scale}, {flow.residual});
-    update.factor = layer.scale;
-  }
+  update.scale = layer.scale;
   return update;
 }
 
@@ -183,9 +177,11 @@ TensorView Decoder::direct_residual(const Flow& flow, const TensorView& after) c
 ops::Norm Decoder::norm_of(const Flow& flow, const Update& update, const TensorView& gains) const {
   return {.residual = flow.residual,
           .update = update.values,
-          .factor = residual_factor_ * update.factor,
+          .factor = residual_factor_ * update.scale,
           .gains = gains,
-          .epsilon = norm_epsilon_};
+          .epsilon = norm_epsilon_,
+          .update_gains = update.gains,
+          .residual_factor = update.scale};
 }
 
 }  // namespace octavo::model

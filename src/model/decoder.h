@@ -56,7 +56,8 @@ class Decoder {
   /// What a block has left to add to the residual.
   struct Update {
     ops::Result values = {};
-    float factor = 1;  ///< beside the model's `residual_factor`
+    TensorView gains = {};  ///< optional: of the norm after the block
+    float scale = 1;        ///< multiplies the sum
   };
 
   void allocate(const ModelSpec& model, const DecoderLimits& limits);

@@ -160,16 +160,19 @@ class Parallel final : public Feed {
     const Rank& rank = pass.rank;
     FeedPass branch = pass;
     branch.residual = {};
-    const auto run_branch = [&](const Feed& feed, const ops::Norm& before,
-                                const TensorView& after) {
-      const ops::Result sum = sum_over_ranks(rank, feed.run(before, branch));
-      return norm_in_place(rank.ops, sum, after, input.epsilon);
+    const auto run_branch = [&](const Feed& feed, const ops::Norm& before) {
+      return sum_over_ranks(rank, feed.run(before, branch));
     };
-    const TensorView dense = rank.ops.settle(run_branch(mlp_, input, after_mlp_));
+    const ops::Result dense = run_branch(mlp_, input);
+    rank.ops.norm({.update = dense, .gains = after_mlp_, .epsilon = input.epsilon},
+                  {dense.elements});
     const ops::Result sparse = run_branch(
-        experts_, {.residual = input.residual, .gains = before_experts_, .epsilon = input.epsilon},
-        after_experts_);
-    rank.ops.norm({.residual = dense, .update = sparse}, {sparse.elements});  // only adds them
+        experts_, {.residual = input.residual, .gains = before_experts_, .epsilon = input.epsilon});
+    rank.ops.norm({.residual = dense.elements,
+                   .update = sparse,
+                   .epsilon = input.epsilon,
+                   .update_gains = after_experts_},
+                  {sparse.elements});
     return {sparse.elements};
   }
 

@@ -1,7 +1,5 @@
 #include "model/layer_embedding.h"
 
-#include "model/update.h"
-
 namespace octavo::model {
 
 LayerEmbedding::LayerEmbedding(const LayerEmbeddingSpec& spec, const ModelSpec& model,
@@ -58,7 +56,7 @@ ops::Result Inlet::run(ops::Ops& ops, const ops::Norm& input, const TensorView& 
   ops.norm(input, x);
   const TensorView gates = ops.settle(ops.linear(x, *gate_, {}, scratch));
   ops.gate({.activation = activation_, .gates = gates, .values = embeddings, .out = gates});
-  return norm_in_place(ops, ops.round_and_linear(gates, *out_, {}, scratch), after_, input.epsilon);
+  return ops.round_and_linear(gates, *out_, {}, scratch);
 }
 
 }  // namespace octavo::model

@@ -37,9 +37,12 @@ class Inlet {
 
   /// For its input and for `run`.
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const;
-  /// The block's update. `input` has no gains, and `embeddings` are the layer's own columns.
+  /// The block's update, before its norm. `input` has no gains, and `embeddings` are the layer's
+  /// own columns.
   ops::Result run(ops::Ops& ops, const ops::Norm& input, const TensorView& embeddings,
                   ops::Scratch& scratch) const;
+  /// The gains of that norm.
+  TensorView after() const { return after_; }
 
  private:
   ops::Activation activation_;

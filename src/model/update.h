@@ -13,12 +13,4 @@ inline ops::Result sum_over_ranks(const Rank& rank, const ops::Result& term) {
   return {sum};
 }
 
-/// An RMS norm, or `x` as it is if there are no gains.
-inline ops::Result norm_in_place(ops::Ops& ops, const ops::Result& x, const TensorView& gains,
-                                 float epsilon) {
-  if (!gains) return x;
-  ops.norm({.update = x, .gains = gains, .epsilon = epsilon}, {x.elements});
-  return {x.elements};
-}
-
 }  // namespace octavo::model

@@ -4,6 +4,21 @@
 
 namespace octavo::ops {
 
+Norm Ops::begin_norm(const Norm& args) {
+  Norm rest = args;
+  if (args.update_gains) {
+    norm({.update = args.update, .gains = args.update_gains, .epsilon = args.epsilon},
+         {args.update.elements});
+    rest.update = {args.update.elements};
+    rest.update_gains = {};
+  }
+  if (args.residual_factor != 1) {
+    norm({.update = {args.residual}, .factor = args.residual_factor}, {args.residual});
+    rest.residual_factor = 1;
+  }
+  return rest;
+}
+
 TensorView Ops::norm_for_routing(const Experts& experts, const RoutedTokens& tokens,
                                  Scratch& scratch) {
   const Norm& own = tokens.norm;

@@ -33,13 +33,18 @@ struct Epilogue {
   const Matrix* next = nullptr;
 };
 
-/// sum = residual + factor × update; the residual becomes the sum; out = its RMS norm × gains.
+/// sum = residual_factor × residual + factor × update; the residual becomes the sum; out = its RMS
+/// norm × gains.
 struct Norm {
   TensorView residual = {};  ///< if absent, the update's elements may be overwritten with the sum
   Result update = {};        ///< optional, if there is a residual
   float factor = 1;
   TensorView gains = {};  ///< float32 [width]; without them, out is the sum itself
   float epsilon = 0;
+  /// Optional, with a residual and an update: float32 [width]. The update first gets an RMS norm of
+  /// its own with these gains, which may overwrite its elements.
+  TensorView update_gains = {};
+  float residual_factor = 1;
 };
 
 /// What happens between the QKV GEMM and attention, in this order: a norm of the queries and of the
@@ -203,6 +208,8 @@ class Ops {
                       Sample* samples) = 0;
 
  protected:
+  /// Applies `update_gains` and `residual_factor`, each in a pass of its own. Returns what is left.
+  Norm begin_norm(const Norm& args);
   /// Runs the tokens' norm, if they have one, and returns what the router reads.
   TensorView norm_for_routing(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch);
 

@@ -80,8 +80,9 @@ class CpuOps final : public Ops {
   TensorView settle(const Result& result) override { return result.elements; }
 
   void norm(const Norm& args, const Operand& out) override {
+    const Norm rest = begin_norm(args);
     device::for_each_row(threads_, out.rows(), out.width(),
-                         [&](std::int64_t row) { rows_.norm(args, out.elements, row); });
+                         [&](std::int64_t row) { rows_.norm(rest, out.elements, row); });
   }
 
   void mean_squares(const Result& qkv, int q_width, int k_width, float factor,

@@ -16,7 +16,11 @@ void fill_random(const TensorView& matrix, float deviation, std::uint64_t seed,
 void fill_placeholders(const TensorView& tokens, const Sample* previous, cudaStream_t stream);
 void gather_rows(const TensorView& x, const TensorView& rows, float factor, const TensorView& out,
                  cudaStream_t stream);
+/// It takes no `update_gains` or `residual_factor`.
 void norm(const Norm& args, const Operand& out, cudaStream_t stream);
+bool suits_sandwich_norm(const Norm& args);
+/// A norm with `update_gains`, in one pass.
+void sandwich_norm(const Norm& args, const Operand& out, cudaStream_t stream);
 void mean_squares(const Result& qkv, int q_width, int k_width, float factor, const TensorView& out,
                   cudaStream_t stream);
 void rope_append(const RopeAppend& args, cudaStream_t stream);

@@ -148,13 +148,11 @@ __global__ void __maxnreg__(quick_norm_registers)
 
 template <template <DType> class Update>
 void launch_quick_norm(const Norm& norm, const Operand& out, cudaStream_t stream) {
-  const Launch launch{static_cast<unsigned>(out.rows()),
-                      static_cast<int>(round_up(out.width() / Octet::size, warp_size))};
   with_rounding(out.format.rounding, [&](auto kind) {
     launch_early(norm.residual.dtype == DType::bf16
                      ? quick_norm_kernel<kind.value, DType::bf16, Update>
                      : quick_norm_kernel<kind.value, DType::f16, Update>,
-                 launch, stream, norm, out);
+                 thread_for_each_octet(out), stream, norm, out);
   });
 }
 

@@ -113,7 +113,8 @@ class CudaOps final : public Ops {
   }
 
   void norm(const Norm& args, const Operand& out) override {
-    queue_.launch(out.elements, cuda::norm, args, out);
+    if (suits_sandwich_norm(args)) return queue_.launch(out.elements, sandwich_norm, args, out);
+    queue_.launch(out.elements, cuda::norm, begin_norm(args), out);
   }
 
   void mean_squares(const Result& qkv, int q_width, int k_width, float factor,

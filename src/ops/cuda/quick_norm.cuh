@@ -9,9 +9,10 @@ constexpr int quick_norm_warps = 16;
 constexpr int quick_norm_threads = quick_norm_warps * warp_size;
 constexpr int quick_norm_registers = 80;  ///< all that a streamed GEMM's block leaves
 
-/// Whether it has a residual and gains, and no bias.
+/// Whether it has a residual and gains, and only adds an update without a bias.
 inline bool is_usual_norm(const Norm& norm) {
-  return norm.residual && norm.gains && norm.update.bias == nullptr;
+  return norm.residual && norm.gains && norm.update.bias == nullptr && !norm.update_gains &&
+         norm.residual_factor == 1;
 }
 
 /// A number from each of a row's warps, in shared memory. Those of absent warps are zeros.

@@ -26,6 +26,12 @@ inline Launch grid_over(const TensorView& matrix) {
           row_threads};
 }
 
+/// A block for each row, with a thread for each of its octets.
+inline Launch thread_for_each_octet(const Operand& out) {
+  return {static_cast<unsigned>(out.rows()),
+          static_cast<int>(round_up(out.width() / Octet::size, warp_size))};
+}
+
 __device__ __forceinline__ std::int64_t grid_row() { return blockIdx.x; }
 __device__ __forceinline__ int grid_column() {
   return static_cast<int>(blockIdx.y * row_threads + threadIdx.x) * Octet::size;

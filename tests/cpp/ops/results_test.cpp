@@ -5,6 +5,7 @@
 #include "core/codec.h"
 #include "core/random.h"
 #include "ops/fixture.h"
+#include "ops/mismatches.h"
 
 namespace octavo::ops::testing {
 namespace {
@@ -133,6 +134,48 @@ TEST_P(Results, NormFinishesThemAndRoundsItsOutput) {
       EXPECT_TRUE(decode(out).is_rounding_of({normed.begin(), normed.end()}, 1e-4));
     }
   });
+}
+
+// A GPU does all of this in one kernel, or rounds the update before its norm and after.
+TEST_P(Results, MayGetANormOfTheirOwnBeforeTheyAreAdded) {
+  constexpr float epsilon = 0.01F;
+  int variant = 0;
+  for (const InputFormat format : input_formats()) {
+    for_each_result(true, [&](const Pending& pending) {
+      const std::int64_t rows = pending.result.elements.shape[0];
+      const std::int64_t width = pending.result.elements.shape[1];
+      const auto start = random_values(rows * width, activation_dtype(), 10);
+      const auto update_gains = random_values(width, DType::f32, 11);
+      const auto gains = random_values(++variant % 5 == 0 ? 0 : width, DType::f32, 12);
+      const Norm norm = {.residual = activations(start, rows, width),
+                         .update = pending.result,
+                         .factor = 0.75F,
+                         .gains = floats(gains),
+                         .epsilon = epsilon,
+                         .update_gains = floats(update_gains),
+                         .residual_factor = variant % 2 == 0 ? 1 : 0.5F};
+      const Operand out = blank_operand(format, rows, width);
+      ops->norm(norm, out);
+
+      const auto sums = read(norm.residual);
+      const auto update =
+          rms_norm({pending.values.begin(), pending.values.end()}, update_gains, epsilon);
+      const double rounding = rounding_error(activation_dtype());
+      Mismatches wrong("the residual");
+      for (std::int64_t i = 0; i < rows * width; ++i) {
+        const double added = norm.factor * update[i];
+        const double sum = norm.residual_factor * start[i] + added;
+        // The update's own absolute error grows by at most its gain / √epsilon, which is under 50.
+        wrong.check(i / width, i % width, sums[i], sum,
+                    (3 * rounding + 1e-5) * std::abs(added) + 2 * rounding * std::abs(sum) +
+                        50 * pending.absolute);
+      }
+      EXPECT_TRUE(wrong.are_none());
+      const auto normed = gains.empty() ? std::vector<double>(sums.begin(), sums.end())
+                                        : rms_norm(sums, gains, epsilon);
+      EXPECT_TRUE(decode(out).is_rounding_of({normed.begin(), normed.end()}, 1e-4));
+    });
+  }
 }
 
 TEST_P(Results, NormWithoutResidualOrGainsOnlyScalesAndRoundsThem) {
