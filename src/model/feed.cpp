@@ -33,6 +33,13 @@ class Mlp final : public Feed {
     if (shard.is_first()) down_bias_ = source.bias(spec.down_bias, layouts.down.sections);
   }
 
+  /// Names its weights as those of the shared expert, if it is just like the others.
+  void offer_to(ops::Experts& experts, ops::Activation activation) const {
+    if (activation != activation_ || gate_up_bias_ || down_bias_) return;
+    experts.shared_gate_up = gate_up_.get();
+    experts.shared_down = down_.get();
+  }
+
   ops::InputFormat input() const { return gate_up_->input(); }
   const ops::Matrix* first_matrix() const override { return gate_up_.get(); }
 
@@ -100,7 +107,7 @@ class MixtureOfExperts final : public Feed {
         .x = x, .presence = pass.presence, .reached = pass.reached, .norm = input};
     const ops::Routing routing = ops.route(experts(), tokens, pass.scratch);
     ops::Result shared;
-    if (shared_) {
+    if (shared_ && !routing.handover.has_shared) {
       shared = shared_->apply(ops.round(x, shared_->input(), pass.scratch),
                               {.rank = pass.rank, .scratch = pass.scratch});
     }
@@ -109,18 +116,20 @@ class MixtureOfExperts final : public Feed {
 
  private:
   ops::Experts experts() const {
-    return {.rule = rule_,
-            .router = *router_,
-            .choice_bias = choice_bias_,
-            .gate_up = *gate_up_,
-            .down = *down_,
-            .router_bias = router_bias_,
-            .gate_up_bias = gate_up_bias_,
-            .down_bias = down_bias_,
-            .clamp = clamp_,
-            .expert_factors = expert_factors_,
-            .shared_gate = shared_gate_,
-            .router_gains = router_norm_};
+    ops::Experts all{.rule = rule_,
+                     .router = *router_,
+                     .choice_bias = choice_bias_,
+                     .gate_up = *gate_up_,
+                     .down = *down_,
+                     .router_bias = router_bias_,
+                     .gate_up_bias = gate_up_bias_,
+                     .down_bias = down_bias_,
+                     .clamp = clamp_,
+                     .expert_factors = expert_factors_,
+                     .shared_gate = shared_gate_,
+                     .router_gains = router_norm_};
+    if (shared_) shared_->offer_to(all, activation_);
+    return all;
   }
 
   ops::RoutingRule rule_;

@@ -59,6 +59,9 @@ struct Mixture {
   /// Optional: [width]. The rest of the `Result` is multiplied by the sigmoid of this · the token.
   const float* shared_gate = nullptr;
   const void* tokens = nullptr;  ///< as `Routing::unsorted`
+  /// The rest of the `Result` is plain elements, from the kernel that wrote `outputs`. Otherwise it
+  /// is older than the first grouped GEMM.
+  bool is_shared_new = false;
 };
 
 /// A GEMM's output. A GPU leaves its last steps to the op that reads it, which saves a pass:

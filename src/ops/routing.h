@@ -54,6 +54,10 @@ struct Experts {
   TensorView shared_gate = {};
   /// [hidden]: the router reads the tokens' norm, which they must have, with these gains instead.
   TensorView router_gains = {};
+  /// Both or neither: those of a shared expert with no biases and the others' activation.
+  /// `Handover::has_shared` says whether `run_experts` takes it on.
+  const Matrix* shared_gate_up = nullptr;
+  const Matrix* shared_down = nullptr;
 };
 
 /// A run of sorted rows that all go to one expert. An expert may have several.
@@ -71,8 +75,10 @@ struct Handover {
   /// [top_k]: the expert that each group will probably have. It only decides what is fetched before
   /// the routing is known, and may be wrong in any way.
   std::int32_t* forecast = nullptr;
-  std::uint32_t* sums = nullptr;  ///< [top_k, 2 × channels], for gate and up in float32; all blank
-  int size = 0;                   ///< of `sums`
+  /// [top_k + has_shared, 2 × channels], for gate and up in float32; all blank.
+  std::uint32_t* sums = nullptr;
+  int size = 0;             ///< of `sums`
+  bool has_shared = false;  ///< `run_experts` runs the shared expert too, and must be given none
 };
 
 /// A step's tokens, each repeated for its choices and sorted by expert. Rows between groups are

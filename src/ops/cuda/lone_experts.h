@@ -12,9 +12,9 @@
 
 namespace octavo::ops::cuda {
 
-/// How the work is shared out. Each of the token's experts has a team of blocks, whose members take
-/// a tile of `gate_up` each, if any is left, and then the tiles of `down` in turn. A tile is one
-/// block of scales high, and a box is one block of it.
+/// How the work is shared out. Each of the token's experts, and last any shared one, has a team of
+/// blocks, whose members take a tile of `gate_up` each, if any is left, and then the tiles of
+/// `down` in turn. A tile is one block of scales high, and a box is one block of it.
 struct Teams {
   static constexpr int max_steps = 16;  ///< boxes in a tile
 
@@ -24,18 +24,18 @@ struct Teams {
     int first_tile;  ///< of `down`; those without a gate tile come first, and so take the most
   };
 
-  static Teams of(const Weights& down, int top_k, int multiprocessors) {
+  static Teams of(const Weights& down, int count, int multiprocessors) {
     const int hidden_steps = down.outputs / group_columns;
     const auto channel_steps = static_cast<int>(down.elements.shape[1] / group_columns);
-    return {.count = top_k,
-            .size = std::min(multiprocessors / top_k, std::max(2 * channel_steps, hidden_steps)),
+    return {.count = count,
+            .size = std::min(multiprocessors / count, std::max(2 * channel_steps, hidden_steps)),
             .hidden_steps = hidden_steps,
             .channel_steps = channel_steps};
   }
 
   /// Whether the kernel takes such experts.
-  static bool suit(const Weights& gate_up, const Weights& down, int top_k, int multiprocessors) {
-    const Teams teams = of(down, top_k, multiprocessors);
+  static bool suit(const Weights& gate_up, const Weights& down, int count, int multiprocessors) {
+    const Teams teams = of(down, count, multiprocessors);
     return gate_up.method == Method::block_scaled && down.method == Method::block_scaled &&
            down.elements.shape[1] % group_columns == 0 && teams.gate_tiles() <= teams.size &&
            std::max(teams.hidden_steps, teams.channel_steps) <= max_steps;
@@ -59,13 +59,18 @@ struct Teams {
   int channel_steps;  ///< in a tile of `down`
 };
 
+struct ExpertWeights {
+  Weights gate_up;
+  Weights down;
+};
+
 struct LoneExperts {
   Teams teams;
   Routing routing;  ///< with a `handover`
-  Weights gate_up;
-  Weights down;
+  ExpertWeights routed;
+  ExpertWeights shared;  ///< of the same shape, if the handover has one
   Activation activation;
-  TensorView out;  ///< [sorted rows, hidden], 16-bit
+  TensorView out;  ///< [teams × `row_multiple`, hidden], 16-bit; each team writes its first row
 };
 
 /// It gives the bits that the streamed GEMM and `apply_gate` do.

@@ -192,8 +192,10 @@ void norm(const Norm& args, const Operand& out, cudaStream_t stream) {
       out.width() <= quick_norm_threads * Octet::size) {
     if (!has_mixture) return launch_quick_norm<PendingResult>(args, out, stream);
     if (update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
-      return update.is_blank ? launch_quick_norm<PendingMixture>(args, out, stream)
-                             : launch_quick_norm<PendingSharedMixture>(args, out, stream);
+      if (update.is_blank) return launch_quick_norm<PendingMixture>(args, out, stream);
+      return update.mixture.is_shared_new
+                 ? launch_quick_norm<PendingNewSharedMixture>(args, out, stream)
+                 : launch_quick_norm<PendingSharedMixture>(args, out, stream);
     }
   }
   launch_whole_rows(out, out.rows() > most_wide_blocks && !has_many_terms,

@@ -78,7 +78,7 @@ class CudaOps final : public Ops {
     const auto plain = ScratchNeed::of_tensor(dtype_, tokens, experts.down.shape().rows);
     return words(tokens, count) + words(1, count) + words(tokens, experts.rule.top_k) +
            words(tokens, experts.rule.top_k) + words(groups, group_words) + words(1, 1) +
-           words(experts.rule.top_k, experts.gate_up.shape().rows) +
+           words(experts.rule.top_k + 1, experts.gate_up.shape().rows) +
            gemm_need(experts.gate_up, rows, true) + gemm_need(experts.down, rows, true) + plain +
            (experts.router_gains ? plain : ScratchNeed{});
   }
@@ -231,16 +231,23 @@ class CudaOps final : public Ops {
                      const Result& shared, Scratch& scratch) override {
     if (routing.handover.sums == nullptr)
       return Ops::run_experts(experts, routing, activation, shared, scratch);
+    const bool has_shared = routing.handover.has_shared;
     const Weights& down = weights_of(experts.down);
-    const TensorView out = scratch.plain(routing.sorted.rows(), down.outputs);
-    queue_.launch(out, run_lone_experts,
-                  LoneExperts{.teams = Teams::of(down, routing.top_k, multiprocessors_),
-                              .routing = routing,
-                              .gate_up = weights_of(experts.gate_up),
-                              .down = down,
-                              .activation = activation,
-                              .out = out});
-    return mixture_of(out, experts, routing, shared, scratch);
+    const Teams teams = Teams::of(down, routing.top_k + has_shared, multiprocessors_);
+    const TensorView out = scratch.plain(teams.count * row_multiple, down.outputs);
+    LoneExperts args{.teams = teams,
+                     .routing = routing,
+                     .routed = {weights_of(experts.gate_up), down},
+                     .shared = {},
+                     .activation = activation,
+                     .out = out};
+    if (has_shared)
+      args.shared = {weights_of(*experts.shared_gate_up), weights_of(*experts.shared_down)};
+    queue_.launch(out, run_lone_experts, args);
+    const Result own = has_shared ? Result{out.slice(0, routing.top_k * row_multiple, 1)} : shared;
+    Result sum = mixture_of(out, experts, routing, own, scratch);
+    sum.mixture.is_shared_new = has_shared;
+    return sum;
   }
 
   void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
@@ -258,9 +265,19 @@ class CudaOps final : public Ops {
         experts.router_gains || experts.router_bias || experts.gate_up_bias || experts.down_bias ||
         experts.clamp || !Teams::suit(gate_up, weights_of(experts.down), top_k, multiprocessors_))
       return {};
+    const bool has_shared = has_team_for_shared(experts);
+    const int teams = top_k + has_shared;
     return {.forecast = forecast_.as<std::int32_t>(),
-            .sums = scratch.tensor(DType::i32, top_k, gate_up.outputs).as<std::uint32_t>(),
-            .size = top_k * gate_up.outputs};
+            .sums = scratch.tensor(DType::i32, teams, gate_up.outputs).as<std::uint32_t>(),
+            .size = teams * gate_up.outputs,
+            .has_shared = has_shared};
+  }
+
+  bool has_team_for_shared(const Experts& experts) const {
+    return experts.shared_gate_up != nullptr &&
+           experts.shared_gate_up->shape().rows == experts.gate_up.shape().rows &&
+           Teams::suit(weights_of(*experts.shared_gate_up), weights_of(*experts.shared_down),
+                       experts.rule.top_k + 1, multiprocessors_);
   }
 
   /// It also clears `Route::totals`.

@@ -146,4 +146,27 @@ class PendingSharedMixture {
   PendingMixture<Type> mixture_;
 };
 
+/// And with one that `Mixture::is_shared_new`.
+template <DType Type>
+class PendingNewSharedMixture {
+ public:
+  /// For the whole block, which has one row.
+  __device__ __forceinline__ PendingNewSharedMixture(const Result& result, OctetPlace place)
+      : weight_(shared_weight(result, place.row)),
+        shared_(place.in(result.elements)),
+        mixture_(result, place) {}
+
+  __device__ __forceinline__ Octet load() const {
+    Octet shared = Octet::unpack(Type, load_if_any(shared_));
+#pragma unroll
+    for (float& value : shared.values) value *= weight_;
+    return mixture_.load(shared);
+  }
+
+ private:
+  float weight_;
+  const uint4* shared_;
+  PendingMixture<Type> mixture_;
+};
+
 }  // namespace octavo::ops::cuda

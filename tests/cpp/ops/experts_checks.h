@@ -67,6 +67,8 @@ class ExpertsTest : public GemmTest {
   Batch random_batch(const Layer& layer, int tokens) const;
   static std::string describe(const Layer& layer, const Batch& batch);
 
+  /// Exactly.
+  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);
   /// Routes, and checks everything about that but which experts were chosen, and their weights.
   /// Fails fatally if the groups cannot be followed.
   void route(const Layer& layer, const Batch& batch, Scratch& scratch, Routing& routing,
@@ -84,8 +86,6 @@ class ExpertsTest : public GemmTest {
 
   static constexpr float gain = 0x1p30F;  ///< its square hides any mean square
 
-  /// Exactly.
-  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);
   void read_choices(const Layer& layer, const Batch& batch, const Routing& routing,
                     Choices& choices);
   Expected mix(const Layer& layer, const Choices& choices, std::vector<Decoded> gated) const;

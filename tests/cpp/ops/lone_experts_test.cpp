@@ -12,8 +12,12 @@ namespace octavo::ops::testing {
 namespace {
 
 TEST(Teams, TakeEachTileOnce) {
-  for (const cuda::Teams teams :
-       {cuda::Teams{8, 16, 16, 6}, {10, 13, 16, 4}, {2, 6, 3, 3}, {1, 2, 1, 1}, {16, 8, 16, 1}}) {
+  for (const cuda::Teams teams : {cuda::Teams{8, 16, 16, 6},
+                                  {10, 13, 16, 4},
+                                  {2, 6, 3, 3},
+                                  {1, 2, 1, 1},
+                                  {16, 8, 16, 1},
+                                  {9, 14, 16, 4}}) {
     std::vector<int> gate_tiles(teams.count * teams.gate_tiles());
     std::vector<int> down_tiles(teams.count * teams.hidden_steps);
     for (int block = 0; block < teams.blocks(); ++block) {
@@ -122,10 +126,54 @@ class LoneToken : public ExpertsTest {
     }
   }
 
+  /// The shared expert is the first of another layer's, whose router knows no other. So that
+  /// layer gives the bits that it must have.
+  void check_shared(MixtureShape shape, int top_k) {
+    Layer layer = layer_of(shape, top_k);
+    layer.shared_gate = random_values(shape.hidden, DType::f32, 16, 0.03F);
+    Layer other = describe_layer(shape, {.top_k = 1, .renormalizes = true}, block_fp8);
+    other.gate_up_matrix = random_blocks({2 * shape.channels, shape.hidden, shape.experts});
+    other.down_matrix = random_blocks({shape.hidden, shape.channels, shape.experts});
+    other.choice_bias.assign(shape.experts, 0);
+    other.choice_bias[0] = 10;
+    const Batch batch = random_batch(layer, 1);
+    const Case scope(*this, describe(layer, batch));
+    const auto run = [&](const Experts& experts, const Result& shared) {
+      Scratch& scratch = scratch_for(ops->experts_need(experts, 1));
+      const RoutedTokens token = {.x = activations(batch.x, 1, shape.hidden),
+                                  .norm = norm_that_gives(batch.x, 1, shape.hidden)};
+      const Routing routing = ops->route(experts, token, scratch);
+      EXPECT_EQ(routing.handover.has_shared, experts.shared_down != nullptr);
+      return ops->run_experts(experts, routing, Activation::silu, shared, scratch);
+    };
+    const auto added = [&](const Experts& experts, const Result& shared) {
+      Norm norm = {.residual = activations(std::vector<float>(shape.hidden), 1, shape.hidden),
+                   .gains = floats(std::vector<float>(shape.hidden, 1))};
+      const Operand out = blank_operand({}, 1, shape.hidden);
+      norm.update = run(experts, shared);
+      ops->norm(norm, out);
+      return read(norm.residual);
+    };
+    Experts experts = experts_of(layer);
+    const auto expected = added(experts, {ops->settle(run(experts_of(other), {}))});
+    experts.shared_gate_up = other.gate_up_matrix.get();
+    experts.shared_down = other.down_matrix.get();
+    EXPECT_EQ(added(experts, {}), expected);
+    EXPECT_EQ(read(ops->settle(run(experts, {}))), expected);
+  }
+
   Layer layer_of(MixtureShape shape, int top_k) {
     return make_layer(shape, {.top_k = top_k, .renormalizes = true}, block_fp8);
   }
 };
+
+TEST_P(LoneToken, ASharedExpertGetsATeamToo) {
+  if (layer_of({17, 128, 128}, 1).gate_up_matrix->input().rounding != Rounding::per_group)
+    GTEST_SKIP() << "only Hopper has the kernel";
+  check_shared({20, 2048, 512}, 8);
+  check_shared({17, 2048, 512}, 10);
+  check_shared({130, 384, 128}, max_top_k);
+}
 
 // Odd numbers of steps, members without a gate tile, with several tiles of `down` and with none.
 TEST_P(LoneToken, NoForecastChangesABit) {

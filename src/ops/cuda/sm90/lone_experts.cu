@@ -28,9 +28,23 @@ constexpr int cycles_per_guess = 650;
 
 using HalfOfBox = TileLayout<group_columns / consumers, TensorMap::box_bytes>;
 
+/// The matrices that a team takes its expert from.
+struct Source {
+  static Source of(const ExpertWeights& weights) {
+    return {.gate_up_map = {weights.gate_up.elements, group_columns},
+            .down_map = {weights.down.elements, group_columns},
+            .gate_up = weights.gate_up,
+            .down = weights.down};
+  }
+
+  TensorMap gate_up_map;
+  TensorMap down_map;
+  Weights gate_up;
+  Weights down;
+};
+
 struct Params {
-  TensorMap gate_up;
-  TensorMap down;
+  Source sources[2];  ///< of the routed experts, and of the shared one, which is its expert 0
   LoneExperts args;
   int experts;
 };
@@ -66,30 +80,35 @@ __device__ __forceinline__ const float* scales_of(const Weights& weights, int ex
 /// The thread that fills the ring.
 class Feeder {
  public:
-  __device__ __forceinline__ Feeder(const Params& p, Shared& shared, Teams::Member member)
-      : p_(p), shared_(shared), member_(member) {}
+  __device__ __forceinline__ Feeder(const Params& p, const Source& source, Shared& shared,
+                                    Teams::Member member)
+      : p_(p), source_(source), shared_(shared), member_(member) {}
+
+  /// Waits for the team's forecast, or until the routing is known.
+  __device__ __forceinline__ int await_forecast() const {
+    const volatile std::int32_t& forecast = p_.args.routing.handover.forecast[member_.team];
+    int expert = forecast;
+    while (expert == Handover::none && !shared_.is_routed.has_ended(0)) expert = forecast;
+    return expert;
+  }
 
   /// Until the routing is known, fetches for the expert that is forecast: it fills the ring, and
   /// then brings the first tile of `down` into L2.
-  __device__ __forceinline__ void guess() {
-    const LoneExperts& args = p_.args;
-    const volatile std::int32_t& forecast = args.routing.handover.forecast[member_.team];
-    int expert = forecast;
-    while (expert == Handover::none && !shared_.is_routed.has_ended(0)) expert = forecast;
+  __device__ __forceinline__ void guess(int expert) {
     if (expert < 0 || expert >= p_.experts) return;
     begin(expert);
     const Box down{false, member_.first_tile, 0};
-    if (exists(down)) prefetch_to_l2(scales_of(args.down, expert, down.tile));
-    if (next_.is_gate) prefetch_to_l2(scales_of(args.gate_up, expert, next_.tile));
+    if (exists(down)) prefetch_to_l2(scales_of(source_.down, expert, down.tile));
+    if (next_.is_gate) prefetch_to_l2(scales_of(source_.gate_up, expert, next_.tile));
 
     Pace pace([&] { return shared_.is_routed.has_ended(0); }, cycles_per_guess);
 #pragma unroll 1
     while (exists(next_) && started_ < stages && pace.await_turn()) copy_next();
     if (!exists(next_) || !exists(down)) return;
-    const auto* tile = static_cast<const std::byte*>(args.down.elements.data) +
-                       row_of(down) * args.down.elements.shape[1];
+    const auto* tile = static_cast<const std::byte*>(source_.down.elements.data) +
+                       row_of(down) * source_.down.elements.shape[1];
 #pragma unroll 1
-    for (int i = 0; i < args.teams.channel_steps && pace.await_turn(); ++i)
+    for (int i = 0; i < p_.args.teams.channel_steps && pace.await_turn(); ++i)
       prefetch_bulk(tile + i * box_bytes, box_bytes);
   }
 
@@ -136,11 +155,11 @@ class Feeder {
   }
 
   __device__ __forceinline__ const TensorMap& map_of(Box box) const {
-    return box.is_gate ? p_.gate_up : p_.down;
+    return box.is_gate ? source_.gate_up_map : source_.down_map;
   }
 
   __device__ __forceinline__ int row_of(Box box) const {
-    const int rows = box.is_gate ? p_.args.gate_up.outputs : p_.args.down.outputs;
+    const int rows = box.is_gate ? source_.gate_up.outputs : source_.down.outputs;
     return expert_ * rows + box.tile * group_columns;
   }
 
@@ -153,6 +172,7 @@ class Feeder {
   }
 
   const Params& p_;
+  const Source& source_;
   Shared& shared_;
   const Teams::Member member_;
   int expert_ = -1;
@@ -164,8 +184,9 @@ class Feeder {
 /// One warpgroup's part in a block's work.
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(const LoneExperts& args, Shared& shared, Teams::Member member)
-      : args_(args), teams_(args.teams), shared_(shared), member_(member) {}
+  __device__ __forceinline__ Consumer(const LoneExperts& args, const Source& source, Shared& shared,
+                                      Teams::Member member)
+      : args_(args), source_(source), teams_(args.teams), shared_(shared), member_(member) {}
 
   /// For all consumers. Every sorted row is the token.
   __device__ __forceinline__ void load_input() {
@@ -185,15 +206,15 @@ class Consumer {
   /// For all consumers, once the input is in shared memory.
   __device__ __forceinline__ void compute(int expert) {
     const auto down_scale = [&](int tile) {
-      return weight_scale(args_.down, expert, min(tile, teams_.hidden_steps - 1),
+      return weight_scale(source_.down, expert, min(tile, teams_.hidden_steps - 1),
                           teams_.channel_steps);
     };
     float next_scale = down_scale(member_.first_tile);
-    std::uint32_t* team_sums = args_.routing.handover.sums + member_.team * args_.gate_up.outputs;
+    std::uint32_t* team_sums = args_.routing.handover.sums + member_.team * source_.gate_up.outputs;
     if (member_.gate_tile < teams_.gate_tiles()) {
       const std::uint32_t sum =
           multiply(shared_.input, teams_.hidden_steps,
-                   weight_scale(args_.gate_up, expert, member_.gate_tile, teams_.hidden_steps));
+                   weight_scale(source_.gate_up, expert, member_.gate_tile, teams_.hidden_steps));
       if (writes()) {
         store_relaxed(team_sums + member_.gate_tile * group_columns + own_row(),
                       __float_as_uint(unpack_pair(args_.out.dtype, sum).x));
@@ -201,7 +222,7 @@ class Consumer {
     }
     gate(team_sums);
     auto* out = static_cast<std::uint16_t*>(args_.out.data) +
-                member_.team * row_multiple * args_.down.outputs + own_row();
+                member_.team * row_multiple * source_.down.outputs + own_row();
 #pragma unroll 1
     for (int tile = member_.first_tile; tile < teams_.hidden_steps; tile += teams_.size) {
       const float scale = next_scale;
@@ -302,6 +323,7 @@ class Consumer {
   }
 
   const LoneExperts& args_;
+  const Source& source_;
   const Teams& teams_;
   Shared& shared_;
   const Teams::Member member_;
@@ -318,12 +340,15 @@ __device__ __forceinline__ int expert_of(const Routing& routing, int team) {
   return groups > 0 ? expert : -1;
 }
 
+template <bool HasShared>
 __global__ void __launch_bounds__(threads, 1)
     lone_experts_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const Routing& routing = p.args.routing;
   const Teams::Member member = p.args.teams[static_cast<int>(blockIdx.x)];
+  const bool is_shared = HasShared && member.team == routing.top_k;
+  const Source& source = p.sources[is_shared];
   if (threadIdx.x < stages) {
     shared.full[threadIdx.x].initialise(1);
     shared.free[threadIdx.x].initialise(consumer_warps);
@@ -331,20 +356,20 @@ __global__ void __launch_bounds__(threads, 1)
     publish_to_tensor_cores();
   }
   if (threadIdx.x == threads - 1) {
-    p.gate_up.prepare();
-    p.down.prepare();
+    source.gate_up_map.prepare();
+    source.down_map.prepare();
   }
   __syncthreads();  // the barriers exist
 
   const bool is_consumer = group_index() < consumers;
   const bool is_feeder = threadIdx.x == consumer_warps * warp_size;
-  Consumer consumer(p.args, shared, member);
-  Feeder feeder(p, shared, member);
-  if (is_feeder) feeder.guess();
+  Consumer consumer(p.args, source, shared, member);
+  Feeder feeder(p, source, shared, member);
+  if (is_feeder) feeder.guess(is_shared ? 0 : feeder.await_forecast());
   __syncwarp();
   await_previous_kernel();  // before releasing: see `Groups`
   release_next_kernel();
-  const int expert = expert_of(routing, member.team);
+  const int expert = is_shared ? 0 : expert_of(routing, member.team);
   if (is_consumer) {
     shared.is_routed.arrive();
     consumer.load_input();
@@ -353,17 +378,20 @@ __global__ void __launch_bounds__(threads, 1)
   __syncthreads();  // the input is written, and the ring holds the right weights or none
   if (is_consumer && expert >= 0) consumer.compute(expert);
   if (is_feeder && expert >= 0) feeder.finish();
-  if (is_feeder && member.gate_tile == 0) routing.handover.forecast[member.team] = Handover::none;
+  if (is_feeder && !is_shared && member.gate_tile == 0)
+    routing.handover.forecast[member.team] = Handover::none;
 }
 
 }  // namespace
 
 void run_lone_experts(const LoneExperts& args, cudaStream_t stream) {
-  const Params params{.gate_up = {args.gate_up.elements, group_columns},
-                      .down = {args.down.elements, group_columns},
-                      .args = args,
-                      .experts = static_cast<int>(args.down.elements.shape[0] / args.down.outputs)};
-  launch_early(lone_experts_kernel,
+  const bool has_shared = args.routing.handover.has_shared;
+  const Source routed = Source::of(args.routed);
+  const Params params{
+      .sources = {routed, has_shared ? Source::of(args.shared) : routed},
+      .args = args,
+      .experts = static_cast<int>(routed.down.elements.shape[0] / routed.down.outputs)};
+  launch_early(has_shared ? lone_experts_kernel<true> : lone_experts_kernel<false>,
                {static_cast<unsigned>(args.teams.blocks()), threads, sizeof(Shared)}, stream,
                params);
 }
