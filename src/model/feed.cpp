@@ -33,6 +33,13 @@ class Mlp final : public Feed {
     if (shard.is_first()) down_bias_ = source.bias(spec.down_bias, layouts.down.sections);
   }
 
+  /// Names its weights as those of the shared expert, if it is just like the others.
+  void offer_to(ops::Experts& experts, ops::Activation activation) const {
+    if (activation != activation_ || gate_up_bias_ || down_bias_) return;
+    experts.shared_gate_up = gate_up_.get();
+    experts.shared_down = down_.get();
+  }
+
   ops::InputFormat input() const { return gate_up_->input(); }
   const ops::Matrix* first_matrix() const override { return gate_up_.get(); }
 
@@ -89,26 +96,18 @@ class MixtureOfExperts final : public Feed {
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const override {
     const auto input =
         ops::ScratchNeed::of_tensor(ops.activation_dtype(), tokens, router_->shape().columns);
-    return input + (router_norm_ ? input : ops::ScratchNeed{}) +
-           ops.experts_need(experts(), tokens) +
+    return input + ops.experts_need(experts(), tokens) +
            (shared_ ? shared_->need(ops, tokens) : ops::ScratchNeed{});
   }
 
   ops::Result run(const ops::Norm& input, const FeedPass& pass) const override {
     ops::Ops& ops = pass.rank.ops;
     const TensorView x = pass.scratch.plain(input.residual.shape[0], input.residual.shape[1]);
-    ops::RoutedTokens tokens{
+    const ops::RoutedTokens tokens{
         .x = x, .presence = pass.presence, .reached = pass.reached, .norm = input};
-    if (router_norm_) {  // This norm comes first, so it is the one that adds the last update.
-      ops::Norm for_router = input;
-      for_router.gains = router_norm_;
-      tokens.router_input = pass.scratch.plain(x.shape[0], x.shape[1]);
-      ops.norm(for_router, {tokens.router_input});
-      tokens.norm.update = {};
-    }
     const ops::Routing routing = ops.route(experts(), tokens, pass.scratch);
     ops::Result shared;
-    if (shared_) {
+    if (shared_ && !routing.handover.has_shared) {
       shared = shared_->apply(ops.round(x, shared_->input(), pass.scratch),
                               {.rank = pass.rank, .scratch = pass.scratch});
     }
@@ -117,17 +116,20 @@ class MixtureOfExperts final : public Feed {
 
  private:
   ops::Experts experts() const {
-    return {.rule = rule_,
-            .router = *router_,
-            .choice_bias = choice_bias_,
-            .gate_up = *gate_up_,
-            .down = *down_,
-            .router_bias = router_bias_,
-            .gate_up_bias = gate_up_bias_,
-            .down_bias = down_bias_,
-            .clamp = clamp_,
-            .expert_factors = expert_factors_,
-            .shared_gate = shared_gate_};
+    ops::Experts all{.rule = rule_,
+                     .router = *router_,
+                     .choice_bias = choice_bias_,
+                     .gate_up = *gate_up_,
+                     .down = *down_,
+                     .router_bias = router_bias_,
+                     .gate_up_bias = gate_up_bias_,
+                     .down_bias = down_bias_,
+                     .clamp = clamp_,
+                     .expert_factors = expert_factors_,
+                     .shared_gate = shared_gate_,
+                     .router_gains = router_norm_};
+    if (shared_) shared_->offer_to(all, activation_);
+    return all;
   }
 
   ops::RoutingRule rule_;
@@ -167,16 +169,19 @@ class Parallel final : public Feed {
     const Rank& rank = pass.rank;
     FeedPass branch = pass;
     branch.residual = {};
-    const auto run_branch = [&](const Feed& feed, const ops::Norm& before,
-                                const TensorView& after) {
-      const ops::Result sum = sum_over_ranks(rank, feed.run(before, branch));
-      return norm_in_place(rank.ops, sum, after, input.epsilon);
+    const auto run_branch = [&](const Feed& feed, const ops::Norm& before) {
+      return sum_over_ranks(rank, feed.run(before, branch));
     };
-    const TensorView dense = rank.ops.settle(run_branch(mlp_, input, after_mlp_));
+    const ops::Result dense = run_branch(mlp_, input);
+    rank.ops.norm({.update = dense, .gains = after_mlp_, .epsilon = input.epsilon},
+                  {dense.elements});
     const ops::Result sparse = run_branch(
-        experts_, {.residual = input.residual, .gains = before_experts_, .epsilon = input.epsilon},
-        after_experts_);
-    rank.ops.norm({.residual = dense, .update = sparse}, {sparse.elements});  // only adds them
+        experts_, {.residual = input.residual, .gains = before_experts_, .epsilon = input.epsilon});
+    rank.ops.norm({.residual = dense.elements,
+                   .update = sparse,
+                   .epsilon = input.epsilon,
+                   .update_gains = after_experts_},
+                  {sparse.elements});
     return {sparse.elements};
   }
 

@@ -128,25 +128,11 @@ void refuse_on_gpu(bool is_used, const char* what) {
   require(!is_used, "model: ", what, " do not run on a GPU; use the CPU");
 }
 
-void check_gpu(const AttentionSpec& spec) {
-  refuse_on_gpu(spec.norms_values, "attention layers that norm their values");
-  refuse_on_gpu(spec.kv_layer.has_value(), "layers that share keys and values");
-  refuse_on_gpu(spec.is_gated, "attention layers with a gated output");
-}
+void check_gpu(const AttentionSpec& /*spec*/) {}
 
 void check_gpu(const DeltaSpec& /*spec*/) {
   refuse_on_gpu(true, "layers with the gated delta rule");
 }
-
-void check_gpu(const MlpSpec& /*spec*/) {}
-
-void check_gpu(const ExpertsSpec& spec) {
-  refuse_on_gpu(static_cast<bool>(spec.router_norm), "routers with a norm of their own");
-  refuse_on_gpu(static_cast<bool>(spec.expert_factors), "experts with factors of their own");
-  refuse_on_gpu(static_cast<bool>(spec.shared_gate), "shared experts with a gate");
-}
-
-void check_gpu(const ParallelSpec& spec) { check_gpu(spec.experts); }
 
 }  // namespace
 
@@ -193,9 +179,7 @@ void validate_device(const ModelSpec& model, Device device) {
     const auto check_block = [](const auto& block) { check_gpu(block); };
     for (const LayerSpec& layer : model.layers) {
       std::visit(check_block, layer.mixer);
-      std::visit(check_block, layer.feed);
     }
-    refuse_on_gpu(model.layer_embedding.has_value(), "per-layer embeddings");
   }
   for (const RopeSpec& rope : model.ropes) {
     require(!device.is_cuda() || rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,

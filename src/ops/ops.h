@@ -33,13 +33,18 @@ struct Epilogue {
   const Matrix* next = nullptr;
 };
 
-/// sum = residual + factor × update; the residual becomes the sum; out = its RMS norm × gains.
+/// sum = residual_factor × residual + factor × update; the residual becomes the sum; out = its RMS
+/// norm × gains.
 struct Norm {
   TensorView residual = {};  ///< if absent, the update's elements may be overwritten with the sum
   Result update = {};        ///< optional, if there is a residual
   float factor = 1;
   TensorView gains = {};  ///< float32 [width]; without them, out is the sum itself
   float epsilon = 0;
+  /// Optional, with a residual and an update: float32 [width]. The update first gets an RMS norm of
+  /// its own with these gains, which may overwrite its elements.
+  TensorView update_gains = {};
+  float residual_factor = 1;
 };
 
 /// What happens between the QKV GEMM and attention, in this order: a norm of the queries and of the
@@ -67,18 +72,17 @@ struct RopeAppend {
   KvCache cache = {};
   /// Optional: int64 [2], raised by the elements of K and of V that were too large for the cache.
   TensorView saturated = {};
-
-  // Only the CPU has these.
   bool norms_values = false;  ///< each head of V gets an RMS norm too, without gains
   /// `qkv` has no columns for K and V, and there is no `k_norm`. The cache only gives head_dim.
   bool is_query_only = false;
-  /// More columns of `qkv`, between Q's and K's. Their values are written to the elements as they
-  /// are.
+  /// More columns of `qkv`, between Q's and K's, and a multiple of head_dim. Their values are
+  /// written to the elements as they are.
   int gate_width = 0;
 };
 
 /// out = activation(gates) × values, element by element. All are [rows, width]. The rows of `gates`
-/// and of `values` may be any stride apart, and `out` may be either of them.
+/// and of `values` may be any stride apart, and `out` may be either of them. On a GPU, every row
+/// starts on a multiple of 16 bytes.
 struct Gate {
   std::optional<Activation> activation = {};  ///< the sigmoid if unset
   TensorView gates = {};
@@ -104,8 +108,6 @@ struct RoutedTokens {
   TensorView reached = {};
   /// Optional, with a residual: `x` is its output, and is yet to be written.
   Norm norm = {};
-  /// Optional, and only on the CPU: [tokens, hidden], which the router reads in place of `x`.
-  TensorView router_input = {};
 };
 
 /// A decoder's operations, queued on one device's stream.
@@ -158,7 +160,7 @@ class Ops {
   virtual void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
                             const TensorView& out) = 0;
   virtual void rope_append(const RopeAppend& args) = 0;
-  virtual void gate(const Gate& /*args*/) { refuse("gate"); }
+  virtual void gate(const Gate& args) = 0;
 
   /// On the CPU, a request's bits do not depend on how its tokens are cut into calls either.
   virtual void delta_rule(const DeltaRule& /*args*/, Scratch& /*scratch*/) { refuse("delta_rule"); }
@@ -189,7 +191,8 @@ class Ops {
                                        Activation activation, Scratch& scratch) = 0;
   /// Multiplies each sorted row of `x` by its expert's `down`. The result has a row for each token:
   /// `shared`, if it is present, and then its choices' rows times their weights. Only `norm` and
-  /// `settle` can read it.
+  /// `settle` can read it, while the routed tokens last. `shared` must be queued before
+  /// `grouped_gated_linear` is.
   virtual Result grouped_linear(const Operand& x, const Experts& experts, const Routing& routing,
                                 const Result& shared, Scratch& scratch) = 0;
   /// Both of those, which a GPU may do in one kernel.
@@ -203,6 +206,12 @@ class Ops {
   /// `scratch` is like `logits`. `rules` and `samples` are device arrays with one entry a row.
   virtual void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
                       Sample* samples) = 0;
+
+ protected:
+  /// Applies `update_gains` and `residual_factor`, each in a pass of its own. Returns what is left.
+  Norm begin_norm(const Norm& args);
+  /// Runs the tokens' norm, if they have one, and returns what the router reads.
+  TensorView norm_for_routing(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch);
 
  private:
   [[noreturn]] void refuse(const char* op) const {

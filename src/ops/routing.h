@@ -44,14 +44,20 @@ struct Experts {
   const Matrix& gate_up;   ///< a stack of [gate's rows and then up's, hidden]
   const Matrix& down;      ///< a stack of [hidden, channels]
 
-  // These are optional. The biases are float32.
+  // These are optional. The tensors are float32.
   TensorView router_bias = {};              ///< [experts], added to the logits
   TensorView gate_up_bias = {};             ///< [experts, 2 × channels]
   TensorView down_bias = {};                ///< [experts, hidden]
   std::optional<ClampedSwiglu> clamp = {};  ///< takes the place of activation(gate) × up
-  TensorView expert_factors = {};  ///< float32 [experts]: the last factor of a choice's weight
+  TensorView expert_factors = {};           ///< [experts]: the last factor of a choice's weight
   /// [hidden]: a shared expert's output is multiplied by the sigmoid of this · the token.
   TensorView shared_gate = {};
+  /// [hidden]: the router reads the tokens' norm, which they must have, with these gains instead.
+  TensorView router_gains = {};
+  /// Both or neither: those of a shared expert with no biases and the others' activation.
+  /// `Handover::has_shared` says whether `run_experts` takes it on.
+  const Matrix* shared_gate_up = nullptr;
+  const Matrix* shared_down = nullptr;
 };
 
 /// A run of sorted rows that all go to one expert. An expert may have several.
@@ -69,8 +75,10 @@ struct Handover {
   /// [top_k]: the expert that each group will probably have. It only decides what is fetched before
   /// the routing is known, and may be wrong in any way.
   std::int32_t* forecast = nullptr;
-  std::uint32_t* sums = nullptr;  ///< [top_k, 2 × channels], for gate and up in float32; all blank
-  int size = 0;                   ///< of `sums`
+  /// [top_k + has_shared, 2 × channels], for gate and up in float32; all blank.
+  std::uint32_t* sums = nullptr;
+  int size = 0;             ///< of `sums`
+  bool has_shared = false;  ///< `run_experts` runs the shared expert too, and must be given none
 };
 
 /// A step's tokens, each repeated for its choices and sorted by expert. Rows between groups are
@@ -85,8 +93,8 @@ struct Routing {
   const std::int32_t* group_count = nullptr;
   int max_groups = 0;
   int max_group_rows = 0;
-  Handover handover = {};                 ///< optional
-  const float* shared_weights = nullptr;  ///< [tokens], if there is a `shared_gate`
+  Handover handover = {};          ///< optional
+  const void* unsorted = nullptr;  ///< the tokens that were routed: [tokens, hidden], plain
 };
 
 }  // namespace octavo::ops

@@ -80,8 +80,9 @@ class CpuOps final : public Ops {
   TensorView settle(const Result& result) override { return result.elements; }
 
   void norm(const Norm& args, const Operand& out) override {
+    const Norm rest = begin_norm(args);
     device::for_each_row(threads_, out.rows(), out.width(),
-                         [&](std::int64_t row) { rows_.norm(args, out.elements, row); });
+                         [&](std::int64_t row) { rows_.norm(rest, out.elements, row); });
   }
 
   void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
@@ -156,8 +157,7 @@ class CpuOps final : public Ops {
   }
 
   Routing route(const Experts& experts, const RoutedTokens& tokens, Scratch& scratch) override {
-    if (tokens.norm.residual) norm(tokens.norm, {tokens.x});
-    return experts_.route(experts, tokens, scratch);
+    return experts_.route(experts, tokens, norm_for_routing(experts, tokens, scratch), scratch);
   }
 
   Operand grouped_gated_linear(const Experts& experts, const Routing& routing,

@@ -9,9 +9,10 @@ constexpr int quick_norm_warps = 16;
 constexpr int quick_norm_threads = quick_norm_warps * warp_size;
 constexpr int quick_norm_registers = 80;  ///< all that a streamed GEMM's block leaves
 
-/// Whether it has a residual and gains, and no bias.
+/// Whether it has a residual and gains, and only adds an update without a bias.
 inline bool is_usual_norm(const Norm& norm) {
-  return norm.residual && norm.gains && norm.update.bias == nullptr;
+  return norm.residual && norm.gains && norm.update.bias == nullptr && !norm.update_gains &&
+         norm.residual_factor == 1;
 }
 
 /// A number from each of a row's warps, in shared memory. Those of absent warps are zeros.
@@ -38,7 +39,7 @@ struct alignas(16) WarpValues {
 };
 
 /// One thread's octet of a usual norm, with as little as can be left for after the wait. `Update`
-/// is a `PendingResult` or a `PendingMixture`.
+/// is one of the readers in pending.cuh.
 template <DType Type, class Update>
 class QuickNorm {
  public:
@@ -66,9 +67,15 @@ class QuickNorm {
     for (int i = 0; i < Octet::size; ++i) own[i % 2] = fmaf(x[i], x[i], own[i % 2]);
     squares.put(warp, own[0] + own[1], Sum{});
     __syncthreads();  // every warp's squares are written
-    const float scale = rsqrtf(fmaf(squares.total(Sum{}), inverse_width_, epsilon_));
+    scale_ = rsqrtf(fmaf(squares.total(Sum{}), inverse_width_, epsilon_));
+    return with_gains(gains_);
+  }
+
+  /// Afterwards, the norm with any gains.
+  __device__ __forceinline__ Octet with_gains(const Octet& gains) const {
+    Octet x = Octet::unpack(Type, sum_);
 #pragma unroll
-    for (int i = 0; i < Octet::size; ++i) x[i] *= scale * gains_[i];
+    for (int i = 0; i < Octet::size; ++i) x[i] *= scale_ * gains[i];
     return x;
   }
 
@@ -84,6 +91,7 @@ class QuickNorm {
   float epsilon_;
   float inverse_width_;
   uint4 sum_;
+  float scale_;  ///< 1 / the sum's RMS
 };
 
 }  // namespace octavo::ops::cuda

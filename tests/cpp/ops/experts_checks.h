@@ -44,6 +44,10 @@ class ExpertsTest : public GemmTest {
     std::unique_ptr<Matrix> router_matrix = {};
     std::unique_ptr<Matrix> gate_up_matrix = {};
     std::unique_ptr<Matrix> down_matrix = {};
+    // These may be empty.
+    std::vector<float> expert_factors = {};
+    std::vector<float> shared_gate = {};
+    std::vector<float> router_factors = {};  ///< the router's gains over the experts'
   };
 
   /// A `Routing` on the host.
@@ -63,6 +67,8 @@ class ExpertsTest : public GemmTest {
   Batch random_batch(const Layer& layer, int tokens) const;
   static std::string describe(const Layer& layer, const Batch& batch);
 
+  /// Exactly.
+  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);
   /// Routes, and checks everything about that but which experts were chosen, and their weights.
   /// Fails fatally if the groups cannot be followed.
   void route(const Layer& layer, const Batch& batch, Scratch& scratch, Routing& routing,
@@ -78,8 +84,8 @@ class ExpertsTest : public GemmTest {
     std::vector<float> errors;
   };
 
-  /// Exactly.
-  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);
+  static constexpr float gain = 0x1p30F;  ///< its square hides any mean square
+
   void read_choices(const Layer& layer, const Batch& batch, const Routing& routing,
                     Choices& choices);
   Expected mix(const Layer& layer, const Choices& choices, std::vector<Decoded> gated) const;
