@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/check.h"
+#include "ops/cuda/delta/limits.h"
 
 namespace octavo::model {
 namespace {
@@ -134,9 +135,7 @@ void check_gpu(const AttentionSpec& spec) {
   refuse_on_gpu(spec.is_gated, "attention layers with a gated output");
 }
 
-void check_gpu(const DeltaSpec& /*spec*/) {
-  refuse_on_gpu(true, "layers with the gated delta rule");
-}
+void check_gpu(const DeltaSpec& spec) { ops::cuda::delta::check_shape(spec.shape, "model"); }
 
 void check_gpu(const MlpSpec& /*spec*/) {}
 

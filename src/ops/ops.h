@@ -133,9 +133,7 @@ class Ops {
   virtual ScratchNeed linear_need(const Matrix& weights, std::int64_t rows) const = 0;
   /// `route` and both grouped GEMMs.
   virtual ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const = 0;
-  virtual ScratchNeed delta_need(const DeltaShape& /*shape*/, std::int64_t /*tokens*/) const {
-    refuse("delta_rule");
-  }
+  virtual ScratchNeed delta_need(const DeltaShape& shape, std::int64_t tokens) const = 0;
 
   // Passes over rows.
 
@@ -161,7 +159,9 @@ class Ops {
   virtual void gate(const Gate& /*args*/) { refuse("gate"); }
 
   /// On the CPU, a request's bits do not depend on how its tokens are cut into calls either.
-  virtual void delta_rule(const DeltaRule& /*args*/, Scratch& /*scratch*/) { refuse("delta_rule"); }
+  /// A GPU reads the requests and their blocks while earlier kernels still run. So the host must
+  /// have copied the requests, and only a call before that copy may have written the blocks.
+  virtual void delta_rule(const DeltaRule& args, Scratch& scratch) = 0;
 
   // GEMMs. Each `x` has the format that `weights.input()` names.
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "device/tensor.h"
+#include "ops/cuda/delta/rule.h"
 #include "ops/cuda/gemms.h"
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/lone_experts.h"
@@ -52,7 +53,8 @@ class CudaOps final : public Ops {
       : driver_(std::move(driver)),
         dtype_(dtype),
         queue_(driver_->device(), stream),
-        gemms_(*driver_, dtype, queue_) {}
+        gemms_(*driver_, dtype, queue_),
+        delta_(*driver_, stream) {}
 
   std::string name() const override { return "cuda cuBLASLt"; }
   DType activation_dtype() const override { return dtype_; }
@@ -75,6 +77,10 @@ class CudaOps final : public Ops {
            words(experts.rule.top_k, experts.gate_up.shape().rows) +
            gemm_need(experts.gate_up, rows, true) + gemm_need(experts.down, rows, true) +
            ScratchNeed::of_tensor(dtype_, tokens, experts.down.shape().rows);
+  }
+
+  ScratchNeed delta_need(const DeltaShape& shape, std::int64_t tokens) const override {
+    return delta::Rule::need(shape, tokens);
   }
 
   void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
@@ -118,6 +124,8 @@ class CudaOps final : public Ops {
   void rope_append(const RopeAppend& args) override {
     queue_.launch(args.qkv.elements, cuda::rope_append, args);
   }
+
+  void delta_rule(const DeltaRule& args, Scratch& scratch) override { delta_.run(args, scratch); }
 
   Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                 Scratch& scratch) override {
@@ -271,6 +279,7 @@ class CudaOps final : public Ops {
   DType dtype_;
   Queue queue_;
   Gemms gemms_;
+  delta::Rule delta_;
   device::Tensor forecast_{*driver_, DType::i32, {max_top_k}};
   int multiprocessors_ =
       device::cuda::attribute(cudaDevAttrMultiProcessorCount, driver_->device().index);

@@ -46,7 +46,13 @@ TEST(Spec, AGpuNamesEachPartThatItLacks) {
                  [](auto& tiny, auto&) { tiny.attention(1).norms_values = true; });
   expect_refusal("share keys and values", [](auto& tiny, auto&) { share_kv(tiny, 2, 1); });
   expect_refusal("gated output", [](auto& tiny, auto&) { tiny.attention(0).is_gated = true; });
-  expect_refusal("delta rule", [](auto& tiny, auto&) { tiny.make_recurrent(2); });
+  const auto delta_shape = [](TinyModel& tiny) -> ops::DeltaShape& {
+    tiny.make_recurrent(2);
+    return std::get<model::DeltaSpec>(tiny.spec.layers[2].mixer).shape;
+  };
+  expect_refusal("key_dim is 256", [&](auto& tiny, auto&) { delta_shape(tiny).key_dim = 256; });
+  expect_refusal("value_dim is 12", [&](auto& tiny, auto&) { delta_shape(tiny).value_dim = 12; });
+  expect_refusal("has 5 taps", [&](auto& tiny, auto&) { delta_shape(tiny).taps = 5; });
   expect_refusal("per-layer embeddings", [](auto& tiny, auto&) {
     tiny.spec.layer_embedding = model::LayerEmbeddingSpec{};
   });

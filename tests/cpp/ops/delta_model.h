@@ -2,6 +2,7 @@
 
 // What `delta_rule` should compute, in plain loops over doubles.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -60,7 +61,11 @@ inline double sum_of_squares(std::span<const double> values) {
 class Model {
  public:
   Model(const Layer& layer, const Text& text)
-      : block(layer.shape.block_floats()), layer_(layer), shape_(layer.shape), text_(text) {
+      : block(layer.shape.block_floats()),
+        block_terms(block.size()),
+        layer_(layer),
+        shape_(layer.shape),
+        text_(text) {
     for (int token = 0; token < text.length; ++token) {
       const std::vector<double> qkv = convolve(token);
       for (int head = 0; head < shape_.value_heads; ++head) advance(token, head, qkv);
@@ -73,6 +78,10 @@ class Model {
 
   std::vector<double> out;    ///< [tokens, value_width]
   std::vector<double> block;  ///< at the end
+  // For each number of those two, how large the terms are that it sums, even where they cancel.
+  // Rounding an operand moves it in proportion to that.
+  std::vector<double> out_terms;
+  std::vector<double> block_terms;
 
  private:
   double input(std::int64_t token, std::int64_t column) const {
@@ -108,18 +117,32 @@ class Model {
         std::log(1 + std::exp(double{ba[shape_.value_heads]} + layer_.step_bias[head]));
     const double decay = std::exp(-std::exp(double{layer_.log_rates[head]}) * step);
     std::vector<double> read(width);
+    double most_squares = 0;  // of any column of the state
     for (int j = 0; j < width; ++j) {
       double* column = &block[head * shape_.key_dim * width + j];
       double held = 0;
       for (int i = 0; i < shape_.key_dim; ++i) held += k[i] * (column[i * width] *= decay);
       const double change = sigmoid(ba[0]) * (v[j] - held);
-      for (int i = 0; i < shape_.key_dim; ++i)
+      double squares = 0;
+      for (int i = 0; i < shape_.key_dim; ++i) {
         read[j] += q[i] * (column[i * width] += k[i] * change);
+        squares += column[i * width] * column[i * width];
+      }
+      most_squares = std::max(most_squares, squares);
+    }
+    const double entry = std::sqrt(most_squares / shape_.key_dim);
+    if (token == text_.length - 1) {
+      const int size = shape_.key_dim * width;
+      for (int i = head * size; i < (head + 1) * size; ++i)
+        block_terms[i] = entry + std::abs(block[i]);
     }
     const double root = std::sqrt(sum_of_squares(read) / width + epsilon);
     for (int j = 0; j < width; ++j) {
       const double z = input(token, shape_.channels() + head * width + j);
-      out.push_back(read[j] / root * layer_.gains[j] * z * sigmoid(z));
+      const double factor = layer_.gains[j] * z * sigmoid(z) / root;
+      out.push_back(read[j] * factor);
+      out_terms.push_back((entry / std::sqrt(shape_.key_dim) + std::abs(read[j])) *
+                          std::abs(factor));
     }
   }
 

@@ -1,7 +1,10 @@
 // The gated delta rule: its values, its blocks, and bits that depend on a request alone.
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <limits>
 #include <random>
 
@@ -23,8 +26,59 @@ struct Chunk {
   int write = 0;
 };
 
+/// What a GPU's GEMM may leave for the delta rule to finish.
+enum class Form : std::uint8_t { settled, scaled, split };
+
 class Delta : public OpsTest {
  protected:
+  /// A GPU takes a chunk of more than 16 tokens through tensor cores, with about ten roundings to
+  /// 16 bits on the way: of q, k, v, the state, two triangles, three intermediate results and the
+  /// output. Each has a deviation of 0.4 times its largest error, so that of their sum is 1.3 times
+  /// it. Six deviations are allowed, of the size of the terms, besides float32's `error`.
+  ::testing::AssertionResult is_close(const std::vector<float>& actual, const double* expected,
+                                      const double* terms, double error) const {
+    const double rounding = on_cpu() ? 0 : 8 * rounding_error(activation_dtype());
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      const double allowed = error * (1 + std::abs(expected[i])) + rounding * terms[i];
+      if (!(std::abs(actual[i] - expected[i]) <= allowed)) {
+        return ::testing::AssertionFailure() << "element " << i << " is " << actual[i] << ", not "
+                                             << expected[i] << " within " << allowed;
+      }
+    }
+    return ::testing::AssertionSuccess();
+  }
+
+  /// `out` has the rows from element `first` on.
+  void expect_out(const std::vector<float>& out, const Model& model, int first = 0) const {
+    ASSERT_LE(first + out.size(), model.out.size());
+    EXPECT_TRUE(is_close(out, &model.out[first], &model.out_terms[first], 1e-4));
+  }
+
+  void expect_block(const std::vector<float>& block, const Model& model) const {
+    ASSERT_EQ(block.size(), model.block.size());
+    EXPECT_TRUE(is_close(block, model.block.data(), model.block_terms.data(), 1e-5));
+  }
+
+  /// `values` exactly, in the fixture's `form`.
+  Result result_of(std::vector<float> values, int rows, int width) {
+    if (form == Form::split) {
+      std::vector<float> partials;
+      for (const float share : {0.5F, 0.75F, -0.25F}) {
+        for (const float value : values) partials.push_back(share * value);
+      }
+      return {.elements = blank(activation_dtype(), {rows, width}),
+              .partials = upload(partials),
+              .splits = 3};
+    }
+    if (form == Form::settled) return {activations(values, rows, width)};
+    std::vector<float> scales(std::max(rows, width));
+    for (int i = 0; i < std::ssize(scales); ++i) scales[i] = std::ldexp(1.0F, -(i % 3));
+    for (int i = 0; i < rows * width; ++i) values[i] /= scales[i / width] * scales[i % width];
+    return {.elements = activations(values, rows, width),
+            .row_scales = upload(scales),
+            .column_scales = upload(scales)};
+  }
+
   /// Full of NaN, with a gap after each block.
   TensorView blank_blocks(const Layer& layer, int count) {
     const std::int64_t floats = layer.shape.block_floats();
@@ -65,8 +119,8 @@ class Delta : public OpsTest {
     }
     const DeltaRule args{
         .shape = shape,
-        .qkvz = {activations(qkvz, rows, layer.qkvz_width())},
-        .ba = {activations(ba, rows, 2 * shape.value_heads)},
+        .qkvz = result_of(qkvz, rows, layer.qkvz_width()),
+        .ba = result_of(ba, rows, 2 * shape.value_heads),
         .convolution = tensor(layer.convolution, DType::f32, {shape.taps, shape.channels()}),
         .log_rates = floats(layer.log_rates),
         .step_bias = floats(layer.step_bias),
@@ -108,17 +162,48 @@ class Delta : public OpsTest {
     const Text text(layer, tokens, activation_dtype(), 0);
     const Model model(layer, text);
     const TensorView blocks = blank_blocks(layer, 1);
-    EXPECT_TRUE(all_close(in_chunks(layer, text, blocks, chunk), model.out, 1e-4, 1e-4));
-    EXPECT_TRUE(all_close(read_block(blocks, 0), model.block, 1e-5, 1e-5));
+    expect_out(in_chunks(layer, text, blocks, chunk), model);
+    expect_block(read_block(blocks, 0), model);
   }
+
+  /// Requests of these lengths take two steps together: three tokens, and then the rest. Every
+  /// other one moves to a new block. Returns the second step's outputs.
+  std::vector<std::vector<float>> check_mix(const Layer& layer, const std::vector<int>& counts) {
+    constexpr int start = 3;
+    const auto requests = static_cast<int>(counts.size());
+    const TensorView blocks = blank_blocks(layer, 2 * requests);
+    std::deque<Text> texts;
+    std::vector<Chunk> starts;
+    std::vector<Chunk> rests;
+    for (int i = 0; i < requests; ++i) {
+      const Text* text = &texts.emplace_back(layer, start + counts[i], activation_dtype(), i);
+      starts.push_back({text, 0, start, -1, 2 * i});
+      rests.push_back({text, start, counts[i], 2 * i, 2 * i + i % 2});
+    }
+    call(layer, blocks, starts);
+    auto outputs = call(layer, blocks, rests);
+    for (int i = 0; i < requests; ++i) {
+      SCOPED_TRACE(concat("request ", i, " of ", counts[i], " tokens"));
+      const Model model(layer, texts[i]);
+      expect_out(outputs[i], model, start * layer.shape.value_width());
+      expect_block(read_block(blocks, rests[i].write), model);
+    }
+    return outputs;
+  }
+
+  Form form = Form::settled;
 };
 
+using DeltaOnCpu = Delta;
+using DeltaOnGpu = Delta;
+
 TEST_P(Delta, MatchesTheModelInEveryShape) {
-  // The published heads; heads that end inside a vector; the limits; and no convolution.
+  // The published heads; heads that end inside a vector; no convolution; and the CPU's limits.
   for (const DeltaShape& shape :
-       {DeltaShape{2, 6, 128, 128, 4}, DeltaShape{3, 3, 21, 75, 2},
-        DeltaShape{1, 2, max_delta_head_dim, max_delta_head_dim, max_delta_taps},
-        DeltaShape{1, 1, 8, 3, 1}}) {
+       cases<DeltaShape>({{2, 6, 128, 128, 4}, {3, 3, 24, 72, 2}, {1, 5, 16, 8, 1}},
+                         {{3, 3, 21, 75, 2},
+                          {1, 1, 8, 3, 1},
+                          {1, 2, max_delta_head_dim, max_delta_head_dim, max_delta_taps}})) {
     check(Layer(shape), 70, 33);
   }
 }
@@ -145,7 +230,7 @@ TEST_P(Delta, TheTestsInputsAreRememberedForThousandsOfTokens) {
   EXPECT_GT(most, 3e-3);
 }
 
-TEST_P(Delta, BitsDependOnNeitherChunksNorNeighboursNorThreads) {
+TEST_P(DeltaOnCpu, BitsDependOnNeitherChunksNorNeighboursNorThreads) {
   const Layer layer({2, 6, 40, 72, 4});
   std::vector<Text> texts;
   for (const int length : {90, 1, 37, 64, 5}) texts.emplace_back(layer, length, DType::f32, length);
@@ -185,16 +270,15 @@ TEST_P(Delta, BitsDependOnNeitherChunksNorNeighboursNorThreads) {
 
 TEST_P(Delta, SeveralRequestsResumeFromOneBlockAndLeaveIt) {
   const Layer layer(small);
-  const Text text(layer, 30, activation_dtype(), 0);
-  const TensorView blocks = blank_blocks(layer, 4);
+  const Text text(layer, 50, activation_dtype(), 0);
+  const TensorView blocks = blank_blocks(layer, 5);
   call(layer, blocks, {{&text, 0, 20, -1, 1}});
   const std::vector<float> saved = read_block(blocks, 1);
-  const auto outputs = call(layer, blocks, {{&text, 20, 1, 1, 0}, {&text, 20, 10, 1, 2}});
+  const auto outputs =
+      call(layer, blocks, {{&text, 20, 1, 1, 0}, {&text, 20, 10, 1, 2}, {&text, 20, 30, 1, 4}});
   const Model model(layer, text);
-  for (const std::vector<float>& output : outputs) {
-    const auto first = model.out.begin() + 20 * small.value_width();
-    EXPECT_TRUE(all_close(output, {first, first + std::ssize(output)}, 1e-4, 1e-4));
-  }
+  for (const std::vector<float>& output : outputs)
+    expect_out(output, model, 20 * small.value_width());
   EXPECT_EQ(read_block(blocks, 1), saved);
   const auto is_nan = [](float value) { return std::isnan(value); };
   EXPECT_TRUE(std::ranges::all_of(read_block(blocks, 3), is_nan));
@@ -204,19 +288,24 @@ TEST_P(Delta, SeveralRequestsResumeFromOneBlockAndLeaveIt) {
 TEST_P(Delta, NaNReachesNeitherANeighbourNorABlocksNextOwner) {
   const Layer layer(small);
   const Text text(layer, 2, activation_dtype(), 0);
-  Text spoilt(layer, 5, activation_dtype(), 1);
+  Text spoilt(layer, 20, activation_dtype(), 1);
   std::ranges::fill(spoilt.qkvz, nan);
   const TensorView blocks = blank_blocks(layer, 2);
   const Model model(layer, text);
   const auto beside = call(layer, blocks, {{&spoilt, 0, 5, -1, 0}, {&text, 0, 2, -1, 1}});
   EXPECT_TRUE(std::isnan(read_block(blocks, 0).front()));
-  EXPECT_TRUE(all_close(beside[1], model.out, 1e-4, 1e-4));
-  EXPECT_TRUE(all_close(in_chunks(layer, text, blocks, 1), model.out, 1e-4, 1e-4));
+  expect_out(beside[1], model);
+  expect_out(in_chunks(layer, text, blocks, 1), model);
+
+  const Text longer(layer, 20, activation_dtype(), 2);
+  expect_out(call(layer, blocks, {{&spoilt, 0, 20, -1, 0}, {&longer, 0, 20, -1, 1}})[1],
+             Model(layer, longer));
+  expect_out(in_chunks(layer, longer, blocks, 20), Model(layer, longer));
 }
 
 TEST_P(Delta, ReachesBlocksPast2To32BytesAnd2To31Floats) {
   const Layer layer(small);
-  const Text text(layer, 9, activation_dtype(), 0);
+  const Text text(layer, 29, activation_dtype(), 0);
   // Only the pages that are touched take memory.
   constexpr int far = 2100;
   const device::Tensor pool(driver(), DType::f32, {far + 1, 1 << 20});
@@ -224,12 +313,75 @@ TEST_P(Delta, ReachesBlocksPast2To32BytesAnd2To31Floats) {
   call(layer, blocks, {{&text, 0, 4, -1, far}});
   call(layer, blocks, {{&text, 4, 2, far, far / 2}});
   call(layer, blocks, {{&text, 6, 3, far / 2, far}});
-  EXPECT_TRUE(
-      all_close(download(pool.as<float>() + (std::int64_t{far} << 20), small.block_floats()),
-                Model(layer, text).block, 1e-5, 1e-5));
+  call(layer, blocks, {{&text, 9, 20, far, far}});
+  expect_block(download(pool.as<float>() + (std::int64_t{far} << 20), small.block_floats()),
+               Model(layer, text));
 }
 
-OCTAVO_TEST_ON(Delta, "cpu");
+TEST_P(Delta, TakesAnyMixOfChunksAndDecodesAndRepeatsItsBits) {
+  // Either side of a GPU's limit for short chunks and of its tiles, and more long chunks than it
+  // takes abreast.
+  std::vector<int> counts = {1, 16, 17, 1, 31, 32, 33, 2, 64, 65, 200, 1};
+  for (int i = 0; i < 14; ++i) counts.insert(counts.end(), {18 + i, 1});
+  const Layer layer(small);
+  EXPECT_EQ(check_mix(layer, counts), check_mix(layer, counts));
+}
+
+TEST_P(DeltaOnGpu, DecodesInPlaceInMoreBlocksThanRunAtOnce) {
+  check_mix(Layer({16, 48, 128, 128, 4}), std::vector<int>(12, 1));
+}
+
+TEST_P(DeltaOnGpu, DecodesKeepTheStateInFloat32) {
+  const Layer layer(small);
+  const Text text(layer, 300, activation_dtype(), 0);
+  const Model model(layer, text);
+  const TensorView blocks = blank_blocks(layer, 1);
+  EXPECT_TRUE(all_close(in_chunks(layer, text, blocks, 1), model.out,
+                        rounding_error(activation_dtype()) + 1e-4, 1e-4));
+  EXPECT_TRUE(all_close(read_block(blocks, 0), model.block, 1e-5, 1e-5));
+}
+
+TEST_P(DeltaOnGpu, TheSlowestHeadsErrorDoesNotGrowOver32kTokens) {
+  const Layer layer(small);
+  const Text text(layer, 32768, activation_dtype(), 0);
+  const Model model(layer, text);
+  const std::vector<float> out = in_chunks(layer, text, blank_blocks(layer, 1), 8192);
+  constexpr int span = 4096;
+  const auto error_from = [&](int first) {
+    double errors = 0;
+    double squares = 0;
+    for (int token = first; token < first + span; ++token) {
+      for (int j = 0; j < small.value_dim; ++j) {
+        const int i = token * small.value_width() + j;
+        errors += std::pow(out[i] - model.out[i], 2);
+        squares += std::pow(model.out[i], 2);
+      }
+    }
+    return std::sqrt(errors / squares);
+  };
+  const double last = error_from(text.length - span);
+  EXPECT_LT(last, 1.3 * rounding_error(activation_dtype()));  // see `is_close`
+  EXPECT_LT(last, 1.25 * error_from(span));
+}
+
+TEST_P(DeltaOnGpu, Sanitize) {
+  for (const Form each : {Form::settled, Form::scaled, Form::split}) {
+    form = each;
+    check_mix(Layer({1, 2, 128, 128, 4}), {1, 70, 3});
+    check_mix(Layer({2, 2, 24, 8, 3}), {17, 1});
+  }
+}
+
+TEST_P(DeltaOnGpu, RefusesOtherHeadsByName) {
+  const Layer layer({1, 1, 136, 8, 4});
+  const Text text(layer, 1, activation_dtype(), 0);
+  EXPECT_THAT([&] { in_chunks(layer, text, blank_blocks(layer, 1), 1); },
+              ::testing::ThrowsMessage<InvalidArgument>(::testing::HasSubstr("key_dim is 136")));
+}
+
+OCTAVO_TEST_ON(Delta, "cpu", "cuda");
+OCTAVO_TEST_ON(DeltaOnCpu, "cpu");
+OCTAVO_TEST_ON(DeltaOnGpu, "cuda");
 
 }  // namespace
 }  // namespace octavo::ops::testing::delta
