@@ -44,9 +44,11 @@ __device__ __forceinline__ void convolve(const DeltaRule& args, const Place& pla
   if (resumes) tail.load(args.shape, channels, place.block);
 
   // A token outside the request reads its nearest row instead, which spares the loads a branch.
+  const int oldest = place.first_row + first - Tail::size;
+  const int lowest = resumes ? place.first_row : oldest;
+  const int highest = place.first_row + place.count - 1;
   const auto row_of = [&](int i) {
-    const int token = first + i - Tail::size;
-    return place.first_row + min(resumes ? max(token, 0) : token, place.count - 1);
+    return min(i < Tail::size ? max(oldest + i, lowest) : oldest + i, highest);
   };
   Quad inputs[Tail::size + warp_tokens];
   reader.read(Math, row_of, inputs);
@@ -101,17 +103,12 @@ __device__ __forceinline__ void multiply_by_keys(Shared& shared) {
   }
 }
 
-/// Stores a row of T and one of P, of which each lane gives a column. Even lanes store a pair of
-/// the first, and odd lanes a pair of the second.
+/// Of two neighbouring lanes, the even one gets both `firsts` and the odd one both `seconds`.
 template <DType Math>
-__device__ __forceinline__ void store_rows(std::uint16_t* target, bool exists, float t, float p) {
-  const int lane = lane_index();
-  const std::uint32_t own = pack_pair(Math, t, p);
+__device__ __forceinline__ std::uint32_t pair_with_neighbour(float firsts, float seconds) {
+  const std::uint32_t own = pack_pair(Math, firsts, seconds);
   const std::uint32_t other = __shfl_xor_sync(all_lanes, own, 1);
-  const std::uint32_t pair =
-      lane % 2 == 0 ? (own & 0xffff) | other << 16 : other >> 16 | (own & 0xffff0000);
-  if (exists)
-    reinterpret_cast<std::uint32_t*>(target)[lane % 2 * tile_tokens / 2 + lane / 2] = pair;
+  return __byte_perm(own, other, lane_index() % 2 == 0 ? 0x5410 : 0x3276);
 }
 
 /// One value head's decays, T and P, by one warp. Lane j finds column j of the inverse of
@@ -138,10 +135,17 @@ __device__ __forceinline__ void solve(const DeltaRule& args, const Prepared& pre
 #pragma unroll
     for (int j = 0; j < i; ++j) sum = fmaf(shared.products[k_part][i][j], inverse[j], sum);
     inverse[i] = (i == lane ? 1.0F : 0.0F) - __shfl_sync(all_lanes, strength, i) * sum;
+  }
+  // A row of T and one of P make a word for each lane: even lanes store T's, and odd lanes P's.
+  std::uint32_t* words = reinterpret_cast<std::uint32_t*>(prepared.triangles) + first * warp_size +
+                         lane % 2 * (warp_size / 2) + lane / 2;
+#pragma unroll
+  for (int i = 0; i < tile_tokens; ++i) {
     const float log_between = __shfl_sync(all_lanes, log_decay, i) - log_decay;
     const float between = lane <= i ? fast_exp2(log_between * log2_e) : 0;
-    store_rows<Math>(prepared.triangles + (first + i) * 2 * tile_tokens, i < place.count,
-                     between * inverse[i] * strength, between * shared.products[q_part][i][lane]);
+    const std::uint32_t pair = pair_with_neighbour<Math>(
+        between * inverse[i] * strength, between * shared.products[q_part][i][lane]);
+    if (i < place.count) words[i * warp_size] = pair;
   }
 }
 

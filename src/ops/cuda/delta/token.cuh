@@ -110,6 +110,10 @@ class ChannelReader {
 
   __device__ __forceinline__ ChannelReader(const Result& qkvz, Channels channels)
       : qkvz_(qkvz), channels_(channels) {
+    const int size = qkvz.splits > 0 ? sizeof(float) : sizeof(std::uint16_t);
+    const void* matrix = qkvz.splits > 0 ? qkvz.partials : qkvz.elements.data;
+    own_ = static_cast<const std::byte*>(matrix) + pinned(channels.first * size);
+    pitch_ = pinned(static_cast<int>(qkvz.elements.shape[1]) * size);
     if (channels.exist && qkvz.column_scales != nullptr)
       scales_ = Quad::at(qkvz.column_scales + channels.first);
   }
@@ -117,12 +121,17 @@ class ChannelReader {
   /// Starts to read the rows `row_of(0)`, `row_of(1)` and so on.
   template <int Rows, class RowOf>
   __device__ __forceinline__ Fetched<Rows> fetch(RowOf row_of) const {
-    Fetched<Rows> fetched;
+    Fetched<Rows> fetched = {};
+    if (qkvz_.splits > 0) return fetched;
+    if (channels_.exist) {
 #pragma unroll
-    for (int i = 0; i < Rows; ++i) {
-      const bool is_read = channels_.exist && qkvz_.splits == 0;
-      fetched.words[i] = is_read ? load<uint2>(qkvz_.elements.data, row_of(i)) : uint2{};
-      fetched.scales[i] = qkvz_.row_scales != nullptr ? qkvz_.row_scales[row_of(i)] : 1;
+      for (int i = 0; i < Rows; ++i) fetched.words[i] = load<uint2>(row_of(i));
+    }
+#pragma unroll
+    for (float& scale : fetched.scales) scale = 1;
+    if (qkvz_.row_scales != nullptr) {
+#pragma unroll
+      for (int i = 0; i < Rows; ++i) fetched.scales[i] = qkvz_.row_scales[row_of(i)];
     }
     return fetched;
   }
@@ -151,13 +160,9 @@ class ChannelReader {
   }
 
  private:
-  /// The lane's channels in a row of a matrix of `Words`, each of which holds four.
   template <class Words>
-  __device__ __forceinline__ Words load(const void* matrix, unsigned row) const {
-    const auto pitch = static_cast<unsigned>(qkvz_.elements.shape[1] / Quad::size * sizeof(Words));
-    const Words* own = static_cast<const Words*>(matrix) + channels_.first / Quad::size;
-    return *reinterpret_cast<const Words*>(reinterpret_cast<const std::byte*>(own) +
-                                           std::uint64_t{row} * pitch);
+  __device__ __forceinline__ Words load(int row) const {
+    return *reinterpret_cast<const Words*>(own_ + std::int64_t{row} * pitch_);
   }
 
   /// A single row's are all loaded at once, and several rows' split by split.
@@ -172,7 +177,7 @@ class ChannelReader {
         // Beyond the last split it reads that one again, which spares the loads a branch.
         const int split = first + i % at_once;
         const int row = min(split, qkvz_.splits - 1) * height + row_of(i / at_once);
-        const Quad part = Quad::of(load<float4>(qkvz_.partials, row));
+        const Quad part = Quad::of(load<float4>(row));
         if (split < qkvz_.splits) values[i / at_once].add(part);
       }
     }
@@ -180,6 +185,8 @@ class ChannelReader {
 
   const Result& qkvz_;
   Channels channels_;
+  const std::byte* own_;  ///< the channels in the first row of the elements, or of the partials
+  int pitch_;             ///< in bytes
   Quad scales_ = {{1, 1, 1, 1}};
 };
 
