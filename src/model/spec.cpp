@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/check.h"
+#include "ops/cuda/delta/limits.h"
 
 namespace octavo::model {
 namespace {
@@ -123,17 +124,6 @@ void check_shared_kv(const ModelSpec& model) {
   }
 }
 
-/// `what` is a plural.
-void refuse_on_gpu(bool is_used, const char* what) {
-  require(!is_used, "model: ", what, " do not run on a GPU; use the CPU");
-}
-
-void check_gpu(const AttentionSpec& /*spec*/) {}
-
-void check_gpu(const DeltaSpec& /*spec*/) {
-  refuse_on_gpu(true, "layers with the gated delta rule");
-}
-
 }  // namespace
 
 bool shares_kv(const MixerSpec& mixer) {
@@ -175,20 +165,16 @@ void validate(const ModelSpec& model) {
 }
 
 void validate_device(const ModelSpec& model, Device device) {
-  if (device.is_cuda()) {
-    const auto check_block = [](const auto& block) { check_gpu(block); };
-    for (const LayerSpec& layer : model.layers) {
-      std::visit(check_block, layer.mixer);
-    }
-  }
+  if (!device.is_cuda()) return;
   for (const RopeSpec& rope : model.ropes) {
-    require(!device.is_cuda() || rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,
+    require(rope.head_dim % 16 == 0, "model: head_dim is ", rope.head_dim,
             ", but on a GPU it must be a multiple of 16; use the CPU");
   }
   for (const LayerSpec& layer : model.layers) {
+    if (const auto* delta = std::get_if<DeltaSpec>(&layer.mixer))
+      ops::cuda::delta::check_shape(delta->shape, "model");
     const auto* feed = experts_of(layer.feed);
-    if (!device.is_cuda() || feed == nullptr) continue;
-    require(feed->experts > 1,
+    require(feed == nullptr || feed->experts > 1,
             "model: a layer has one expert, but on a GPU it needs two or more; use the CPU");
   }
 }

@@ -1,13 +1,12 @@
 """Each family against transformers, under the bound of test_accuracy. -s shows the ratios."""
 
-import contextlib
 import json
 import random
 
 import pytest
 import torch
 from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer, write_json
-from families import CASES, CPU_ONLY, WITH_EXPERTS, save_family
+from families import CASES, WITH_EXPERTS, save_family
 from passage import passage_for
 from running import complete, ids, load, one_line_error
 from safetensors.torch import load_file
@@ -15,8 +14,6 @@ from test_accuracy import STEPS, errors, random_prompts, ratios, reference_model
 from test_kv_scales import stored_peaks
 
 from octavo import SamplingParams, _core
-from octavo._checkpoint.config import read_config
-from octavo._checkpoint.files import locate
 from octavo._cli import main
 
 RUNS = STEPS | {"two ranks": STEPS["chunked"] | {"tensor_parallel_size": 2}}
@@ -41,12 +38,6 @@ def family(request, saved):
     return saved(request.param)
 
 
-def refusal_if_any(family, device):
-    if device == "cpu" or family.name not in CPU_ONLY:
-        return contextlib.nullcontext()
-    return one_line_error(ValueError, CPU_ONLY[family.name], "use the CPU")
-
-
 def answers(folder, prompts, **options):
     outputs = load(folder, **options).generate(list(map(ids, prompts)), PARAMS, use_tqdm=False)
     return [(output.prompt_logprobs, output.outputs[0]) for output in outputs]
@@ -56,16 +47,10 @@ def answers(folder, prompts, **options):
 def test_accuracy(family, device, run, monkeypatch):
     if _core.cuda_device_count() < 2:
         monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
-    with refusal_if_any(family, device):
-        options = RUNS[run] | {"max_model_len": 256}
-        found = errors(family, random_prompts(), device=device, **options)
-        measured = ratios(f"{family.name}, {device}, {run}", found)
-        assert all(ratio <= 2 for ratio in measured.values()), measured
-
-
-def test_a_gpu_refuses_by_name_what_it_has_no_kernel_for(family):
-    with refusal_if_any(family, "cuda"):
-        read_config(locate(family)).outline.validate_device("cuda")
+    options = RUNS[run] | {"max_model_len": 256}
+    found = errors(family, random_prompts(), device=device, **options)
+    measured = ratios(f"{family.name}, {device}, {run}", found)
+    assert all(ratio <= 2 for ratio in measured.values()), measured
 
 
 def test_the_bound_notices_a_small_mistake(family):
@@ -82,9 +67,8 @@ def test_bits_do_not_depend_on_the_batch(family):
 
 def test_the_default_kv_scales_hold_every_number_and_waste_little_range(family, device):
     """e4m3 keeps its full precision down to 1/64, so a peak of 2 leaves seven octaves."""
-    with refusal_if_any(family, device):
-        peaks = stored_peaks(family, random_prompts()[0], device)
-        assert 2 < peaks.min() <= peaks.max() < 448
+    peaks = stored_peaks(family, random_prompts()[0], device)
+    assert 2 < peaks.min() <= peaks.max() < 448
 
 
 def test_calibrate_and_eval(family, tmp_path):

@@ -76,6 +76,16 @@ def test_each_format(make, family, name, ranks):
     assert worst_ratio(folder, start(folder, tensor_parallel_size=ranks)) <= bound_on("cpu")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_format_on_a_gpu(make, family, name, monkeypatch):
+    """With Ampere's GEMMs, which round no activations, as the oracle does not."""
+    monkeypatch.setenv("OCTAVO_CUDA_FP8", "ampere")
+    folder = make(family, name)
+    assert worst_ratio(folder, start(folder, "ampere")) <= bound_on("ampere")
+
+
 @pytest.mark.parametrize("name", [None, "fp8-blocks", "awq"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_weights_take_the_room_of_real_ones_and_generate(make, family, name):

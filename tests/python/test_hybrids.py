@@ -44,8 +44,10 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(512), k=length)
 
 
-def prompt_logprobs(folder, tokens):
-    llm = load(folder, max_num_batched_tokens=1000, num_gpu_blocks_override=2 * LENGTH // 16)
+def prompt_logprobs(folder, tokens, device="cpu"):
+    llm = load(
+        folder, device=device, max_num_batched_tokens=1000, num_gpu_blocks_override=2 * LENGTH // 16
+    )
     params = SamplingParams(max_tokens=1, prompt_logprobs=0)
     (output,) = llm.generate(ids(tokens), params, use_tqdm=False)
     entries = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
@@ -60,12 +62,12 @@ def exact_and_rounded(folder, tokens):
     )
 
 
-def test_the_error_does_not_grow_over_32k_tokens(saved):
+def test_the_error_does_not_grow_over_32k_tokens(saved, device):
     folder, tokens = saved("qwen3.5", is_long=True), text(LENGTH)
     exact, rounded = exact_and_rounded(folder, tokens)
     ours, theirs = (
         [part.norm().item() for part in (found - exact).chunk(8)]
-        for found in (prompt_logprobs(folder, tokens), rounded)
+        for found in (prompt_logprobs(folder, tokens, device), rounded)
     )
     print("\nby eighths:", *(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True)))
     assert all(a <= 2 * b for a, b in zip(ours, theirs, strict=True))

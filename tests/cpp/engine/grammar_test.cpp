@@ -115,7 +115,6 @@ TEST_P(GrammarOn, LateMasksChunksAndPreemptionChangeNoAnswer) {
 }
 
 TEST_P(GrammarOn, ALateMaskAdvancesNoDeltaRuleTwice) {
-  if (device.is_cuda()) GTEST_SKIP() << "a GPU has no delta rule";
   tiny.make_recurrent(0);
   tiny.make_recurrent(2);
   Submission submission = constrained(0);

@@ -35,14 +35,19 @@ TEST(Spec, ALayerSharesOnlyTheCacheOfAnEarlierOneOfItsShape) {
 TEST(Spec, AGpuNamesEachPartThatItLacks) {
   const auto expect_refusal = [](const char* words, const auto& add) {
     TinyModel tiny;
-    tiny.add_experts();
     const auto on_gpu = [&] { model::validate_device(tiny.spec, Device::cuda()); };
     EXPECT_NO_THROW(on_gpu());
-    add(tiny, std::get<model::ExpertsSpec>(tiny.spec.layers[1].feed));
+    add(tiny);
     EXPECT_THAT(on_gpu, throws_naming(words));
     EXPECT_NO_THROW(model::validate_device(tiny.spec, Device::cpu()));
   };
-  expect_refusal("delta rule", [](auto& tiny, auto&) { tiny.make_recurrent(2); });
+  const auto delta_shape = [](TinyModel& tiny) -> ops::DeltaShape& {
+    tiny.make_recurrent(2);
+    return std::get<model::DeltaSpec>(tiny.spec.layers[2].mixer).shape;
+  };
+  expect_refusal("key_dim is 256", [&](auto& tiny) { delta_shape(tiny).key_dim = 256; });
+  expect_refusal("value_dim is 12", [&](auto& tiny) { delta_shape(tiny).value_dim = 12; });
+  expect_refusal("has 5 taps", [&](auto& tiny) { delta_shape(tiny).taps = 5; });
 }
 
 }  // namespace
