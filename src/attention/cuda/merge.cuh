@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "attention/cuda/arrivals.cuh"
 #include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
 
@@ -22,6 +23,16 @@ struct State {
     for (float4& mean : means) {
       mean = {mean.x * factor, mean.y * factor, mean.z * factor, mean.w * factor};
     }
+  }
+
+  /// That of the lane `distance` away. The whole warp must call it.
+  __device__ __forceinline__ State across(int distance) const {
+    const auto other = [&](float own) { return __shfl_xor_sync(all_lanes, own, distance); };
+    State state{{}, other(log_sum)};
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      state.means[i] = {other(means[i].x), other(means[i].y), other(means[i].z), other(means[i].w)};
+    return state;
   }
 
   /// Counts in one more key, whose value is 0.
@@ -132,18 +143,60 @@ class Delivery {
   __device__ __forceinline__ void finish() const {
     if (task_.piece.splits == 1 || !arrives_last()) return;
     for_each_share<Count>([&](int row, int channel) {
-      Merger<Count> merger;
-      for (int split = 0; split < task_.piece.splits; split += Batch) {
-        State<Count> states[Batch];
-#pragma unroll
-        for (int s = 0; s < Batch; ++s) states[s] = load_partial<Count>(split + s, row, channel);
-        merger.add(states);
-      }
-      store_output<HeadDim>(row, channel, merger.finish());
+      store_output<HeadDim>(row, channel, merge_splits<Count, Batch>(0, 1, row, channel));
     });
   }
 
+  /// The same for a tile of many splits, of which the last few each merge some channels. A warp
+  /// takes 32 channels of a row at a time, and its quarters take turns at the splits. `message` is
+  /// a word of shared memory that is no longer read.
+  __device__ __forceinline__ void finish_together(unsigned& message) const {
+    constexpr int quarter = warp_size / 4;
+    constexpr int row_runs = HeadDim / (4 * quarter);
+    const int runs = task_.piece.rows * row_runs;
+    const int shares =
+        min(min(ceil_div(runs, group_warps), task_.piece.splits / 2), SharedMerge::max_shares);
+    sync_group();  // the whole warpgroup's partial results are written
+    if (thread_index() == 0) message = SharedMerge(arrivals(), task_.piece.splits).arrive(shares);
+    sync_group();  // the message is written, and if it names a share, so are all partial results
+    for (unsigned own = message; own != 0; own &= own - 1) {
+#pragma unroll 1
+      for (int run = (__ffs(own) - 1) * group_warps + warp_index(); run < runs;
+           run += shares * group_warps) {
+        const int row = run / row_runs;
+        const int channel = (run % row_runs * quarter + lane_index() % quarter) * 4;
+        State<1> state = merge_splits<1, 16>(lane_index() / quarter, 4, row, channel);
+#pragma unroll
+        for (int distance = quarter; distance < warp_size; distance *= 2) {
+          Merger<1> merger;
+          merger.add({state, state.across(distance)});
+          state = merger.finish();
+        }
+        if (lane_index() < quarter) store_output<HeadDim>(row, channel, state);
+      }
+    }
+  }
+
  private:
+  /// Every `stride`-th split from `first` on.
+  template <int Count, int Batch>
+  __device__ __forceinline__ State<Count> merge_splits(int first, int stride, int row,
+                                                       int channel) const {
+    Merger<Count> merger;
+    for (int split = first; split < task_.piece.splits; split += Batch * stride) {
+      State<Count> states[Batch];
+#pragma unroll
+      for (int s = 0; s < Batch; ++s)
+        states[s] = load_partial<Count>(split + s * stride, row, channel);
+      merger.add(states);
+    }
+    return merger.finish();
+  }
+
+  __device__ __forceinline__ unsigned* arrivals() const {
+    return partials_.arrivals + index_of(task_.piece.first_partial);
+  }
+
   /// Deals the rows out: calls `visit(row, channel)` for `Count` fours, spread evenly over the row.
   template <int Count, class Visit>
   __device__ __forceinline__ void for_each_share(Visit visit) const {
@@ -212,9 +265,7 @@ class Delivery {
   __device__ __forceinline__ bool arrives_last() const {
     sync_group();  // the whole warpgroup's partial results are written
     const unsigned others = task_.piece.splits - 1;
-    const bool last =
-        thread_index() == 0 &&
-        count_arrival(partials_.arrivals + index_of(task_.piece.first_partial), others) == others;
+    const bool last = thread_index() == 0 && count_arrival(arrivals(), others) == others;
     return sync_group_any(last);  // and so, if it is the last, are all the other splits'
   }
 

@@ -45,6 +45,7 @@ struct NarrowTile {
     union {
       QueryTile<format, head_dim, rows> queries;
       ScoreExchange<Slices, rows / 4> exchange;
+      unsigned merge_shares;
     };
     union {
       Stage rings[stages][warps];  ///< a launch may leave off the later stages
@@ -69,8 +70,10 @@ struct NarrowTile {
       merger.add(states);
       return merger.finish();
     });
-    // Either way, a thread has 16 reads in flight, and the warpgroup takes all rows at once.
-    if (task.piece.rows <= 4) {
+    // Each way, a thread has 16 reads in flight.
+    if (task.piece.splits > most_serial_splits) {
+      delivery.finish_together(shared.merge_shares);
+    } else if (task.piece.rows <= 4) {
       delivery.template finish<1, 16>();
     } else {
       delivery.template finish<4, 4>();

@@ -21,6 +21,11 @@ TEST_P(Sanitize, EveryVariantOnEveryRoute) {
   }
 }
 
+TEST_P(Sanitize, AMergeInSeveralBlocks) {
+  const Case c{.requests = {{1, 20000}}, .heads = 3, .kv_heads = 1, .head_dim = 256};
+  EXPECT_TRUE(is_close(c, solve(c), reference_result(c)));
+}
+
 TEST_P(Sanitize, EveryVariantWithScoreOptions) {
   for (const int head_dim : {64, 128, 256, 512}) {
     for (const DType cache : cache_formats) {

@@ -50,6 +50,32 @@ TEST_P(State, NanInTheWorkspaceDoesNotLeak) {
   }
 }
 
+TEST_P(State, ManySplitsOfADecodeMergeAlikeEveryTime) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU merges them in several blocks";
+  for (const auto& [head_dim, heads] : {std::pair{64, 1}, {96, 5}, {256, 8}, {512, 16}}) {
+    SCOPED_TRACE(concat(heads, " heads of ", head_dim));
+    // Chunks make some blocks late.
+    for (const std::vector<Request>& requests :
+         {std::vector<Request>{{1, 40001}}, {{1, 700}, {1, 30000}, {1, 9000}, {200, 3000}}}) {
+      const Case c{.requests = requests,
+                   .heads = heads,
+                   .kv_heads = 1,
+                   .head_dim = head_dim,
+                   .sinks = {0.5F}};
+      const Problem problem(driver(), c);
+      Attention attention = make_attention(problem.cache().spec(), c.options());
+      EXPECT_GT(attention.plan(problem.table().batch()).splits, 16);
+      problem.run(attention);
+      const Result first = problem.take_result();
+      EXPECT_TRUE(is_close(c, first, reference_result(c)));
+      for (int again = 0; again < 5; ++again) {
+        problem.run(attention);
+        EXPECT_TRUE(same_bits(problem.take_result().out, first.out));
+      }
+    }
+  }
+}
+
 TEST_P(State, GraphFollowsEachNewPlan) {
   for (const Math math : maths) {
     Case c{.requests = std::vector<Request>(8, {1, 16}), .math = math, .padding_rows = 1};
