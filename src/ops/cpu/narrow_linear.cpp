@@ -8,6 +8,7 @@
 #include <cstring>
 #include <span>
 
+#include "device/cpu/prefetch.h"
 #include "device/cpu/simd_pairs.h"
 #include "ops/cpu/narrow_matrix.h"
 #include "ops/cpu/strip.h"
@@ -164,7 +165,7 @@ template <Code Kind, int Rows, int Vectors>
 }
 
 /// Computes `Rows` × `Vectors` vectors of output, from the panel's row `first` on.
-template <Code Kind, int Rows, int Vectors>
+template <Code Kind, int Rows, int Vectors, bool Prefetches = true>
 void multiply_strip(const Patch& patch, int first, Prefetcher prefetcher) {
   // A step of the strip, and a line more for its share of the scales.
   constexpr int lines = Vectors * lanes * bits_of(Kind) / device::cache_line_bytes + 1;
@@ -184,7 +185,7 @@ void multiply_strip(const Patch& patch, int first, Prefetcher prefetcher) {
       start_sums<Kind>(tile.notes, zero_points, sums);
       OCTAVO_PRAGMA(GCC unroll 1)
       for (int step = std::min(left, run_steps); step > 0; --step) {
-        prefetcher.step<lines>();
+        if constexpr (Prefetches) prefetcher.step<lines>();
         add_step<Kind>(tile.x, next + first * sizeof(std::uint32_t), sums);
         tile.x += Rows * step_columns;
         next += panel_rows * bits_of(Kind);
@@ -217,6 +218,12 @@ void multiply_patch(const Patch& patch, std::int64_t rows, const std::byte* upco
   }
   constexpr int vectors = strip_vectors(Rows, panel_rows);
   constexpr int strips = panel_rows / (vectors * lanes);
+  if constexpr (strips == 1) {
+    // One strip reads the panel sequentially, so the hardware prefetcher can follow it.
+    if (!device::streams_need_prefetch()) {
+      return multiply_strip<Kind, Rows, vectors, /*Prefetches=*/false>(patch, 0, {});
+    }
+  }
   const std::int64_t pace = ceil_div(bytes * step_columns, strips * patch.weights.depth());
   for (int strip = 0; strip < strips; ++strip) {
     multiply_strip<Kind, Rows, vectors>(patch, strip * vectors * lanes,
