@@ -1,5 +1,6 @@
 """Small model folders, written without PyTorch."""
 
+import functools
 import json
 
 import numpy as np
@@ -30,6 +31,21 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 10000.0,
     "eos_token_id": EOS,
+}
+# Changes that give a model all three kinds of cache group. No published one has them all.
+# States are smaller than pages, or the room that is kept for saving them would prevent preemption.
+THREE_GROUPS = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "linear_attention", "sliding_attention"],
+    "sliding_window": 19,
+    "head_dim": 16,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_conv_kernel_dim": 4,
 }
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}"
@@ -83,6 +99,7 @@ def save_tokenizer(folder, tokenizer):
 
 
 def tiny_weights(config=CONFIG, spread=0.2):
+    """Of a Llama."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = (head_dim * config[f"num_{kind}_heads"] for kind in ("attention", "key_value"))
@@ -109,6 +126,44 @@ def tiny_weights(config=CONFIG, spread=0.2):
         f"{name}.weight": generator.normal(len(shape) == 1, spread, shape).astype(np.float16)
         for name, shape in shapes.items()
     }
+
+
+def hybrid_weights(config, spread=0.2):
+    """Of a Qwen3.5. Its states fade slowly, so that a wrong one shows in the answer."""
+    hidden, head_dim = config["hidden_size"], config["head_dim"]
+    heads, value_dim = config["linear_num_value_heads"], config["linear_value_head_dim"]
+    values = heads * value_dim
+    qkv = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    draw = functools.partial(np.random.default_rng(1).normal, 0, spread)
+    weights = {
+        name: tensor - ("norm" in name)  # Gains are stored less 1.
+        for name, tensor in tiny_weights(config, spread).items()
+    }
+    for index, kind in enumerate(config["layer_types"]):
+        at = f"model.layers.{index}"
+        if kind == "linear_attention":
+            for name in "qkvo":
+                del weights[f"{at}.self_attn.{name}_proj.weight"]
+            own = {
+                "linear_attn.in_proj_qkv.weight": draw((qkv, hidden)),
+                "linear_attn.in_proj_z.weight": draw((values, hidden)),
+                "linear_attn.in_proj_b.weight": draw((heads, hidden)),
+                "linear_attn.in_proj_a.weight": draw((heads, hidden)),
+                "linear_attn.conv1d.weight": draw((qkv, 1, config["linear_conv_kernel_dim"])),
+                "linear_attn.A_log": np.linspace(-8, -3, heads),
+                "linear_attn.dt_bias": draw(heads),
+                "linear_attn.norm.weight": 1 + draw(value_dim),
+                "linear_attn.out_proj.weight": draw((hidden, values)),
+            }
+        else:
+            queries_and_gates = 2 * config["num_attention_heads"] * head_dim
+            own = {
+                "self_attn.q_proj.weight": draw((queries_and_gates, hidden)),
+                "self_attn.q_norm.weight": draw(head_dim),
+                "self_attn.k_norm.weight": draw(head_dim),
+            }
+        weights |= {f"{at}.{name}": tensor.astype(np.float16) for name, tensor in own.items()}
+    return weights
 
 
 def save_safetensors(path, tensors, edit_header=lambda header: None):

@@ -94,6 +94,13 @@ def test_every_key_that_transformers_reads_is_read_or_refused(read, name):
     assert not [key for key in missed if not NOT_FOR_TEXT.fullmatch(key)]
 
 
+def test_a_hybrid_may_have_layers_with_a_window(read):
+    kinds = ["full_attention", "linear_attention", "sliding_attention"]
+    values = {"num_hidden_layers": 3, "layer_types": kinds, "sliding_window": 19}
+    layers = read("qwen3_5_text", values).outline.layers
+    assert [getattr(layer.mixer, "window", None) for layer in layers] == [0, None, 19]
+
+
 def test_unknown_keys_are_named_in_one_warning(read, caplog):
     read("llama", {"use_cache": True, "unsloth_fixed": True, "mlp_bias": False, "unset": None})
     assert not caplog.records

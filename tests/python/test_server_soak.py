@@ -10,7 +10,15 @@ import os
 import random
 
 import aiohttp
-from checkpoints import VOCAB_SIZE
+import pytest
+from checkpoints import (
+    CONFIG,
+    THREE_GROUPS,
+    VOCAB_SIZE,
+    hybrid_weights,
+    save_safetensors,
+    write_json,
+)
 from running import ids, load
 from serving import CHAT, COMPLETIONS, MESSAGES, PATIENCE, RESPONSES, events, serve
 
@@ -133,12 +141,23 @@ async def play_round(url, seeds, tally):
     return answered
 
 
-def test_soak(tiny_model):
-    alone = load(tiny_model, kv_cache_dtype="fp8", enable_prefix_caching=False, max_num_seqs=1)
-    flags = ("--num-gpu-blocks-override", PAGES, "--max-num-batched-tokens", 48)
+@pytest.fixture(params=["full", "three-groups"])
+def model_and_pages(request, model_copy):
+    if request.param == "full":
+        return model_copy, PAGES
+    config = CONFIG | THREE_GROUPS
+    write_json(model_copy / "config.json", config)
+    save_safetensors(model_copy / "model.safetensors", hybrid_weights(config))
+    return model_copy, PAGES // 2  # The pool also gets a state for each page.
+
+
+def test_soak(model_and_pages):
+    model, pages = model_and_pages
+    alone = load(model, kv_cache_dtype="fp8", enable_prefix_caching=False, max_num_seqs=1)
+    flags = ("--num-gpu-blocks-override", pages, "--max-num-batched-tokens", 48)
     flags += ("--max-stored-bytes", "20K")  # So that it is full early on.
     tally, resident = collections.Counter(), []
-    with serve(tiny_model, *flags, "--kv-cache-dtype", "fp8") as server:
+    with serve(model, *flags, "--kv-cache-dtype", "fp8") as server:
         for first in range(ROUNDS):
             seeds = iter(range(first, REQUESTS, ROUNDS))
             for path, body, params, answer in asyncio.run(play_round(server.url, seeds, tally)):
@@ -146,6 +165,7 @@ def test_soak(tiny_model):
             server.wait_for_load(0, 0)
             resident.append(round(server.metrics()["process_resident_memory_bytes"] / 2**20, 1))
         preemptions = server.metrics()["num_preemptions_total"]
+        assert server.metrics()["prefix_cache_hits_total"] > 0
     print(f"\n{dict(tally)}, {preemptions:.0f} preemptions, resident MiB by round: {resident}")
     assert tally.total() == REQUESTS and tally["disconnected"] and preemptions
     assert resident[-1] - resident[ROUNDS // 2 - 1] < 4

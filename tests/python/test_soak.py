@@ -6,11 +6,20 @@ Run with -s to see the figures.
 import collections
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from checkpoints import CONFIG, VOCAB_SIZE, save_safetensors, tiny_weights, write_json
+from checkpoints import (
+    CONFIG,
+    THREE_GROUPS,
+    VOCAB_SIZE,
+    hybrid_weights,
+    save_safetensors,
+    tiny_weights,
+    write_json,
+)
 from running import load, wait_until_idle
 
 from octavo._core import engine as native
@@ -29,6 +38,13 @@ WINDOWS = {
     "layer_types": ["sliding_attention", "full_attention"],
     "sliding_window": 50,
 }
+HYBRID = THREE_GROUPS | {
+    "sliding_window": 50,
+    "head_dim": 128,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_value_head_dim": 16,
+}
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 PAGE, PAGES, STEP_TOKENS = 16, 320, 384
 MOST_IN_FLIGHT, WAVE = 400, 1000  # Requests.
@@ -40,6 +56,23 @@ SAMPLING = (
     {"temperature": 0.8, "top_p": 0.9, "top_k": 50},
     {"temperature": 0, "repetition_penalty": 1.5},
 )
+
+
+@dataclass
+class Case:
+    config: dict
+    make_weights: Callable = tiny_weights
+    pages: int = PAGES
+    longest_answer: int = 80
+
+
+CASES = {
+    "full": Case(SHAPE),
+    "windows": Case(SHAPE | WINDOWS),
+    # Its pool also has room for states, and its requests grow in one group of three. Preemption
+    # takes fewer pages and longer answers.
+    "three-groups": Case(SHAPE | HYBRID, hybrid_weights, pages=PAGES // 2, longest_answer=200),
+}
 
 
 @dataclass
@@ -69,7 +102,7 @@ class Job:
         assert is_right[self.ending], self
 
 
-def make_jobs(count, draw):
+def make_jobs(count, longest_answer, draw):
     def tokens(least, most):
         return draw.choices(range(VOCAB_SIZE), k=draw.randint(least, most))
 
@@ -81,7 +114,7 @@ def make_jobs(count, draw):
         own = tokens(2 * STEP_TOKENS, 3 * STEP_TOKENS) if is_long else tokens(1, 80)
         options = {
             "seed": number,
-            "max_tokens": draw.randint(1, 80),
+            "max_tokens": draw.randint(1, longest_answer),
             "stop_token_ids": tokens(0, 2),
             "logprobs": draw.choice([None, 0, 0, 3]),
         }
@@ -179,14 +212,19 @@ def distances(answers, references):
     return np.array([np.mean(np.subtract(*pair) ** 2) ** 0.5 for pair in pairs])
 
 
-@pytest.fixture(scope="module", params=[SHAPE, SHAPE | WINDOWS], ids=["full", "windows"])
-def start(request, tmp_path_factory, device):
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+@pytest.fixture(scope="module")
+def start(case, tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("soak")
-    write_json(folder / "config.json", request.param)
-    save_safetensors(folder / "model.safetensors", tiny_weights(SHAPE, spread=0.07))
+    write_json(folder / "config.json", case.config)
+    save_safetensors(folder / "model.safetensors", case.make_weights(case.config, spread=0.07))
     sizes = {
         "block_size": PAGE,
-        "num_gpu_blocks_override": PAGES,
+        "num_gpu_blocks_override": case.pages,
         "max_num_batched_tokens": STEP_TOKENS,
         "max_num_seqs": STEP_TOKENS,
     }
@@ -195,9 +233,9 @@ def start(request, tmp_path_factory, device):
     )
 
 
-def test_a_soak_returns_every_page_and_changes_no_answer(start, device):
+def test_a_soak_returns_every_page_and_changes_no_answer(case, start, device):
     draw = random.Random(0)
-    jobs = list(make_jobs(REQUESTS[device], draw))
+    jobs = list(make_jobs(REQUESTS[device], case.longest_answer, draw))
     llm = start(**FP8)
     engine = llm._model.engine
     soak = Soak(engine, jobs)
@@ -218,6 +256,7 @@ def test_a_soak_returns_every_page_and_changes_no_answer(start, device):
     assert any(job.ending == "abort" and job.tokens for job in jobs)
     assert 0 < sum(job.was_preempted for job in jobs) <= stats.preemptions
     assert stats.prefix_hits > 0
+    assert (stats.saved_states > 0) == engine.info().has_states
 
     check_answers(choose_sample(jobs, SAMPLE_OF_EACH_KIND[device], draw), start, device, draw)
 

@@ -49,17 +49,20 @@ class Config(Fields):
             self.reject(key, f"a list of {count} entries")
         return entries[:count]
 
-    def are_of_kind(self, other: str, usually: Callable[[int], bool]) -> list[bool]:
-        """Which layers are not full attention: `layer_types` says, or else the family's rule."""
-        names = ("full_attention", other)
+    def kinds(self, others: Sequence[str], usually: Callable[[int], bool]) -> Sequence[str]:
+        """Each layer's: full attention, or one of `others`.
+
+        Without `layer_types`, the family's rule says which layers are of the first of those.
+        """
+        names = ("full_attention", *others)
         kinds = self.by_layer("layer_types", [names[usually(index)] for index in self.layers])
         if not all(kind in names for kind in kinds):
             self.refuse("layer_types", f"Octavo has {' and '.join(names)}")
-        return [kind == other for kind in kinds]
+        return kinds
 
     def slides(self, usually: Callable[[int], bool] = lambda _: True) -> list[bool]:
         """Which layers have a window."""
-        return self.are_of_kind("sliding_attention", usually)
+        return [kind != "full_attention" for kind in self.kinds(["sliding_attention"], usually)]
 
     def windows(self, usually: Callable[[int], bool] = lambda _: True) -> list[int]:
         """For each layer, the keys that a token sees, itself included; 0 is all of them."""

@@ -36,10 +36,12 @@ def hybrid(
 ) -> spec.ModelSpec:
     """Gains are stored less 1, except those of the delta rule's norm."""
     period, biased = config.integer("full_attention_interval", 4), config.flag("attention_bias")
-    recurs = config.are_of_kind("linear_attention", lambda index: (index + 1) % period != 0)
+    window = config.integer("sliding_window", 0, least=0)
+    others = ["linear_attention", "sliding_attention"] if window else ["linear_attention"]
+    kinds = config.kinds(others, lambda index: (index + 1) % period != 0)
 
     def layer(index: int, at: Module) -> spec.LayerSpec:
-        if recurs[index]:
+        if kinds[index] == "linear_attention":
             delta = _delta(config, at / "linear_attn", is_fused)
             return pre_norm_layer(at, delta, feed(index, at / "mlp"), norm_offset=1)
         mixer = attention(
@@ -50,6 +52,7 @@ def hybrid(
             qk_norm=True,
             norm_offset=1,
             is_gated=config.flag("attn_output_gate", True),
+            window=window if kinds[index] == "sliding_attention" else 0,
         )
         return pre_norm_layer(at, mixer, feed(index, at / "mlp"), norm_offset=1)
 
