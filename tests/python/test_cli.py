@@ -132,6 +132,7 @@ def test_bench_throughput_needs_only_a_config(tmp_path, device):
     assert result["options"]["enable_prefix_caching"] is False
     assert result["output_tokens_per_second"] * result["seconds"] == pytest.approx(60)
     assert result["experts_reached"] is None
+    assert (result["cache_tokens"], result["cache_requests"]) == (1024, 4)
 
 
 def test_bench_throughput_counts_the_experts_that_steps_reach(tmp_path, device):

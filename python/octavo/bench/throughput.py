@@ -97,6 +97,7 @@ def _measure(
         "weights": model.engine.weight_kinds(),
         "cache_dtype": model.cache_dtype,
         "cache_tokens": info.token_capacity,
+        "cache_requests": info.request_capacity,
         "max_num_batched_tokens": info.max_num_batched_tokens,
         "num_prompts": num_prompts,
         "input_len": input_len,
