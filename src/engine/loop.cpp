@@ -31,7 +31,8 @@ Loop::Loop(const EngineConfig& config, Ranks& ranks, Mailbox& mailbox)
       ranks_(ranks),
       mailbox_(mailbox),
       scheduler_(config, ranks.info().groups,
-                 pool_size(config, ranks.info().num_pages, ranks.info().cache_bytes)),
+                 pool_size(config, ranks.info().num_pages, ranks.info().cache_bytes,
+                           ranks.info().groups.state_parts)),
       quick_workers_(mask_threads()),
       slow_workers_(mask_threads() / 2) {
   publish();

@@ -17,6 +17,8 @@ namespace {
 constexpr std::size_t gpu_margin = std::size_t{3} << 29;
 /// What the prefix cache may add to the host's resident memory, beyond the most that requests held.
 constexpr std::size_t host_spare_bytes = std::size_t{256} << 20;
+/// The saved states that it may add too. One turn of a conversation leaves three.
+constexpr int host_spare_states = 16;
 
 std::size_t minus(std::size_t have, std::size_t spent) { return have - std::min(have, spent); }
 
@@ -63,11 +65,13 @@ int MemoryBudget::count_frames(const std::vector<model::CacheNeed>& needs, std::
   if (config_.num_pages) {
     const std::int64_t frames = frames_of_override(config_, layout.groups);
     const std::size_t room = minus(usable_, used);
-    require<OutOfMemory>(std::cmp_less_equal(frames, std::min(room / frame_bytes, most)),
-                         "engine: ", *config_.num_pages, " pages need ",
-                         readable(static_cast<double>(frame_bytes) * frames), ", but ",
-                         config_.device, " has ", readable(room),
-                         " left for the cache; lower num_gpu_blocks_override");
+    require<OutOfMemory>(
+        std::cmp_less_equal(frames, std::min(room / frame_bytes, most)),
+        "engine: ", *config_.num_pages, " pages need ",
+        readable(static_cast<double>(frame_bytes) * frames), ", but ", config_.device, " has ",
+        readable(room), " left for the cache; lower num_gpu_blocks_override",
+        layout.groups.state_parts > 0 ? " or max_num_seqs, since each request also gets a state"
+                                      : "");
     return static_cast<int>(frames);
   }
 
@@ -93,16 +97,20 @@ int MemoryBudget::count_frames(const std::vector<model::CacheNeed>& needs, std::
 
 std::int64_t frames_of_override(const EngineConfig& config, const model::CacheGroups& groups) {
   const std::int64_t pages = config.num_pages.value_or(0);
-  std::int64_t frames = groups.state_parts * std::min<std::int64_t>(pages, config.max_running());
+  // Beside the running requests' states, there is room for those that one request saves.
+  const std::int64_t states =
+      std::int64_t{config.max_running()} + (config.enable_prefix_caching ? 4 : 0);
+  std::int64_t frames = groups.state_parts * std::min(pages, states);
   for (const model::PageGroup& group : groups.paged) {
     frames += ceil_div(pages, group.pages_per_frame);
   }
   return frames;
 }
 
-PoolSize pool_size(const EngineConfig& config, int frames, std::size_t bytes) {
+PoolSize pool_size(const EngineConfig& config, int frames, std::size_t bytes, int state_parts) {
   if (config.device.is_cuda() || config.num_pages) return {.frames = frames};
-  return {.frames = frames, .spare = static_cast<int>(host_spare_bytes / (bytes / frames))};
+  const auto spare = static_cast<int>(host_spare_bytes / (bytes / frames));
+  return {.frames = frames, .spare = spare + host_spare_states * state_parts};
 }
 
 }  // namespace octavo::engine

@@ -33,6 +33,6 @@ std::int64_t frames_of_override(const EngineConfig& config, const model::CacheGr
 
 /// How to use a pool of `frames` that takes `bytes`. One that was sized from the host's memory
 /// keeps few spare frames, or the prefix cache would in time make all of it resident.
-PoolSize pool_size(const EngineConfig& config, int frames, std::size_t bytes);
+PoolSize pool_size(const EngineConfig& config, int frames, std::size_t bytes, int state_parts);
 
 }  // namespace octavo::engine

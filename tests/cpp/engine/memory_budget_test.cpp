@@ -69,10 +69,11 @@ TEST(MemoryBudget, AnOverrideMayBeSmallerThanOneFullRequest) {
 }
 
 TEST(MemoryBudget, OnlyAPoolSizedFromTheHostsMemoryLimitsItsSparePages) {
-  const auto spare = [](const EngineConfig& config) {
-    return pool_size(config, 10 * 512, 10 * gib).spare;
+  const auto spare = [](const EngineConfig& config, int state_parts = 0) {
+    return pool_size(config, 10 * 512, 10 * gib, state_parts).spare;
   };
   EXPECT_EQ(spare({.device = Device::cpu()}), 128);
+  EXPECT_EQ(spare({.device = Device::cpu()}, 100), 128 + 16 * 100) << "and saved states";
   EXPECT_GE(spare({.device = Device::cpu(), .num_pages = 10 * 512}), 10 * 512);
   EXPECT_GE(spare({.device = Device::cuda()}), 10 * 512);
 }
