@@ -15,7 +15,6 @@ struct TileCost {
   float step = 0;     ///< for each of those steps
   float start = 0;    ///< for each piece: its first loads and its results
   float partial = 0;  ///< for each split: writing its result, and reading it for the merge
-  float longest_merge = INFINITY;  ///< however many splits there are
 
   OCTAVO_HOST_DEVICE int steps_of(const Piece& piece) const {
     return ceil_div(piece.keys.size(), key_step);
@@ -49,7 +48,7 @@ class Cutter {
         queues_(queues),
         allow_splits_(allow_splits),
         // n splits take longest / n + n × partial, which is least when each takes this long.
-        least_share_(std::min<double>(std::sqrt(longest * cost.partial), cost.longest_merge)),
+        least_share_(std::sqrt(longest * cost.partial)),
         remaining_(work),
         pieces_(pieces),
         spare_(spare) {

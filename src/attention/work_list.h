@@ -36,10 +36,6 @@ struct alignas(16) Piece {
   std::int32_t partial = 0;
 };
 
-/// A narrow tile with more splits has several of them merge it, which takes about as long however
-/// many there are.
-constexpr int most_serial_splits = 16;
-
 /// Each boundary between two queues can cut one tile, which leaves a split on either side.
 constexpr int max_partials(int queues) { return 2 * (queues - 1); }
 

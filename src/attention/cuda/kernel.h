@@ -33,8 +33,7 @@ Kernel choose_kernel(const CacheSpec& spec, Math math, Scoring scoring);
 template <class Tile>
 constexpr TileCost narrow_cost(Speed speed) {
   const float bytes = 2.0F * Tile::key_step * Tile::row_bytes;
-  return {Tile::rows,  Tile::key_step, bytes / speed.rate,
-          speed.start, speed.partial,  most_serial_splits * speed.partial};
+  return {Tile::rows, Tile::key_step, bytes / speed.rate, speed.start, speed.partial};
 }
 
 template <class Tile>

@@ -30,6 +30,7 @@ struct NarrowTile {
   static constexpr int slice_dim = head_dim / Slices;
   static constexpr int rows = 16;
   static constexpr int warp_keys = 16;
+  static constexpr int most_serial_splits = 16;  ///< that one warpgroup merges alone
   static constexpr int key_step = crews * warp_keys;
   static constexpr int row_bytes = head_dim * size_of(format);
   static constexpr int slice_bytes = row_bytes / Slices;

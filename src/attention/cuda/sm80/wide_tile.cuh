@@ -68,30 +68,36 @@ class WideTile {
         pages_(task, place_.crew * warp_keys, key_step, place_.slice * (row_bytes / slices)) {}
 
   __device__ __forceinline__ void attend() {
-    start_ring();
+    const bool has_one_stage = task_.params.stages.wide == 1;
+    has_one_stage ? start_ring<true>() : start_ring<false>();
     shared_.queries.fill(task_, QueryRows<head_dim, rows>(task_));
     sync_group();  // the queries are written
-    const auto row_of = [&](int r) { return this->row_of(r); };
     Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
+    has_one_stage ? walk_keys<true>(softmax) : walk_keys<false>(softmax);
+    deliver(softmax);
+  }
 
+  /// Each kind of ring has a loop of its own, since choosing at every step is slow.
+  template <bool OneStage>
+  __device__ __forceinline__ void walk_keys(Rows& softmax) {
     const KeyRange keys = task_.piece.keys;
     const KeyRange needed = task_.visible_to_any(first_row(), warp_rows);
     const KeyRange plain = task_.plain_keys<Kind>(first_row(), warp_rows);
     for (int key = keys.begin; key < keys.end; key += key_step) {
-      const Stage& stage = await_keys();
+      const Stage& stage = await_keys<OneStage>();
       const bool is_needed = key < needed.end && key + key_step > needed.begin;
       Scores scores;
       if (is_needed) score(stage, scores);
-      await_values();
+      await_values<OneStage>();
       if (!is_needed) continue;
       if (key < plain.begin || key + key_step > plain.end) {
-        shape_scores<Kind, 2>(scores, softmax.scales, task_, row_of,
-                              key + accumulator_column(lane_index(), 0));
+        shape_scores<Kind, 2>(
+            scores, softmax.scales, task_, [&](int r) { return row_of(r); },
+            key + accumulator_column(lane_index(), 0));
       }
       softmax.weigh(scores);
       accumulate(stage, scores, softmax);
     }
-    deliver(softmax);
   }
 
   __device__ __forceinline__ int first_row() const { return place_.crew * warp_rows; }
@@ -103,8 +109,6 @@ class WideTile {
   __device__ __forceinline__ SharedAddress own_slice(const std::byte* tile) const {
     return shared_address(tile) + place_.slice * Slice::Layout::bytes;
   }
-
-  __device__ __forceinline__ bool has_one_stage() const { return task_.params.stages.wide == 1; }
 
   __device__ __forceinline__ void fetch_keys(Stage& stage) {
     pages_.advance();
@@ -122,8 +126,9 @@ class WideTile {
   }
 
   /// Fills all but the last stage, or the keys of the only one.
+  template <bool OneStage>
   __device__ __forceinline__ void start_ring() {
-    if (has_one_stage()) {
+    if constexpr (OneStage) {
       fetch_keys(shared_.ring[0]);
       commit_copies();
     } else {
@@ -132,8 +137,9 @@ class WideTile {
   }
 
   /// Returns the next step's stage, and starts to refill what the last step read.
+  template <bool OneStage>
   __device__ __forceinline__ const Stage& await_keys() {
-    if (has_one_stage()) {
+    if constexpr (OneStage) {
       wait_for_copies<0>();
       sync_group();  // this step's keys have landed, and every warp has summed the last values
       fetch_values(shared_.ring[0]);
@@ -144,12 +150,13 @@ class WideTile {
       fetch(shared_.ring[stage_]);
       stage_ = stage_ + 1 == stages ? 0 : stage_ + 1;
     }
-    return shared_.ring[stage_];
+    return shared_.ring[OneStage ? 0 : stage_];
   }
 
   /// In a ring of several stages, the values came with their keys.
+  template <bool OneStage>
   __device__ __forceinline__ void await_values() {
-    if (!has_one_stage()) return;
+    if (!OneStage) return;
     wait_for_copies<0>();
     sync_group();  // this step's values have landed, and every warp has scored its keys
     fetch_keys(shared_.ring[0]);
@@ -232,7 +239,7 @@ class WideTile {
   const Task& task_;
   Shared& shared_;
   const WarpPlace<slices> place_{warp_index()};
-  int stage_ = has_one_stage() ? 0 : stages - 1;  ///< of the latest step
+  int stage_ = stages - 1;  ///< of the latest step
   PageReader<typename Slice::Layout, warp_keys, Reuse::likely> pages_;
 };
 

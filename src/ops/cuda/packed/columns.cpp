@@ -69,7 +69,7 @@ Columns Columns::of(std::span<const ColumnGroups> all, Codec codec, bool has_zer
         Layout::of(codec, has_zero_points, strip_rows, padded_count(all, 1 << shift), shift);
     return layout.strip_code_bytes + layout.strip_record_bytes;
   };
-  return padded(all, std::ranges::min({8, 7, 6, 5, 4}, {}, bytes));
+  return padded(all, std::min({8, 7, 6, 5, 4}, [&](int a, int b) { return bytes(a) < bytes(b); }));
 }
 
 }  // namespace octavo::ops::cuda::packed
