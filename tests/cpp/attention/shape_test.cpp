@@ -19,6 +19,16 @@ TEST_P(Shapes, OddHeadGroups) {
   }
 }
 
+TEST_P(Shapes, DraftsLeaveHalfOfAWideTileEmpty) {
+  for (const int head_dim : {64, 128, 256}) {
+    SCOPED_TRACE(concat("head size ", head_dim));
+    expect_reference({.requests = {{3, 900}, {8, 130}, {9, 300}, {4, 4}, {20, 500}, {5, 1500}},
+                      .heads = 8,
+                      .kv_heads = 1,
+                      .head_dim = head_dim});
+  }
+}
+
 TEST_P(Shapes, OddHeadSizesAreRightOrRefusedByName) {
   for (const DType cache : {DType::e4m3, DType::bf16}) {
     for (const int head_dim : {16, 72, 80, 96, 112, 192, 272, 392, 528}) {

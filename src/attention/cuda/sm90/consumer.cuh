@@ -21,7 +21,11 @@ class Consumer {
       const PendingPiece next(params, piece.next);
       share(task, queries);
       Rows softmax([&](int r) { return shared_.queries[index_].scales[row_of(r)]; });
-      if (task.piece.keys.size() > 0) Walk(intake_, softmax).attend(task);
+      if (task.piece.rows <= 0) {
+        skip(task);
+      } else if (task.piece.keys.size() > 0) {
+        Walk(intake_, softmax).attend(task);
+      }
       piece = next.get();
       if constexpr (has_room) queries = Queries(own_part(params, piece));
       deliver(task, softmax);
@@ -45,6 +49,13 @@ class Consumer {
     shared_.queries[index_].fill(task, queries);
     publish_to_tensor_cores();
     sync_group();  // they are written
+  }
+
+  /// A tile of few rows leaves this consumer none, and so the tensor cores to the other.
+  __device__ __forceinline__ void skip(const Task& task) {
+    const KeyRange keys = task.piece.keys;
+#pragma unroll 1
+    for (int key = keys.begin; key < keys.end; key += Tile::key_step) intake_.skip_step();
   }
 
   __device__ __forceinline__ void deliver(const Task& task, Rows& softmax) const {

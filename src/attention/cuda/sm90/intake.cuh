@@ -58,6 +58,16 @@ class Intake {
     }
   }
 
+  /// Lets a step pass, for a consumer that has no rows.
+  __device__ __forceinline__ void skip_step() {
+    await_keys();
+    await_turn();
+    pass_turn();
+    release(shared_.key_barriers, keys_);
+    await_values();
+    release_values();
+  }
+
   __device__ __forceinline__ const std::byte* values() const {
     return shared_.values.stage(values_.stage);
   }
