@@ -269,7 +269,8 @@ class CudaOps final : public Ops {
                         Scratch& scratch) const {
     const int top_k = experts.rule.top_k;
     const Weights& gate_up = weights_of(experts.gate_up);
-    if (tokens.x.shape[0] != 1 || tokens.norm.update.column_scales != nullptr ||
+    const Result& update = tokens.norm.update;
+    if (tokens.x.shape[0] != 1 || update.column_scales != nullptr || update.bias != nullptr ||
         experts.router_gains || experts.router_bias || experts.gate_up_bias || experts.down_bias ||
         experts.clamp || !Teams::suit(gate_up, weights_of(experts.down), top_k, multiprocessors_))
       return {};

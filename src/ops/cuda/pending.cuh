@@ -85,6 +85,26 @@ class PendingResult {
   Octet column_scales_;
 };
 
+/// The same with its bias, if it has one. That waits in L1, to spare registers.
+template <DType Type>
+class PendingBiasedResult {
+ public:
+  __device__ __forceinline__ PendingBiasedResult(const Result& result, OctetPlace place)
+      : result_(result, place),
+        bias_(place.exists && result.bias != nullptr ? result.bias + place.column : nullptr) {
+    if (bias_ != nullptr) prefetch_to_l1(bias_);
+  }
+
+  __device__ __forceinline__ Octet load() const {
+    const Octet octet = result_.load();
+    return bias_ == nullptr ? octet : sum_of(octet, Octet::load(bias_, DType::f32, 0));
+  }
+
+ private:
+  PendingResult<Type> result_;
+  const float* bias_;
+};
+
 /// An octet of a `Result` that is only a mixture of up to `most_choices`. See `Groups` for why the
 /// routing can be read early.
 template <DType Type>

@@ -9,10 +9,13 @@ constexpr int quick_norm_warps = 16;
 constexpr int quick_norm_threads = quick_norm_warps * warp_size;
 constexpr int quick_norm_registers = 80;  ///< all that a streamed GEMM's block leaves
 
-/// Whether it has a residual and gains, and only adds an update without a bias.
+/// Whether it has a residual and gains, and only adds an update.
+inline bool adds_and_norms(const Norm& norm) {
+  return norm.residual && norm.gains && !norm.update_gains && norm.residual_factor == 1;
+}
+
 inline bool is_usual_norm(const Norm& norm) {
-  return norm.residual && norm.gains && norm.update.bias == nullptr && !norm.update_gains &&
-         norm.residual_factor == 1;
+  return adds_and_norms(norm) && norm.update.bias == nullptr;
 }
 
 /// A number from each of a row's warps, in shared memory. Those of absent warps are zeros.

@@ -27,6 +27,7 @@ struct Batch {
   Activation activation = Activation::silu;
   int declared_tokens = 0;  ///< for which the scratch is made, if that is more
   int nan_token = -1;       ///< one that holds a NaN
+  bool has_bias = false;  ///< in the update that the norm before the router adds
 
   bool is_padding(std::int64_t token) const { return !presence.empty() && presence[token] < 0; }
 };
@@ -68,7 +69,7 @@ class ExpertsTest : public GemmTest {
   static std::string describe(const Layer& layer, const Batch& batch);
 
   /// Exactly.
-  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width);
+  Norm norm_that_gives(const std::vector<float>& x, int tokens, int width, bool has_bias = false);
   /// Routes, and checks everything about that but which experts were chosen, and their weights.
   /// Fails fatally if the groups cannot be followed.
   void route(const Layer& layer, const Batch& batch, Scratch& scratch, Routing& routing,

@@ -120,12 +120,17 @@ void ExpertsTest::read_choices(const Layer& layer, const Batch& batch, const Rou
   }
 }
 
-Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int width) {
+Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int width, bool has_bias) {
   std::vector<float> residual = x;
   std::vector<float> update(x.size());
-  for (std::size_t i = 0; i < x.size(); i += 3) update[i] = 2 * std::exchange(residual[i], 0);
+  std::vector<float> bias(width);
+  for (int i = 1; has_bias && i < width; i += 2) bias[i] = static_cast<float>(i % 7 + 1);
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    const float own = bias[i % width];
+    update[i] = i % 3 == 0 && own == 0 ? 2 * std::exchange(residual[i], 0) : -own;
+  }
   return {.residual = activations(residual, tokens, width),
-          .update = {activations(update, tokens, width)},
+          .update = {.elements = activations(update, tokens, width), .bias = has_bias ? upload(bias) : nullptr},
           .factor = 0.5F,
           .gains = tensor(std::vector<float>(width, gain), DType::f32, {width}),
           .epsilon = gain * gain};
@@ -142,7 +147,7 @@ void ExpertsTest::route(const Layer& layer, const Batch& batch, Scratch& scratch
             : indices(std::vector<std::int32_t>(batch.presence.begin(), batch.presence.end()));
   }
   if (batch.tokens % 4 != 3 || !layer.router_factors.empty()) {  // else the norm is optional
-    tokens.norm = norm_that_gives(batch.x, batch.tokens, hidden);
+    tokens.norm = norm_that_gives(batch.x, batch.tokens, hidden, batch.has_bias);
     tokens.x = activations(std::vector<float>(batch.x.size(), NAN), batch.tokens, hidden);
   }
   // The counters are optional, so some batches go without.

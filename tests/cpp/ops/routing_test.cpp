@@ -175,6 +175,18 @@ TEST_P(Router, RoundsWideTokensAsTheExpertsWantThem) {
   }
 }
 
+TEST_P(Router, NormsAnUpdateThatHasABias) {
+  for (const int hidden : gpu_cases<int>({}, {256, 2880})) {  // the CPU leaves no bias to add
+    Layer layer = make_layer({32, hidden, 128}, {}, main_encodings().front());
+    set_rule(layer, 4, 0);
+    for (const int tokens : {1, 2, 5}) {
+      Batch batch = exact_batch(layer, tokens);
+      batch.has_bias = true;
+      check(layer, batch);
+    }
+  }
+}
+
 TEST_P(Router, WithoutABiasLogitsDecideWhereScoresRoundAlike) {
   Layer layer = make_layer({40, 48, 16}, {}, {});
   for (const int options : {0, 1, 4, 5}) {

@@ -84,6 +84,16 @@ struct RouterPart {
     const int expert = first_expert + lane_index() / 4;
     return {RowPart::load(router, expert, column), RowPart::load(router, expert + 8, column)};
   }
+
+  /// For those that registers cannot hold yet. A lane takes half of an expert's.
+  __device__ __forceinline__ static void prefetch(const TensorView& router, int first_expert,
+                                                  int first_column) {
+    const int expert = first_expert + lane_index() / 2;
+    const int column = first_column + lane_index() % 2 * warp_columns / 2;
+    if (expert < router.shape[0] && column < router.shape[1])
+      prefetch_to_l2(static_cast<const std::uint16_t*>(router.data) + expert * router.shape[1] +
+                     column);
+  }
 };
 
 /// For the whole block. `weights` are the first that the warp needs.
@@ -195,9 +205,10 @@ __global__ void __maxnreg__(quick_norm_registers)
   const int token_warp = own_warp() - token * p.token_warps;
   const int column = (token_warp * warp_size + lane_index()) * Octet::size;
   const OctetPlace place{token, column, column < p.width};
-  QuickNorm<Type, PendingResult<Type>> norm(route.tokens.norm, place);
+  QuickNorm<Type, PendingBiasedResult<Type>> norm(route.tokens.norm, place);
   const auto weights =
       RouterPart::load(p.router, blockIdx.x * block_experts, own_warp() * warp_columns);
+  RouterPart::prefetch(p.router, blockIdx.x * block_experts, (warps + own_warp()) * warp_columns);
   // The last warps choose, since they are the likeliest to have no octets.
   const int chosen_for = warps - 1 - own_warp();
   const bool chooses = is_present(route.tokens, chosen_for);
@@ -256,7 +267,7 @@ auto kernel_for(int experts) {
 bool norms_and_routes(const RoutedTokens& tokens, int experts) {
   if (experts <= block_experts) return false;  // a lone block cannot send
   const std::int64_t count = tokens.x.shape[0];
-  return is_usual_norm(tokens.norm) && tokens.norm.update.mixture.outputs == nullptr &&
+  return adds_and_norms(tokens.norm) && tokens.norm.update.mixture.outputs == nullptr &&
          count <= max_tokens && count * token_warps(tokens.x) <= warps;
 }
 
