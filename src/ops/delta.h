@@ -11,6 +11,7 @@ namespace octavo::ops {
 
 constexpr int max_delta_head_dim = 256;
 constexpr int max_delta_taps = 8;
+constexpr int max_delta_updates = 3;  ///< in a `DeltaJournal`
 
 struct DeltaShape {
   int key_heads = 0;    ///< and as many heads of queries
@@ -24,14 +25,43 @@ struct DeltaShape {
   /// Of Q, K and V, which go through the convolution.
   OCTAVO_HOST_DEVICE int channels() const { return 2 * key_width() + value_width(); }
 
-  // A block holds a request's state [value_heads, key_dim, value_dim], and then its tail
-  // [taps - 1, channels]: the convolution's last inputs, oldest first.
+  // A block holds a request's state [value_heads, key_dim, value_dim]; then its tail
+  // [taps - 1, channels], which is the convolution's last inputs, oldest first; and then a
+  // `DeltaJournal` for each value head.
   OCTAVO_HOST_DEVICE std::int64_t state_floats() const {
     return std::int64_t{key_dim} * value_width();
   }
-  OCTAVO_HOST_DEVICE std::int64_t block_floats() const {
+  OCTAVO_HOST_DEVICE std::int64_t tail_end() const {
     return state_floats() + std::int64_t{taps - 1} * channels();
   }
+  OCTAVO_HOST_DEVICE int journal_floats() const {
+    return 1 + max_delta_updates * (1 + key_dim + value_dim);
+  }
+  OCTAVO_HOST_DEVICE std::int64_t journal_start(int head) const {
+    return tail_end() + std::int64_t{head} * journal_floats();
+  }
+  OCTAVO_HOST_DEVICE std::int64_t block_floats() const { return journal_start(value_heads); }
+};
+
+/// The updates that a head's stored state still lacks, oldest first. Each stands for
+/// S = decay × S + key ⊗ change. A GPU's decodes add one here, and write the far larger state only
+/// when this is full. The CPU leaves it unused.
+template <class Float>
+class DeltaJournal {
+ public:
+  OCTAVO_HOST_DEVICE DeltaJournal(const DeltaShape& shape, int head, Float* block)
+      : shape_(shape), start_(block + shape.journal_start(head)) {}
+
+  OCTAVO_HOST_DEVICE Float& size() const { return start_[0]; }
+  OCTAVO_HOST_DEVICE Float& decay(int update) const { return start_[1 + update]; }
+  OCTAVO_HOST_DEVICE Float* key(int update) const {
+    return start_ + 1 + max_delta_updates + update * (shape_.key_dim + shape_.value_dim);
+  }
+  OCTAVO_HOST_DEVICE Float* change(int update) const { return key(update) + shape_.key_dim; }
+
+ private:
+  const DeltaShape& shape_;
+  Float* start_;
 };
 
 /// A step's requests. All four are int32 [requests] on the device, so a graph that captured one mix

@@ -24,7 +24,7 @@ const float* input_at(const DeltaRule& args, const DeltaChunk& chunk, std::int64
   const DeltaShape& shape = args.shape;
   if (token >= 0) return row_of(args.qkvz.elements, chunk.first_row + token);
   if (chunk.before == nullptr) return nullptr;
-  return chunk.before + shape.block_floats() + token * shape.channels();
+  return chunk.before + shape.tail_end() + token * shape.channels();
 }
 
 /// A short chunk keeps some of the old tail. Oldest first, that can move within one block.

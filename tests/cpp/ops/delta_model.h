@@ -61,7 +61,7 @@ inline double sum_of_squares(std::span<const double> values) {
 class Model {
  public:
   Model(const Layer& layer, const Text& text)
-      : block(layer.shape.block_floats()),
+      : block(layer.shape.tail_end()),
         block_terms(block.size()),
         layer_(layer),
         shape_(layer.shape),
@@ -70,7 +70,7 @@ class Model {
       const std::vector<double> qkv = convolve(token);
       for (int head = 0; head < shape_.value_heads; ++head) advance(token, head, qkv);
     }
-    for (std::int64_t i = 0; i < shape_.block_floats() - shape_.state_floats(); ++i) {
+    for (std::int64_t i = 0; i < shape_.tail_end() - shape_.state_floats(); ++i) {
       const auto token = text.length - (shape_.taps - 1) + i / shape_.channels();
       block[shape_.state_floats() + i] = input(token, i % shape_.channels());
     }

@@ -85,8 +85,23 @@ class Delta : public OpsTest {
     return blank(DType::f32, {count, round_up(floats, 64) + 64}).slice(1, 0, floats);
   }
 
-  std::vector<float> read_block(const TensorView& blocks, int index) {
-    return read(blocks.select(0, index));
+  /// The state, with its journal's updates applied, and the tail.
+  std::vector<float> read_block(const DeltaShape& shape, const TensorView& blocks, int index) {
+    std::vector<float> block = read(blocks.select(0, index));
+    const int floats = shape.key_dim * shape.value_dim;
+    for (int head = 0; head < shape.value_heads && !on_cpu(); ++head) {
+      const DeltaJournal journal(shape, head, block.data());
+      for (int update = 0; static_cast<float>(update) < journal.size(); ++update) {
+        for (int i = 0; i < floats; ++i) {
+          float& number = block[head * floats + i];
+          number =
+              std::fma(journal.key(update)[i / shape.value_dim],
+                       journal.change(update)[i % shape.value_dim], number * journal.decay(update));
+        }
+      }
+    }
+    block.resize(shape.tail_end());
+    return block;
   }
 
   /// One call, with a row of NaN before each chunk and padding entries around them. Returns each
@@ -163,7 +178,7 @@ class Delta : public OpsTest {
     const Model model(layer, text);
     const TensorView blocks = blank_blocks(layer, 1);
     expect_out(in_chunks(layer, text, blocks, chunk), model);
-    expect_block(read_block(blocks, 0), model);
+    expect_block(read_block(layer.shape, blocks, 0), model);
   }
 
   /// Requests of these lengths take two steps together: three tokens, and then the rest. Every
@@ -186,7 +201,7 @@ class Delta : public OpsTest {
       SCOPED_TRACE(concat("request ", i, " of ", counts[i], " tokens"));
       const Model model(layer, texts[i]);
       expect_out(outputs[i], model, start * layer.shape.value_width());
-      expect_block(read_block(blocks, rests[i].write), model);
+      expect_block(read_block(layer.shape, blocks, rests[i].write), model);
     }
     return outputs;
   }
@@ -263,7 +278,7 @@ TEST_P(DeltaOnCpu, BitsDependOnNeitherChunksNorNeighboursNorThreads) {
     for (int i = 0; i < count; ++i) {
       const TensorView alone = blank_blocks(layer, 1);
       EXPECT_EQ(found[i], in_chunks(layer, texts[i], alone, texts[i].length));
-      EXPECT_EQ(read_block(blocks, last[i].write), read_block(alone, 0));
+      EXPECT_EQ(read_block(layer.shape, blocks, last[i].write), read_block(layer.shape, alone, 0));
     }
   }
 }
@@ -273,16 +288,47 @@ TEST_P(Delta, SeveralRequestsResumeFromOneBlockAndLeaveIt) {
   const Text text(layer, 50, activation_dtype(), 0);
   const TensorView blocks = blank_blocks(layer, 5);
   call(layer, blocks, {{&text, 0, 20, -1, 1}});
-  const std::vector<float> saved = read_block(blocks, 1);
+  const std::vector<float> saved = read_block(layer.shape, blocks, 1);
   const auto outputs =
       call(layer, blocks, {{&text, 20, 1, 1, 0}, {&text, 20, 10, 1, 2}, {&text, 20, 30, 1, 4}});
   const Model model(layer, text);
   for (const std::vector<float>& output : outputs)
     expect_out(output, model, 20 * small.value_width());
-  EXPECT_EQ(read_block(blocks, 1), saved);
+  EXPECT_EQ(read_block(layer.shape, blocks, 1), saved);
   const auto is_nan = [](float value) { return std::isnan(value); };
-  EXPECT_TRUE(std::ranges::all_of(read_block(blocks, 3), is_nan));
+  EXPECT_TRUE(std::ranges::all_of(read_block(layer.shape, blocks, 3), is_nan));
   EXPECT_TRUE(std::ranges::all_of(download(blocks.as<float>() + small.block_floats(), 64), is_nan));
+}
+
+TEST_P(Delta, ChunksOfAnySizeResumeAfterAnyNumberOfDecodes) {
+  const Layer layer(small);
+  for (int decodes = 1; decodes <= max_delta_updates + 2; ++decodes) {
+    for (const int last : {3, 20}) {
+      const Text text(layer, decodes + last, activation_dtype(), decodes);
+      const Model model(layer, text);
+      const TensorView blocks = blank_blocks(layer, 2);
+      for (int i = 0; i < decodes; ++i) call(layer, blocks, {{&text, i, 1, i == 0 ? -1 : 0, 0}});
+      for (const int write : {1, 0}) {
+        expect_out(call(layer, blocks, {{&text, decodes, last, 0, write}}).front(), model,
+                   decodes * small.value_width());
+        expect_block(read_block(small, blocks, write), model);
+      }
+    }
+  }
+}
+
+TEST_P(DeltaOnGpu, DecodesGiveTheSameBitsWheneverTheStateIsWritten) {
+  const Layer layer(small);
+  const Text text(layer, 3 * max_delta_updates, activation_dtype(), 0);
+  const TensorView blocks = blank_blocks(layer, 2);
+  std::vector<float> moving;
+  for (int i = 0; i < text.length; ++i) {
+    const auto row = call(layer, blocks, {{&text, i, 1, i == 0 ? -1 : 1 - i % 2, i % 2}}).front();
+    moving.insert(moving.end(), row.begin(), row.end());
+  }
+  const TensorView block = blank_blocks(layer, 1);
+  EXPECT_EQ(in_chunks(layer, text, block, 1), moving);
+  EXPECT_EQ(read_block(small, block, 0), read_block(small, blocks, (text.length - 1) % 2));
 }
 
 TEST_P(Delta, NaNReachesNeitherANeighbourNorABlocksNextOwner) {
@@ -293,7 +339,7 @@ TEST_P(Delta, NaNReachesNeitherANeighbourNorABlocksNextOwner) {
   const TensorView blocks = blank_blocks(layer, 2);
   const Model model(layer, text);
   const auto beside = call(layer, blocks, {{&spoilt, 0, 5, -1, 0}, {&text, 0, 2, -1, 1}});
-  EXPECT_TRUE(std::isnan(read_block(blocks, 0).front()));
+  EXPECT_TRUE(std::isnan(read_block(layer.shape, blocks, 0).front()));
   expect_out(beside[1], model);
   expect_out(in_chunks(layer, text, blocks, 1), model);
 
@@ -314,8 +360,7 @@ TEST_P(Delta, ReachesBlocksPast2To32BytesAnd2To31Floats) {
   call(layer, blocks, {{&text, 4, 2, far, far / 2}});
   call(layer, blocks, {{&text, 6, 3, far / 2, far}});
   call(layer, blocks, {{&text, 9, 20, far, far}});
-  expect_block(download(pool.as<float>() + (std::int64_t{far} << 20), small.block_floats()),
-               Model(layer, text));
+  expect_block(read_block(small, blocks, far), Model(layer, text));
 }
 
 TEST_P(Delta, TakesAnyMixOfChunksAndDecodesAndRepeatsItsBits) {
@@ -338,7 +383,7 @@ TEST_P(DeltaOnGpu, DecodesKeepTheStateInFloat32) {
   const TensorView blocks = blank_blocks(layer, 1);
   EXPECT_TRUE(all_close(in_chunks(layer, text, blocks, 1), model.out,
                         rounding_error(activation_dtype()) + 1e-4, 1e-4));
-  EXPECT_TRUE(all_close(read_block(blocks, 0), model.block, 1e-5, 1e-5));
+  EXPECT_TRUE(all_close(read_block(layer.shape, blocks, 0), model.block, 1e-5, 1e-5));
 }
 
 TEST_P(DeltaOnGpu, TheSlowestHeadsErrorDoesNotGrowOver32kTokens) {
@@ -370,6 +415,7 @@ TEST_P(DeltaOnGpu, Sanitize) {
     check_mix(Layer({1, 2, 128, 128, 4}), {1, 70, 3});
     check_mix(Layer({2, 2, 24, 8, 3}), {17, 1});
   }
+  check(Layer({2, 2, 24, 8, 3}), 12, 2);
 }
 
 TEST_P(DeltaOnGpu, RefusesOtherHeadsByName) {

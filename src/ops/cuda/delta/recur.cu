@@ -1,10 +1,12 @@
 // The delta rule token by token, in float32, for decodes and other short chunks. A block holds one
-// value head's state in its registers, so the state is read once and written once.
+// value head's state in its registers, so the state is read once. It is written only when its journal has no room for the new updates.
 
 #include "core/integer.h"
 #include "device/cuda/launch.h"
-#include "ops/cuda/delta/requests.cuh"
-#include "ops/cuda/delta/token.cuh"
+#include "ops/cuda/delta/journal.cuh"
+#if __CUDA_ARCH__ >= 900
+#include "device/cuda/sm90/tensor_map.cuh"
+#endif
 
 namespace octavo::ops::cuda::delta {
 namespace {
@@ -13,6 +15,7 @@ constexpr int warps = 8;
 constexpr int threads = warps * warp_size;
 /// The first four warps each read the `Part` of their number, and the next two the gates.
 constexpr int gates_warp = z_part + 1;
+static_assert(z_part + max_delta_updates <= warps, "the warps with no tail read the journal");
 
 struct Token {
   Quad parts[z_part + 1][warp_size];  ///< activated
@@ -22,6 +25,7 @@ struct Token {
 
 struct Shared {
   Convolution convolutions[v_part + 1][warp_size];  ///< each thread's own, to spare its registers
+  Update updates[max_delta_updates];
   Token tokens[2];  ///< in turn, so that one can be read from memory while the other is in use
   // Each warp's share of kᵀS and of qᵀS, for the state before the token.
   Quad recalls[warps][warp_size];
@@ -166,10 +170,10 @@ __device__ __forceinline__ Quad sum_of_shares(const Quad (&shares)[warps][warp_s
   return sum;
 }
 
-/// Updates the state and writes the row. With the new state's qᵀS taken as decay × qᵀS +
-/// (q · k) × change, one sum across the warps serves both.
-__device__ __forceinline__ void advance(State& state, const Token& token, Shared& shared,
-                                        const OutputWriter& writer, DType dtype, int row) {
+/// Writes the token's row, and returns its change to the state. With the new state's qᵀS taken as
+/// decay × qᵀS + (q · k) × change, one sum across the warps serves both.
+__device__ __forceinline__ Quad answer(const State& state, const Token& token, Shared& shared,
+                                       const OutputWriter& writer, DType dtype, int row) {
   const int lane = lane_index();
   shared.recalls[own_warp()][lane] = state.times(token.parts[k_part]);
   shared.readouts[own_warp()][lane] = state.times(token.parts[q_part]);
@@ -182,7 +186,29 @@ __device__ __forceinline__ void advance(State& state, const Token& token, Shared
     readout.add(change, dot(token.parts[q_part][lane], token.parts[k_part][lane]));
     writer.write(dtype, row, readout, token.parts[z_part][lane]);
   }
-  state.update(token.decay, token.parts[k_part], change);
+  return change;
+}
+
+/// Brings what a later block will read into L2, so that memory stays busy while blocks compute.
+/// Earlier GPUs have no such instruction, and some too small an L2.
+__device__ __forceinline__ void prefetch_later_head([[maybe_unused]] const DeltaRule& args) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int lead = 128;  // about a block for each multiprocessor
+  const DeltaShape& shape = args.shape;
+  const int later = static_cast<int>(blockIdx.x) + lead;
+  if (later >= request_count(args) * shape.value_heads) return;
+  const Chunk chunk = Chunk::of(args.requests, later / shape.value_heads);
+  if (chunk.count == 0 || chunk.count > most_short_tokens || chunk.read < 0) return;
+  const int head = later % shape.value_heads;
+  const auto prefetch = [&](std::int64_t first, int floats) {
+    device::cuda::prefetch_bulk(chunk.before(args.blocks) + first, floats * sizeof(float));
+  };
+  const int floats = shape.key_dim * shape.value_dim;
+  prefetch(head * floats, floats);
+  prefetch(shape.journal_start(head), shape.journal_floats());
+  if (head == 0 && shape.taps > 1)
+    prefetch(shape.state_floats(), (shape.taps - 1) * shape.channels());
+#endif
 }
 
 /// For a whole warp. Row 0's always waits, so that some warp of the kernel does.
@@ -220,6 +246,16 @@ __global__ void __launch_bounds__(threads, 2)
   State state(shape, head, chunk.before(args.blocks));
   const OutputWriter writer(args, head);
   Intake intake(args, head, chunk.before(args.blocks), shared);
+  const int earlier = read_journal(shape, head, chunk.before(args.blocks), z_part, shared.updates);
+  if (threadIdx.x == threads - 1) prefetch_later_head(args);
+  __syncthreads();  // the updates are written
+#pragma unroll 1
+  for (int i = 0; i < earlier; ++i) {
+    const Update& update = shared.updates[i];
+    state.update(update.decay, update.key, update.change[lane_index()]);
+  }
+  const bool defers = chunk.read == chunk.write && earlier + chunk.count <= max_delta_updates;
+  const DeltaJournal journal(shape, head, chunk.after(args.blocks));
   await_previous_kernel();
 
 #pragma unroll 1
@@ -228,9 +264,14 @@ __global__ void __launch_bounds__(threads, 2)
     intake.read(chunk.first_row + i, token);
     __syncthreads();  // the token is whole, and the previous one's shares have been read
     if (i == 0) intake.arrive(arrivals + request * 2 * shape.key_heads, head);
-    advance(state, token, shared, writer, args.out.dtype, chunk.first_row + i);
+    const Quad change = answer(state, token, shared, writer, args.out.dtype, chunk.first_row + i);
+    const Quad* key = token.parts[k_part];
+    if (defers && own_warp() == warps - 2)
+      write_update(shape, journal, earlier + i, token.decay, key[lane_index()], change);
+    if (!defers || i + 1 < chunk.count) state.update(token.decay, key, change);
   }
-  state.store(chunk.after(args.blocks));
+  if (!defers) state.store(chunk.after(args.blocks));
+  if (threadIdx.x == 0) journal.size() = defers ? static_cast<float>(earlier + chunk.count) : 0;
   intake.store_tail(chunk.after(args.blocks));
 }
 

@@ -110,13 +110,23 @@ template <DType Math>
 class State {
  public:
   __device__ __forceinline__ void load(const Job& job) {
-    if (const float* block = job.chunk.before(job.args.blocks))
-      for_each_stored(job, [&](float& number, int index) { number = block[index]; });
+    const float* block = job.chunk.before(job.args.blocks);
+    if (block == nullptr) return;
+    for_each_stored(job, [&](float& number, Element at) { number = block[at.index]; });
+    const DeltaJournal journal(job.args.shape, job.head, block);
+#pragma unroll 1
+    for (int update = 0; update < static_cast<int>(journal.size()); ++update) {
+      for_each_stored(job, [&](float& number, Element at) {
+        number = fmaf(journal.change(update)[at.column], journal.key(update)[at.row],
+                      number * journal.decay(update));
+      });
+    }
   }
 
   __device__ __forceinline__ void store(const Job& job) {
     float* block = job.chunk.after(job.args.blocks);
-    for_each_stored(job, [&](float number, int index) { block[index] = number; });
+    for_each_stored(job, [&](float number, Element at) { block[at.index] = number; });
+    if (threadIdx.x == 0) DeltaJournal(job.args.shape, job.head, block).size() = 0;
   }
 
   /// Takes in one tile.
@@ -138,6 +148,12 @@ class State {
   }
 
  private:
+  struct Element {
+    int row;
+    int column;
+    int index;  ///< in a block
+  };
+
   __device__ __forceinline__ void multiply(const Stage& stage, Strip& by_keys,
                                            Strip& by_queries) const {
 #pragma unroll
@@ -176,7 +192,7 @@ class State {
     }
   }
 
-  /// Calls `visit(number, its index in a block)` for all but the padding.
+  /// Calls `visit(number, its Element)` for all but the padding.
   template <class Visit>
   __device__ __forceinline__ void for_each_stored(const Job& job, Visit visit) {
     // Pinned, or the 64 indices of the loads would be held in registers for the stores.
@@ -189,7 +205,7 @@ class State {
         const int row = j * square_side + Square::column(i);
         const int column = own_warp() * square_side + Square::row(i);
         if (row < height && column < width)
-          visit(squares_[j][i], (job.head * height + row) * width + column);
+          visit(squares_[j][i], Element{row, column, (job.head * height + row) * width + column});
       }
     }
   }

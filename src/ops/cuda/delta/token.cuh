@@ -228,7 +228,7 @@ struct Tail {
 
   __device__ __forceinline__ static std::int64_t place(const DeltaShape& shape, Channels channels,
                                                        int i) {
-    return shape.block_floats() + (i - size) * shape.channels() + channels.first;
+    return shape.tail_end() + (i - size) * shape.channels() + channels.first;
   }
 };
 
