@@ -66,11 +66,32 @@ struct RaggedBatch {
   }
 };
 
+/// A batch whose arrays are on the cache's device. Each is int32, and contiguous in its last axis.
+/// A request without query tokens is padding: its length and its pages are not read.
+struct DeviceBatch {
+  TensorView query_offsets = {};  ///< [requests + 1], as in `Batch`
+  TensorView kv_lengths = {};     ///< [requests], as in `Batch`; optional for ragged K and V
+  /// A padded table [rows, columns], or a list with `page_offsets`. Runs read it in place. Entries
+  /// past a request's last key, or wholly behind its window, are never read.
+  TensorView page_ids = {};
+  TensorView page_offsets = {};  ///< [requests + 1], as in `Batch`
+  TensorView table_rows = {};    ///< optional, [requests]: each request's row of a padded table
+  TensorView kv_offsets = {};    ///< for ragged K and V, in place of pages: as in `RaggedBatch`
+
+  // The least that the tensors of each run will hold. The device checks the batch against these,
+  // and `run` checks its tensors.
+  /// Pages, or rows of ragged K and V. Needed if the `CacheSpec` leaves them open.
+  std::optional<std::int64_t> num_pages = {};
+  /// Rows of q. If unset, a GPU leaves out the query tokens that q does not have.
+  std::optional<int> query_tokens = {};
+  int mask_columns = 0;  ///< of `RunOptions::mask`
+};
+
 /// The largest batch that `plan` accepts. These fix the workspace's size.
 struct Limits {
   int max_requests = 4096;
   int max_query_tokens = 1 << 17;
-  int max_page_ids = 1 << 20;  ///< summed over a batch's requests
+  int max_page_ids = 1 << 20;  ///< summed over a host batch's requests
   int max_cascade_tokens = 0;  ///< the query tokens of a batch that has `shared_pages`
 };
 
@@ -153,6 +174,15 @@ class Attention {
   /// The same for ragged K and V.
   Plan plan_ragged(const RaggedBatch& batch, Stream stream = {});
 
+  /// Queues a kernel that makes the same plan from a batch on the device. Never waits, and may be
+  /// captured in a CUDA graph. Runs accept padding rows, and read `page_ids` or `kv_offsets` in
+  /// place: keep the entries in use unchanged until the last of them. If the device finds the
+  /// batch malformed, runs read and write nothing until the next plan, and `check` reports it.
+  void plan_on_device(const DeviceBatch& batch, Stream stream = {});
+  /// Throws `InvalidArgument` for the first malformed batch that the device has found since the
+  /// last call. Never waits: synchronise the stream first, to hear of every plan queued so far.
+  void check();
+
   /// out = softmax(scale × q Kᵀ) V. `q` and `out` are [tokens, heads, head_dim], both BF16 or both
   /// FP16 (or FP32, on the CPU); `q` may also be e4m3. A row that sees no key gives 0 and an LSE of
   /// -inf. Never waits for the device, and may be captured in a CUDA graph.
@@ -170,9 +200,11 @@ class Attention {
     int tokens = 0;
     std::int64_t pages = 0;  ///< or rows of ragged K and V
     int mask_columns = 0;
+    bool allows_padding = false;
   };
 
   Plan adopt(const Batch& batch, std::int64_t pages, Stream stream);
+  void require_captured_runs_have(std::int64_t pages) const;
 
   CacheSpec spec_;
   Options options_;

@@ -116,6 +116,19 @@ typedef struct octavo_ragged_batch {
   const int32_t* kv_lengths;    /* NULL, or [requests] */
 } octavo_ragged_batch;
 
+/* On the cache's device. */
+typedef struct octavo_device_batch {
+  octavo_tensor query_offsets;
+  octavo_tensor kv_lengths;
+  octavo_tensor page_ids; /* a padded table, or a list with page_offsets; read in place */
+  octavo_tensor page_offsets;
+  octavo_tensor table_rows;
+  octavo_tensor kv_offsets;
+  int64_t num_pages;    /* 0 for the spec's */
+  int32_t query_tokens; /* 0 if unknown */
+  int32_t mask_columns;
+} octavo_device_batch;
+
 typedef struct octavo_run_options {
   float softmax_scale; /* 0 for 1 / sqrt(head_dim) */
   octavo_tensor lse;
@@ -155,6 +168,13 @@ OCTAVO_API octavo_status octavo_attention_plan(octavo_attention* attention,
 OCTAVO_API octavo_status octavo_attention_plan_ragged(octavo_attention* attention,
                                                       const octavo_ragged_batch* batch,
                                                       void* stream);
+
+OCTAVO_API octavo_status octavo_attention_plan_on_device(octavo_attention* attention,
+                                                         const octavo_device_batch* batch,
+                                                         void* stream);
+
+/* OCTAVO_INVALID_ARGUMENT if the device has found a malformed batch since the last call. */
+OCTAVO_API octavo_status octavo_attention_check(octavo_attention* attention);
 
 /* `options` may be NULL. */
 OCTAVO_API octavo_status octavo_attention_run(octavo_attention* attention, const octavo_tensor* q,

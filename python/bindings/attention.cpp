@@ -157,6 +157,39 @@ class LockedAttention {
     return attention_.plan_ragged({queries, keys, lengths}, stream_at(stream));
   }
 
+  void plan_on_device(nb::handle query_offsets, nb::handle kv_lengths, nb::handle page_ids,
+                      nb::handle page_offsets, nb::handle table_rows, nb::handle kv_offsets,
+                      std::optional<std::int64_t> num_pages, std::optional<int> query_tokens,
+                      int mask_columns, std::uintptr_t stream) {
+    const auto borrow = [](nb::handle array, const char* name) {
+      return borrow_optional(array, name, Access::read);
+    };
+    const auto queries = borrow(query_offsets, "attention.plan_on_device: query_offsets");
+    const auto lengths = borrow(kv_lengths, "attention.plan_on_device: kv_lengths");
+    const auto ids = borrow(page_ids, "attention.plan_on_device: page_ids");
+    const auto pages = borrow(page_offsets, "attention.plan_on_device: page_offsets");
+    const auto rows = borrow(table_rows, "attention.plan_on_device: table_rows");
+    const auto keys = borrow(kv_offsets, "attention.plan_on_device: kv_offsets");
+    const WithoutGil unlocked;
+    const std::lock_guard lock(mutex_);
+    attention_.plan_on_device({.query_offsets = queries,
+                               .kv_lengths = lengths,
+                               .page_ids = ids,
+                               .page_offsets = pages,
+                               .table_rows = rows,
+                               .kv_offsets = keys,
+                               .num_pages = num_pages,
+                               .query_tokens = query_tokens,
+                               .mask_columns = mask_columns},
+                              stream_at(stream));
+  }
+
+  void check() {
+    const WithoutGil unlocked;
+    const std::lock_guard lock(mutex_);
+    attention_.check();
+  }
+
   void run(nb::handle q, const BorrowedCache& cache, nb::handle out, nb::handle lse,
            nb::handle sinks, nb::handle mask, std::optional<float> softmax_scale,
            bool allow_padding, std::uintptr_t stream) {
@@ -256,6 +289,11 @@ void bind_attention(nb::module_ module) {
            "page_offsets"_a.none(), "page_ids"_a.none(), "shared_pages"_a, "stream"_a)
       .def("plan_ragged", &LockedAttention::plan_ragged, "query_offsets"_a.none(),
            "kv_offsets"_a.none(), "kv_lengths"_a.none(), "stream"_a)
+      .def("plan_on_device", &LockedAttention::plan_on_device, "query_offsets"_a.none(),
+           "kv_lengths"_a.none(), "page_ids"_a.none(), "page_offsets"_a.none(),
+           "table_rows"_a.none(), "kv_offsets"_a.none(), "num_pages"_a.none(),
+           "query_tokens"_a.none(), "mask_columns"_a, "stream"_a)
+      .def("check", &LockedAttention::check)
       .def("run", &LockedAttention::run, "q"_a.none(), "cache"_a, "out"_a, "lse"_a.none(),
            "sinks"_a.none(), "mask"_a.none(), "softmax_scale"_a.none(), "allow_padding"_a,
            "stream"_a)

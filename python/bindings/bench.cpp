@@ -21,14 +21,15 @@ Device device_of(bool cuda) { return cuda ? Device::cuda() : Device::cpu(); }
 
 AttentionMeasurement measure_attention(const std::vector<std::array<int, 3>>& requests, int heads,
                                        int kv_heads, int head_dim, int page_size,
-                                       const std::string& cache_dtype, bool fast, bool cuda) {
-  measure::AttentionWorkload workload{
-      .heads = heads,
-      .kv_heads = kv_heads,
-      .head_dim = head_dim,
-      .page_size = page_size,
-      .cache_dtype = parse_dtype(cache_dtype),
-      .math = fast ? attention::Math::fast : attention::Math::exact};
+                                       const std::string& cache_dtype, bool fast, bool cuda,
+                                       bool device_plan) {
+  measure::AttentionWorkload workload{.heads = heads,
+                                      .kv_heads = kv_heads,
+                                      .head_dim = head_dim,
+                                      .page_size = page_size,
+                                      .cache_dtype = parse_dtype(cache_dtype),
+                                      .math = fast ? attention::Math::fast : attention::Math::exact,
+                                      .device_plan = device_plan};
   for (const auto& [count, query_tokens, kv_tokens] : requests) {
     workload.groups.push_back({count, query_tokens, kv_tokens});
   }
@@ -50,7 +51,7 @@ void bind_bench(nb::module_ module) {
 
   module.def("measure_attention", &measure_attention, "requests"_a, "heads"_a, "kv_heads"_a,
              "head_dim"_a, "page_size"_a, "cache_dtype"_a, "fast"_a, "cuda"_a,
-             nb::call_guard<WithoutGil>());
+             "device_plan"_a = false, nb::call_guard<WithoutGil>());
   module.def(
       "device_name", [](bool cuda) { return device::open(device_of(cuda))->name(); }, "cuda"_a);
 }

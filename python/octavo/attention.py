@@ -224,6 +224,7 @@ class Attention:
             _int32("max_page_ids", max_page_ids),
             _int32("max_cascade_tokens", max_cascade_tokens),
         )
+        self._read_in_place: tuple[Tensor | None, ...] = ()
         self._handle: int = next(_handles)
         _instances[self._handle] = self
 
@@ -287,6 +288,55 @@ class Attention:
             kv_lengths,
             self._streams.choose(stream),
         )
+
+    def plan_on_device(
+        self,
+        query_offsets: Tensor,
+        kv_lengths: Tensor | None = None,
+        page_ids: Tensor | None = None,
+        *,
+        page_offsets: Tensor | None = None,
+        table_rows: Tensor | None = None,
+        kv_offsets: Tensor | None = None,
+        num_pages: int | None = None,
+        query_tokens: int | None = None,
+        mask_columns: int = 0,
+        stream: Stream = None,
+    ) -> None:
+        """`plan` for int32 arrays on the cache's device. Never waits, and can be captured.
+
+        Runs accept padding rows, and read `page_ids` or `kv_offsets` in place. If the batch is
+        malformed, they do nothing until the next plan, and `check` says why.
+
+        Args:
+            page_ids: a padded table [rows, columns], or a list with `page_offsets`. Entries past
+                a request's last key, or wholly behind its window, are never read.
+            table_rows: [requests], if request i does not have row i of the table.
+            kv_offsets: for ragged K and V, in place of pages. `kv_lengths` is then optional.
+            num_pages: the pages, or ragged rows, that each run's cache has at least. Needed if the
+                instance was made from a `CacheSpec` or from ragged K and V.
+            query_tokens: the rows that each run's `q` has at least. Without it, a GPU leaves out
+                the query tokens that `q` does not have.
+            mask_columns: the columns that each run's `mask` has at least.
+        """
+        self._native.plan_on_device(
+            query_offsets,
+            kv_lengths,
+            page_ids,
+            page_offsets,
+            table_rows,
+            kv_offsets,
+            None if num_pages is None else _int32("num_pages", num_pages),
+            None if query_tokens is None else _int32("query_tokens", query_tokens),
+            _int32("mask_columns", mask_columns),
+            self._streams.choose(stream),
+        )
+        self._read_in_place = (page_ids, kv_offsets)
+
+    def check(self) -> None:
+        """Raises `ValueError` for the first malformed batch that `plan_on_device` has found since
+        the last call. Never waits: synchronise first, to hear of every plan queued so far."""
+        self._native.check()
 
     def run(
         self,

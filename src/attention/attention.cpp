@@ -6,6 +6,7 @@
 #include <ostream>
 
 #include "attention/backend.h"
+#include "attention/device_batch.h"
 #include "attention/validate.h"
 #include "core/check.h"
 
@@ -109,10 +110,29 @@ Plan Attention::plan_ragged(const RaggedBatch& batch, Stream stream) {
   return adopt({batch.query_offsets, lengths, page_offsets, starts}, rows, stream);
 }
 
-Plan Attention::adopt(const Batch& batch, std::int64_t pages, Stream stream) {
+void Attention::plan_on_device(const DeviceBatch& batch, Stream stream) {
+  const BatchView view = view_of(batch, spec_, options_);
+  // A captured plan is for the runs that are captured after it.
+  if (!backend_->is_capturing(stream)) require_captured_runs_have(view.num_pages);
+  const int tokens = backend_->plan_on_device(view, stream);
+  needs_ = Needs{.tokens = batch.query_tokens.value_or(tokens),
+                 .pages = view.num_pages,
+                 .mask_columns = batch.mask_columns,
+                 .allows_padding = true};
+}
+
+void Attention::check() {
+  if (const Fault fault = backend_->take_fault()) fail(describe(fault, spec_));
+}
+
+void Attention::require_captured_runs_have(std::int64_t pages) const {
   require(pages <= captured_pages_.value_or(pages), "attention.plan: the batch needs ", pages,
           unit_of(spec_), " of K and V, but a run was captured in a CUDA graph with ",
           captured_pages_.value_or(0));
+}
+
+Plan Attention::adopt(const Batch& batch, std::int64_t pages, Stream stream) {
+  require_captured_runs_have(pages);
   Plan plan = backend_->plan(batch, stream);
   plan.kernels = backend_->name();
   plan.requests = static_cast<int>(batch.kv_lengths.size());
@@ -129,7 +149,8 @@ void Attention::run(const TensorView& q, const KvCache& cache, const TensorView&
   if (!needs_) fail("attention.run: there is no plan yet; call plan first");
   validate_run(q, cache, out, options, spec_, options_);
   const std::int64_t spare_rows = q.shape[0] - needs_->tokens;
-  require(spare_rows == 0 || (spare_rows > 0 && options.allow_padding), "attention.run: q has ",
+  const bool allows_padding = options.allow_padding || needs_->allows_padding;
+  require(spare_rows == 0 || (spare_rows > 0 && allows_padding), "attention.run: q has ",
           q.shape[0], " tokens, but the plan's query_offsets end at ", needs_->tokens,
           spare_rows > 0 ? "; set allow_padding if the rest is padding" : "");
   const std::int64_t pages = cache.k.shape[0];

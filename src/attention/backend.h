@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "attention/batch_view.h"
 #include "attention/mask.h"
 #include "octavo/attention.h"
 
@@ -21,7 +22,7 @@ struct Call {
 };
 
 /// One implementation of attention. It is made for one `CacheSpec` and one `Options`, and refuses
-/// by name there what it does not support. It only ever sees valid batches.
+/// by name there what it does not support. `plan` only ever sees valid batches.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -30,7 +31,15 @@ class Backend {
   virtual bool is_capturing(Stream /*stream*/) const { return false; }
   /// Copies what it needs of the batch, and fills in the plan's tiles, splits and workers.
   virtual Plan plan(const Batch& batch, Stream stream) = 0;
+  /// Checks the batch too, and leaves an empty plan if it is malformed. Returns the fewest rows
+  /// that q can safely have. Unless overridden, it reads the batch on the host and calls `plan`.
+  virtual int plan_on_device(const BatchView& batch, Stream stream);
+  /// The first fault that `plan_on_device` has found since the last call.
+  virtual Fault take_fault();
   virtual void run(const Call& call, Stream stream) = 0;
+
+ private:
+  Fault fault_ = {};
 };
 
 /// The back end for the spec's device and the options' kernels. It knows nothing of shared pages.

@@ -1,159 +1,110 @@
 #pragma once
 
+// Cuts a line of tiles into stretches that finish together, one for each queue. No cut depends on
+// another, so all are found at once.
+
 #include <algorithm>
 #include <cmath>
 
-#include "attention/work_list.h"
-#include "core/integer.h"
+#include "attention/packer.h"
 
 namespace octavo::attention {
 
-/// What one kind of tile costs, in nanoseconds of whoever walks its queue.
-struct TileCost {
-  int rows = 0;       ///< the most that a tile holds
-  int key_step = 0;   ///< keys are taken, and split, this many at a time
-  float step = 0;     ///< for each of those steps
-  float start = 0;    ///< for each piece: its first loads and its results
-  float partial = 0;  ///< for each split: writing its result, and reading it for the merge
-
-  OCTAVO_HOST_DEVICE int steps_of(const Piece& piece) const {
-    return ceil_div(piece.keys.size(), key_step);
-  }
-};
-
-/// The queues that share one kind of tile. They fill `width` neighbouring teams, a queue of each
-/// before the next of any.
-struct Queues {
-  int count = 0;
-  int width = 0;
-  int first_piece = 0;
-  int teams = 0;     ///< in the whole grid
-  int late = 0;      ///< this many, the last ones, start after other work
-  double delay = 0;  ///< which takes this long
-
-  OCTAVO_HOST_DEVICE int head_of(int queue) const {
-    return first_piece + queue / width * teams + queue % width;
-  }
-};
-
-/// Lays tiles end to end and cuts that line into stretches that finish together, one for each
-/// queue. A cut inside a tile makes splits.
+/// `Threads` is as in planner.h.
+template <class Threads>
 class Cutter {
  public:
-  /// `work` is the cost of all the tiles to come, unsplit, and `longest` that of the longest.
-  /// Pieces that do not start a queue go to `pieces[spare]` and on.
-  OCTAVO_HOST_DEVICE Cutter(const TileCost& cost, const Queues& queues, bool allow_splits,
-                            double work, double longest, Piece* pieces, int spare)
-      : cost_(cost),
+  /// Both arrays hold [queues.count + 1]. The second is scratch.
+  OCTAVO_HOST_DEVICE Cutter(const Threads& threads, const Line& line, const Queues& queues,
+                            Cut* cuts, int* queues_before)
+      : threads_(threads),
+        line_(line),
         queues_(queues),
-        allow_splits_(allow_splits),
-        // n splits take longest / n + n × partial, which is least when each takes this long.
-        least_share_(std::sqrt(longest * cost.partial)),
-        remaining_(work),
-        pieces_(pieces),
-        spare_(spare) {
-    open(0);
-  }
+        cuts_(cuts),
+        queues_before_(queues_before) {}
 
-  OCTAVO_HOST_DEVICE void place(Piece tile) {
-    Piece* first = nullptr;
-    int splits = 0;
-    for (bool done = false; !done;) {
-      const int steps = cost_.steps_of(tile);
-      const int taken = steps_to_take(steps);
-      done = taken == steps;
-      if (done || taken > 0) {
-        Piece* piece = append(tile);
-        if (!done) piece->keys.end = tile.keys.begin += taken * cost_.key_step;
-        if (splits++ == 0) first = piece;
-        room_ -= cost_.start + taken * cost_.step;
-        busy_ += cost_.start + taken * cost_.step;
-        end_ = std::max(end_, busy_);
-        remaining_ -= taken * cost_.step + (done ? cost_.start : 0);
-      }
-      if (!done) open(queue_ + 1);
-    }
-    if (splits > 1) assign_partials(first, splits);
+  /// Sets each cut to where that queue starts. Tiles stay whole if that ends no later than a
+  /// perfect cut and its merge.
+  OCTAVO_HOST_DEVICE void cut(bool allow_splits) const {
+    const TileCost& cost = line_.cost;
+    const double deadline =
+        allow_splits ? queues_.share_of(line_.length()) + cost.start + halving * cost.partial
+                     : INFINITY;
+    const bool may_stay_whole = Survey::of_tile(line_.round.longest).work(cost) <= deadline;
+    if (may_stay_whole && Packer(threads_, line_, queues_, cuts_).cut(deadline)) return;
+    if (!cut_each_tile_evenly()) cut_anywhere();
   }
-
-  /// A queue that starts in the middle of a tile does that split last. Then all queues walk the
-  /// keys from the start together, and later to the end together, and so share them in L2.
-  OCTAVO_HOST_DEVICE void align_walks() {
-    for (int queue = 1; queue <= queue_; ++queue) {
-      Piece& head = pieces_[queues_.head_of(queue)];
-      if (head.partial == head.first_partial || head.next == Piece::none) continue;
-      const int moved = head.next;
-      const Piece split = head;
-      head = pieces_[moved];
-      pieces_[moved] = split;
-      pieces_[moved].next = Piece::none;
-      Piece* last = &head;
-      while (last->next != Piece::none) last = &pieces_[last->next];
-      last->next = moved;
-    }
-  }
-
-  OCTAVO_HOST_DEVICE int splits() const { return partials_; }
-  /// When the last queue ends, merges aside.
-  OCTAVO_HOST_DEVICE double end() const { return end_; }
 
  private:
-  /// Each queue takes its share of what is left, so rounding does not pile up in the last. It
-  /// expects every later queue to start a split.
-  OCTAVO_HOST_DEVICE void open(int queue) {
-    queue_ = queue;
-    last_ = nullptr;
-    const int left = queues_.count - queue;
-    const double restarts = allow_splits_ ? cost_.start * (left - 1.0) : 0;
-    const double finish =
-        (remaining_ + restarts + std::min(left, queues_.late) * queues_.delay) / left;
-    busy_ = left <= queues_.late ? queues_.delay : 0;
-    room_ = std::max(finish - busy_, cost_.start + least_share_);
+  // In units of `TileCost::partial`.
+  static constexpr float halving = 1.5F;  ///< what two splits add to a tile's time
+  static constexpr float sliver = 0.75F;  ///< less work than this is not worth a split
+
+  /// With few tiles, each gets queues of its own, so that no queue pays for two starts. Returns
+  /// false if that would end later than cutting anywhere.
+  OCTAVO_HOST_DEVICE bool cut_each_tile_evenly() const {
+    const TileCost& cost = line_.cost;
+    const int tiles = line_.round.tiles;
+    const int room = queues_.early() / line_.rounds;  // queues for each round
+    if (tiles > room) return false;
+    // Cuts that fall anywhere are rounded to steps, and leave some queues a second piece.
+    const double anywhere =
+        queues_.share_of(line_.length() - cost.start) + cost.partial + (cost.step + cost.start) / 2;
+    const auto most = static_cast<int>(std::min<double>(anywhere / cost.step, line_.round.longest));
+    const auto even = static_cast<int>(ceil_div(line_.round.steps, room));
+    const int end = std::max(most, line_.least_steps()) + 1;
+    const auto count_queues = [&](int steps) {
+      const auto splits_of = [&](int t) { return std::max(ceil_div(line_.steps_of(t), steps), 1); };
+      return threads_.scan(tiles, splits_of, [&](int tile, int before, int own) {
+        if (tile == 0) queues_before_[0] = 0;
+        queues_before_[tile + 1] = before + own;
+      });
+    };
+    const int steps = first_where(std::max(even, line_.least_steps()), end,
+                                  [&](int tried) { return count_queues(tried) <= room; });
+    if (steps >= end) return false;
+
+    const int used = count_queues(steps);
+    threads_.for_each(queues_.count + 1, [&](int queue) {
+      const int laps = queue / used;
+      const int place = queue % used;
+      const int tile = first_where(1, tiles, [&](int t) { return queues_before_[t] > place; }) - 1;
+      const int splits = queues_before_[tile + 1] - queues_before_[tile];
+      const std::int64_t split = place - queues_before_[tile];
+      const auto step = static_cast<int>(split * line_.steps_of(tile) / splits);
+      cuts_[queue] = laps < line_.rounds ? Cut{laps * tiles + tile, step} : Cut{line_.tiles()};
+    });
+    return true;
   }
 
-  /// How many of a tile's remaining steps the current queue should do.
-  OCTAVO_HOST_DEVICE int steps_to_take(int steps) const {
-    const double whole = cost_.start + static_cast<double>(steps) * cost_.step;
-    if (queue_ + 1 == queues_.count || whole <= room_ + cost_.partial) return steps;
-    const bool idle = last_ == nullptr;
-    if (!allow_splits_) return idle || whole <= 2 * room_ ? steps : 0;
-    if (!idle && room_ < 2 * cost_.start + cost_.partial) return 0;
-    const auto fitting = static_cast<int>(std::lround((room_ - cost_.start) / cost_.step));
-    return std::min(std::max(fitting, 1), steps);
+  /// Every queue but the first is expected to start inside a tile, and so to pay for a start.
+  OCTAVO_HOST_DEVICE void cut_anywhere() const {
+    const TileCost& cost = line_.cost;
+    const double share = queues_.share_of(line_.length() - cost.start);
+    const double least = static_cast<double>(line_.least_steps()) * cost.step;
+    threads_.for_each(queues_.count + 1, [&](int queue) {
+      const double mark = queue == 0 ? 0 : cost.start + queues_.mark_of(queue, share, least);
+      cuts_[queue] = queue == queues_.count ? Cut{line_.tiles()} : cut_near(mark);
+    });
   }
 
-  OCTAVO_HOST_DEVICE Piece* append(const Piece& piece) {
-    const int index = last_ == nullptr ? queues_.head_of(queue_) : spare_++;
-    if (last_ != nullptr) last_->next = index;
-    last_ = &pieces_[index];
-    *last_ = piece;
-    return last_;
+  OCTAVO_HOST_DEVICE Cut cut_near(double mark) const {
+    const TileCost& cost = line_.cost;
+    const int tile = line_.tile_at(mark);
+    const int steps = line_.steps_of(tile % line_.round.tiles);
+    const double before = mark - line_.position_of(tile) - cost.start;
+    const double after = static_cast<double>(steps) * cost.step - before;
+    if (after <= sliver * cost.partial && after < before + cost.start) return {tile + 1};
+    if (before < std::max(sliver * cost.partial, cost.step)) return {tile};
+    const auto step = static_cast<int>(std::round(before / cost.step));
+    return step < steps ? Cut{tile, step} : Cut{tile + 1};
   }
 
-  /// After its first, a tile's splits start the queues up to the current one.
-  OCTAVO_HOST_DEVICE void assign_partials(Piece* first, int splits) {
-    for (int split = 0; split < splits; ++split) {
-      Piece& piece = split == 0 ? *first : pieces_[queues_.head_of(queue_ + 1 - splits + split)];
-      piece.splits = static_cast<std::int16_t>(splits);
-      piece.first_partial = partials_;
-      piece.partial = partials_ + split;
-    }
-    partials_ += splits;
-  }
-
-  TileCost cost_;
-  Queues queues_;
-  bool allow_splits_;
-  double least_share_;  ///< below this, more queues would only lengthen a merge
-  double remaining_;    ///< the cost of all that is not yet placed
-  Piece* pieces_;
-  int spare_;
-  int partials_ = 0;
-  int queue_ = 0;          ///< the one being filled
-  Piece* last_ = nullptr;  ///< its last piece so far
-  double room_ = 0;        ///< the cost that it may still take
-  double busy_ = 0;        ///< when it ends so far
-  double end_ = 0;
+  const Threads& threads_;
+  const Line& line_;
+  const Queues& queues_;
+  Cut* cuts_;
+  int* queues_before_;  ///< each tile of a round
 };
 
 }  // namespace octavo::attention

@@ -1,257 +1,247 @@
 #pragma once
 
-// Turns a batch's lengths into a balanced work list. Plain code for host and device: it allocates
-// nothing and throws nothing.
-//
-// Narrow tiles get just enough teams to finish with the wide ones. So decodes stream from memory on
-// some multiprocessors while chunks keep the tensor cores of the others busy.
+// Turns a batch's lengths into a balanced work list, by prefix sums and searches. The host and the
+// device run this same code, and make the same plan. It allocates nothing and throws nothing.
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
-#include <numeric>
 
-#include "attention/costs.h"
+#include "attention/batch_view.h"
 #include "attention/cutter.h"
+#include "attention/queue_writer.h"
 
 namespace octavo::attention {
 
-/// All that the planner knows of a kernel and a device.
-struct PlannerModel {
-  int teams = 0;
-  int team_size = 0;      ///< a divisor of `kv_heads`
-  int narrow_queues = 0;  ///< in each team
-  int kv_heads = 0;
-  int group = 0;  ///< query heads for each KV head
-  Mask mask = {};
-  bool allow_splits = true;
-  TileCost narrow = {};
-  TileCost wide = {};
-  float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
-  float memory_latency = h100.memory_latency;
-  Contention contention = h100.contention;
+/// The planner's arrays, in memory that is aligned to 8 bytes.
+struct PlannerScratch {
+  std::int64_t* steps_before;  ///< the narrow tiles' prefix sums, then the wide tiles'
+  Cut* cuts;                   ///< [queues + 1]
+  int* queues_before;          ///< [queues + 1]
+  int* requests;               ///< of the narrow tiles, then of the wide ones
+  int* wide_tiles_before;      ///< [requests]
 
-  OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
+  OCTAVO_HOST_DEVICE PlannerScratch(void* memory, const PlannerModel& model, const BatchView& batch)
+      : steps_before(static_cast<std::int64_t*>(memory)) {
+    const std::int64_t tiles = model.max_tiles(batch.requests, batch.query_tokens);
+    cuts = reinterpret_cast<Cut*>(steps_before + tiles + 2);
+    queues_before = reinterpret_cast<int*>(cuts + model.queues() + 1);
+    requests = queues_before + model.queues() + 1;
+    wide_tiles_before = requests + tiles;
+  }
 
-  /// The most pieces that a batch within these limits can need.
-  constexpr std::int64_t max_pieces(int requests, int query_tokens) const {
-    const std::int64_t tiles = requests + std::int64_t{query_tokens} * group / wide.rows;
-    return queues() + tiles * (kv_heads / team_size);
+  static std::size_t bytes(const PlannerModel& model, int requests, int query_tokens) {
+    const std::int64_t tiles = model.max_tiles(requests, query_tokens);
+    return (tiles + 2) * sizeof(std::int64_t) + (model.queues() + 1) * (sizeof(Cut) + sizeof(int)) +
+           (tiles + requests) * sizeof(int);
   }
 };
 
-/// The largest team that leaves about as few of the device's `blocks` idle as any other would.
-constexpr int choose_team_size(int kv_heads, int blocks) {
-  int size = std::min(kv_heads, blocks);
-  while (kv_heads % size != 0 || blocks % size > blocks / 50) --size;
-  return size;
-}
+/// The planner's `Threads` on the host. A thread block has the same calls: all its threads make
+/// each of them, and see each other's writes when it returns.
+struct OneThread {
+  template <class Work>
+  void for_each(int count, Work work) const {
+    for (int i = 0; i < count; ++i) work(i);
+  }
 
-/// A step that visits every team, in an order that spreads any run of neighbours evenly.
-constexpr int choose_team_stride(int teams) {
-  int stride = teams * 618 / 1000;  // the golden section
-  while (std::gcd(stride, teams) != 1) ++stride;
-  return stride;
-}
+  /// Returns the sum of all `value_of(i)`, and calls `store(i, sum before i, value)`.
+  template <class ValueOf, class Store>
+  auto scan(int count, ValueOf value_of, Store store) const {
+    decltype(value_of(0)) sum = {};
+    for (int i = 0; i < count; ++i) {
+      const auto value = value_of(i);
+      store(i, sum, value);
+      sum = sum + value;
+    }
+    return sum;
+  }
 
-/// A valid batch's lengths, as in `Batch`.
-struct Lengths {
-  int requests = 0;
-  const std::int32_t* query_offsets = nullptr;
-  const std::int32_t* kv_lengths = nullptr;
-  const std::int32_t* page_offsets = nullptr;
+  template <class ValueOf>
+  auto sum(int count, ValueOf value_of) const {
+    return scan(count, value_of, [](int, const auto&, const auto&) {});
+  }
 };
 
-/// Counts of what teams do, which each of their members does.
-struct WorkSummary {
-  int narrow_tiles = 0;
-  int wide_tiles = 0;
-  int splits = 0;
-  int busy_teams = 0;
-  int pieces = 0;  ///< the room left for pieces; the batch's page ids go right after it
-};
-
+template <class Threads>
 class Planner {
  public:
-  OCTAVO_HOST_DEVICE Planner(const PlannerModel& model, const Lengths& batch, Piece* pieces)
-      : model_(model), batch_(batch), pieces_(pieces) {}
+  OCTAVO_HOST_DEVICE Planner(const Threads& threads, const PlannerModel& model,
+                             const BatchView& batch, void* scratch, Piece* pieces)
+      : threads_(threads),
+        model_(model),
+        batch_(batch),
+        scratch_(scratch, model, batch),
+        pieces_(pieces) {}
 
-  OCTAVO_HOST_DEVICE WorkSummary plan() {
-    const Survey narrow = survey(Kind::narrow);
-    const Survey wide = survey(Kind::wide);
-    const int teams = model_.teams;
-    WorkSummary summary{.narrow_tiles = narrow.tiles,
-                        .wide_tiles = wide.tiles,
-                        .pieces = model_.queues() + narrow.tiles + wide.tiles};
-    first_page_ = summary.pieces * static_cast<int>(sizeof(Piece) / sizeof(std::int32_t));
-    for (int queue = 0; queue < model_.queues(); ++queue) pieces_[queue] = Piece{};
-
-    const Share share = divide_teams(narrow, wide);
-    if (narrow.tiles > 0) {
-      const Queues queues{.count = share.narrow_teams * model_.narrow_queues,
-                          .width = share.narrow_teams,
-                          .first_piece = teams - share.narrow_teams,
-                          .teams = teams};
-      // Where memory is the limit, steps are slower than one warpgroup alone would make them.
-      TileCost cost = model_.narrow;
-      const double excess = share.narrow_time * queues.count - narrow.work(cost);
-      if (narrow.steps > 0) cost.step += static_cast<float>(std::max(excess, 0.0) / narrow.steps);
-      depth_ =
-          choose_depth(narrow, queues, wide.tiles > 0 ? model_.contention.narrow_bus_share : 1);
-      summary.splits +=
-          cut(Kind::narrow, narrow, cost, queues, model_.queues(), model_.allow_splits).splits();
+  /// Leaves every queue empty if a request's lengths are malformed. It reads no page id.
+  OCTAVO_HOST_DEVICE void plan() {
+    threads_.for_each(model_.queues(), [&](int queue) { pieces_[queue] = Piece{}; });
+    const Census census = list_narrow_tiles();
+    if (census.malformed > 0) return;
+    narrow_ = census.narrow;
+    wide_ = list_wide_tiles(census.wide_tiles);
+    const Share share = divide_teams();
+    // A loop, since a GPU takes longer to fetch this code than to run it.
+    for (int kind = narrow_.tiles > 0 ? 0 : 1; kind < (wide_.tiles > 0 ? 2 : 1); ++kind) {
+      fill(kind == 0 ? narrow_part(share) : wide_part(share));
     }
-    if (wide.tiles > 0) {
-      const int late = share.then_wide ? share.narrow_teams : 0;
-      const Queues queues{.count = teams - share.narrow_teams + late,
-                          .width = teams,
-                          .first_piece = model_.narrow_queues * teams,
-                          .teams = teams,
-                          .late = late,
-                          .delay = share.narrow_time};
-      summary.splits += cut_wide(wide, queues, model_.queues() + narrow.tiles);
-    }
-    for (int team = 0; team < teams; ++team) {
-      if (pieces_[team].rows + pieces_[model_.narrow_queues * teams + team].rows > 0) {
-        ++summary.busy_teams;
-      }
-    }
-    return summary;
   }
 
  private:
-  enum class Kind : std::uint8_t { narrow, wide };
+  struct Census {
+    Survey narrow = {};
+    unsigned wide_tiles = 0;
+    int malformed = 0;
 
-  struct Survey {
-    int tiles = 0;
-    double steps = 0;
-    int longest = 0;  ///< in steps
-
-    OCTAVO_HOST_DEVICE double work(const TileCost& cost) const {
-      return steps * cost.step + static_cast<double>(tiles) * cost.start;
+    OCTAVO_HOST_DEVICE Census operator+(const Census& other) const {
+      return {narrow + other.narrow, wide_tiles + other.wide_tiles, malformed + other.malformed};
     }
   };
 
-  struct Share {
-    int narrow_teams = 0;  ///< the last ones
-    double narrow_time = 0;
-    bool then_wide = false;  ///< whether those teams go on to wide tiles
+  /// The tiles of one kind, and their queues.
+  struct Part {
+    bool is_wide = false;
+    Line line = {};
+    Queues queues = {};
+    std::int16_t depth = 0;
   };
 
   /// A request's rows fill wide tiles; what is left over is narrow if it is few enough.
-  template <class Visit>
-  OCTAVO_HOST_DEVICE void for_each_tile(Kind kind, Visit visit) const {
-    for (int request = 0; request < batch_.requests; ++request) {
-      const int tokens = batch_.query_offsets[request + 1] - batch_.query_offsets[request];
-      const int rows = tokens * model_.group;
-      const int left_over = rows < model_.wide.rows ? rows : rows % model_.wide.rows;
-      const int wide_rows = left_over <= model_.narrow.rows ? rows - left_over : rows;
-      const int end = kind == Kind::wide ? wide_rows : rows;
-      for (int row = kind == Kind::wide ? 0 : wide_rows; row < end; row += model_.wide.rows) {
-        visit(tile_at(request, tokens, row, std::min(model_.wide.rows, end - row)));
-      }
-    }
+  OCTAVO_HOST_DEVICE int wide_rows_of(int rows) const {
+    const int left_over = rows < model_.wide.rows ? rows : rows % model_.wide.rows;
+    return left_over <= model_.narrow.rows ? rows - left_over : rows;
   }
 
-  OCTAVO_HOST_DEVICE Piece tile_at(int request, int tokens, int first_row, int rows) const {
-    const int kv_length = batch_.kv_lengths[request];
-    const int position = kv_length - tokens;
-    const Mask& mask = model_.mask;
-    const int begin = mask.visible(position + first_row / model_.group, kv_length).begin;
-    const int end = mask.visible(position + (first_row + rows - 1) / model_.group, kv_length).end;
-    return {.first_token = batch_.query_offsets[request],
-            .first_position = position,
-            .first_page = first_page_ + batch_.page_offsets[request] - batch_.page_offsets[0],
+  OCTAVO_HOST_DEVICE Piece tile_at(int request, int first_row) const {
+    const int tokens = batch_.tokens_of(request);
+    const int keys = batch_.keys_of(request);
+    const int rows = std::min(model_.wide.rows, tokens * model_.group - first_row);
+    const auto seen_by = [&](int row) {
+      return batch_.mask.visible(keys - tokens + row / model_.group, keys);
+    };
+    const int begin = seen_by(first_row).begin;
+    return {.page_ids = batch_.pages_of(request),
+            .first_token = batch_.query_offsets[request],
+            .first_position = keys - tokens,
             .first_row = first_row,
             .rows = rows,
-            .keys = {begin, std::max(begin, end)}};
+            .keys = {begin, std::max(begin, seen_by(first_row + rows - 1).end)}};
   }
 
-  OCTAVO_HOST_DEVICE Survey survey(Kind kind) const {
-    const TileCost& cost = kind == Kind::narrow ? model_.narrow : model_.wide;
-    const int rounds = model_.kv_heads / model_.team_size;
-    Survey survey;
-    for_each_tile(kind, [&](const Piece& tile) {
-      const int steps = cost.steps_of(tile);
-      survey.tiles += rounds;
-      survey.steps += static_cast<double>(steps) * rounds;
-      survey.longest = std::max(survey.longest, steps);
+  /// A tile of the first round, once it is listed.
+  OCTAVO_HOST_DEVICE Piece listed_tile(bool is_wide, int tile) const {
+    const int request = scratch_.requests[is_wide ? narrow_.tiles + tile : tile];
+    return tile_at(request, is_wide
+                                ? (tile - scratch_.wide_tiles_before[request]) * model_.wide.rows
+                                : wide_rows_of(batch_.tokens_of(request) * model_.group));
+  }
+
+  OCTAVO_HOST_DEVICE Census list_narrow_tiles() const {
+    const auto count = [&](int request) {
+      if (batch_.check_lengths(request)) return Census{.malformed = 1};
+      const int rows = batch_.tokens_of(request) * model_.group;
+      const int wide_rows = wide_rows_of(rows);
+      Census own{.wide_tiles = static_cast<unsigned>(ceil_div(wide_rows, model_.wide.rows))};
+      if (wide_rows < rows) {
+        own.narrow = Survey::of_tile(model_.narrow.steps_of(tile_at(request, wide_rows)));
+      }
+      return own;
+    };
+    return threads_.scan(batch_.requests, count, [&](int request, Census before, Census own) {
+      scratch_.wide_tiles_before[request] = static_cast<int>(before.wide_tiles);
+      if (own.narrow.tiles == 0) return;
+      scratch_.requests[before.narrow.tiles] = request;
+      store_sums(scratch_.steps_before, before.narrow, own.narrow);
     });
-    return survey;
+  }
+
+  OCTAVO_HOST_DEVICE Survey list_wide_tiles(unsigned tiles) const {
+    const auto measure = [&](int tile) {
+      const auto is_past = [&](int request) { return scratch_.wide_tiles_before[request] > tile; };
+      scratch_.requests[narrow_.tiles + tile] = first_where(1, batch_.requests, is_past) - 1;
+      return Survey::of_tile(model_.wide.steps_of(listed_tile(true, tile)));
+    };
+    return threads_.scan(static_cast<int>(tiles), measure, [&](int, Survey before, Survey own) {
+      store_sums(wide_steps_before(), before, own);
+    });
+  }
+
+  OCTAVO_HOST_DEVICE static void store_sums(std::int64_t* sums, Survey before, Survey own) {
+    if (before.tiles == 0) sums[0] = 0;
+    sums[before.tiles + 1] = before.steps + own.steps;
+  }
+
+  OCTAVO_HOST_DEVICE std::int64_t* wide_steps_before() const {
+    return scratch_.steps_before + narrow_.tiles + 1;
   }
 
   /// Tries every number of narrow teams, and keeps the one that ends first.
-  OCTAVO_HOST_DEVICE Share divide_teams(const Survey& narrow, const Survey& wide) const {
-    if (narrow.tiles == 0) return {};
-    const int teams = model_.teams;
-    const double narrow_work = narrow.work(model_.narrow) / model_.narrow_queues;
-    const double memory_time = narrow.steps * model_.memory_step;
-    if (wide.tiles == 0) return {teams, std::max(narrow_work / teams, memory_time)};
-
-    const double wide_work = model_.contention.wide_slowdown * wide.work(model_.wide);
-    const double least_time = model_.contention.memory_slowdown * memory_time;
-    const double switching = model_.wide.start + model_.wide.partial;
-    Share best;
-    double best_score = INFINITY;
-    for (int n = 1; n <= teams; ++n) {
-      const double time = std::max(narrow_work / n, least_time);
-      const double together = (wide_work + n * (time + switching)) / teams;
-      const bool then_wide = n == teams || together > time + switching;
-      const double wide_time = then_wide ? together : wide_work / (teams - n);
-      // Between equal ends, prefer slack on both sides: the costs are only estimates.
-      constexpr double slack_weight = 0.01;
-      const double score = std::max(time, wide_time) + slack_weight * (narrow_work / n + wide_time);
-      if (score < best_score) {
-        best_score = score;
-        best = {n, time, then_wide};
-      }
-    }
-    return best;
+  OCTAVO_HOST_DEVICE Share divide_teams() const {
+    if (narrow_.tiles == 0) return {};
+    const Survey narrow = narrow_.times(model_.rounds());
+    const Survey wide = wide_.times(model_.rounds());
+    if (wide.tiles == 0) return model_.share_of(model_.teams, narrow, wide);
+    return threads_.sum(model_.teams, [&](int i) { return model_.share_of(i + 1, narrow, wide); });
   }
 
-  /// Just enough reads in flight to fill a `share` of the bus. More would only queue, and a team's
-  /// members would drift apart, so that memory no longer serves their heads in one run.
-  OCTAVO_HOST_DEVICE std::int16_t choose_depth(const Survey& narrow, const Queues& queues,
-                                               double share) const {
-    const double walkers = std::clamp<double>(narrow.steps / 4, 1, queues.count);
-    std::int16_t depth = 1;
-    const double wanted = share * model_.memory_latency / model_.memory_step;
-    while (depth < 64 && depth * walkers < wanted) depth *= 2;
-    return depth;
+  OCTAVO_HOST_DEVICE Part narrow_part(const Share& share) const {
+    const Queues queues{.count = share.narrow_teams * model_.narrow_queues,
+                        .width = share.narrow_teams,
+                        .first_piece = model_.teams - share.narrow_teams,
+                        .teams = model_.teams};
+    // Where memory is the limit, steps are slower than one warpgroup alone would make them.
+    const Survey all = narrow_.times(model_.rounds());
+    TileCost cost = model_.narrow;
+    const float excess = share.narrow_time * static_cast<float>(queues.count) - all.work(cost);
+    if (all.steps > 0) cost.step += std::max(excess, 0.0F) / static_cast<float>(all.steps);
+    return {.line = {cost, narrow_, model_.rounds(), scratch_.steps_before},
+            .queues = queues,
+            .depth = model_.depth_for(all, queues.count, wide_.tiles > 0)};
   }
 
-  /// Wide tiles are dear to merge, so they stay whole if that ends no later than a perfect cut.
-  OCTAVO_HOST_DEVICE int cut_wide(const Survey& survey, const Queues& queues, int spare) const {
-    const TileCost& cost = model_.wide;
-    const double if_split =
-        (survey.work(cost) + queues.late * queues.delay) / queues.count + cost.start + cost.partial;
-    if (model_.allow_splits && cost.start + survey.longest * cost.step <= if_split) {
-      if (cut(Kind::wide, survey, cost, queues, spare, false).end() <= if_split) return 0;
-      for (int queue = 0; queue < queues.count; ++queue) pieces_[queues.head_of(queue)] = Piece{};
-    }
-    Cutter cutter = cut(Kind::wide, survey, cost, queues, spare, model_.allow_splits);
-    cutter.align_walks();
-    return cutter.splits();
+  OCTAVO_HOST_DEVICE Part wide_part(const Share& share) const {
+    const int late = share.then_wide ? share.narrow_teams : 0;
+    return {.is_wide = true,
+            .line = {model_.wide, wide_, model_.rounds(), wide_steps_before()},
+            .queues = {.count = model_.teams - share.narrow_teams + late,
+                       .width = model_.teams,
+                       .first_piece = model_.narrow_queues * model_.teams,
+                       .teams = model_.teams,
+                       .late = late,
+                       .delay = late > 0 ? share.narrow_time : 0}};
   }
 
-  OCTAVO_HOST_DEVICE Cutter cut(Kind kind, const Survey& survey, const TileCost& cost,
-                                const Queues& queues, int spare, bool allow_splits) const {
-    Cutter cutter(cost, queues, allow_splits, survey.work(cost),
-                  static_cast<double>(survey.longest) * cost.step, pieces_, spare);
-    for (int head = 0; head < model_.kv_heads; head += model_.team_size) {
-      for_each_tile(kind, [&](Piece tile) {
-        tile.first_head = head;
-        tile.depth = depth_;
-        cutter.place(tile);
-      });
-    }
-    return cutter;
+  /// Every piece starts either a tile, or a queue in the middle of a tile.
+  OCTAVO_HOST_DEVICE void fill(const Part& part) const {
+    Cutter(threads_, part.line, part.queues, scratch_.cuts, scratch_.queues_before)
+        .cut(model_.allow_splits);
+    const QueueWriter writer{
+        .queues = part.queues,
+        .cuts = scratch_.cuts,
+        .key_step = part.line.cost.key_step,
+        .aligns_walks = part.is_wide,
+        .pieces = pieces_,
+        .spare = model_.queues() + (part.is_wide ? narrow_.tiles * model_.rounds() : 0)};
+    const int tiles = part.line.tiles();
+    threads_.for_each(tiles + part.queues.count, [&](int i) {
+      const int queue = i < tiles ? writer.queue_of(i) : i - tiles;
+      if (i >= tiles && writer.cuts[queue].step == 0) return;
+      const int tile = i < tiles ? i : writer.cuts[queue].tile;
+      Piece piece = listed_tile(part.is_wide, tile % part.line.round.tiles);
+      piece.first_head = tile / part.line.round.tiles * model_.team_size;
+      piece.depth = part.depth;
+      writer.write(queue, tile, piece);
+    });
   }
 
-  PlannerModel model_;
-  Lengths batch_;
+  const Threads& threads_;
+  const PlannerModel& model_;
+  const BatchView& batch_;
+  PlannerScratch scratch_;
   Piece* pieces_;
-  int first_page_ = 0;  ///< where the batch's page ids start, in words from piece 0
-  std::int16_t depth_ = 0;
+  Survey narrow_ = {};  ///< of one round
+  Survey wide_ = {};
 };
 
 }  // namespace octavo::attention

@@ -5,15 +5,13 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "attention/batch_view.h"
 #include "core/aliasing.h"
 #include "core/check.h"
 #include "core/integer.h"
 
 namespace octavo::attention {
 namespace {
-
-/// Leaves kernels room to step past the last key or row in 32-bit arithmetic.
-constexpr int max_length = 1 << 30;
 
 void check_offsets(const char* name, std::span<const std::int32_t> offsets, std::size_t requests) {
   require(offsets.size() == requests + 1, "attention.plan: ", requests, " requests need ",

@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #include "attention/mask.h"
+#include "core/integer.h"
 
 namespace octavo::attention {
 
@@ -20,9 +21,10 @@ namespace octavo::attention {
 struct alignas(16) Piece {
   static constexpr std::int32_t none = -1;
 
+  /// The request's, in device memory: in the caller's table, or in the copy of a host batch.
+  const std::int32_t* page_ids = nullptr;
   std::int32_t first_token = 0;     ///< the request's first row of q
   std::int32_t first_position = 0;  ///< where that token stands among the request's keys
-  std::int32_t first_page = 0;      ///< the request's first page id, in words from piece 0
   std::int32_t first_head = 0;      ///< the KV head of the team's first member
   std::int32_t first_row = 0;       ///< among the request's packed rows
   std::int32_t rows = 0;            ///< 0 at the start of an empty queue
@@ -32,8 +34,21 @@ struct alignas(16) Piece {
 
   // A tile's splits keep their results in consecutive partials of the workspace.
   std::int16_t splits = 1;
-  std::int32_t first_partial = 0;
-  std::int32_t partial = 0;
+  std::int16_t first_partial = 0;
+  std::int16_t partial = 0;
+};
+
+/// What one kind of tile costs, in nanoseconds of whoever walks its queue.
+struct TileCost {
+  int rows = 0;       ///< the most that a tile holds
+  int key_step = 0;   ///< keys are taken, and split, this many at a time
+  float step = 0;     ///< for each of those steps
+  float start = 0;    ///< for each piece: its first loads and its results
+  float partial = 0;  ///< for each split: writing its result, and reading it for the merge
+
+  OCTAVO_HOST_DEVICE int steps_of(const Piece& piece) const {
+    return ceil_div(piece.keys.size(), key_step);
+  }
 };
 
 /// Each boundary between two queues can cut one tile, which leaves a split on either side.

@@ -145,9 +145,25 @@ attention::RaggedBatch from_c(const octavo_ragged_batch& batch) {
           array(batch.kv_lengths, batch.kv_lengths ? batch.requests : 0, "kv_lengths")};
 }
 
+template <class T>
+std::optional<T> unless_zero(T value) {
+  return value == 0 ? std::nullopt : std::optional(value);
+}
+
+attention::DeviceBatch from_c(const octavo_device_batch& batch) {
+  return {.query_offsets = from_c(batch.query_offsets),
+          .kv_lengths = from_c(batch.kv_lengths),
+          .page_ids = from_c(batch.page_ids),
+          .page_offsets = from_c(batch.page_offsets),
+          .table_rows = from_c(batch.table_rows),
+          .kv_offsets = from_c(batch.kv_offsets),
+          .num_pages = unless_zero(batch.num_pages),
+          .query_tokens = unless_zero(batch.query_tokens),
+          .mask_columns = batch.mask_columns};
+}
+
 attention::RunOptions from_c(const octavo_run_options& options) {
-  return {.softmax_scale =
-              options.softmax_scale == 0 ? std::nullopt : std::optional(options.softmax_scale),
+  return {.softmax_scale = unless_zero(options.softmax_scale),
           .lse = from_c(options.lse),
           .allow_padding = options.allow_padding,
           .sinks = from_c(options.sinks),
@@ -210,6 +226,17 @@ octavo_status octavo_attention_plan_ragged(octavo_attention* attention,
                                            const octavo_ragged_batch* batch, void* stream) {
   return guarded(
       [&] { given(attention, "attention").attention.plan_ragged(read(batch, "batch"), {stream}); });
+}
+
+octavo_status octavo_attention_plan_on_device(octavo_attention* attention,
+                                              const octavo_device_batch* batch, void* stream) {
+  return guarded([&] {
+    given(attention, "attention").attention.plan_on_device(read(batch, "batch"), {stream});
+  });
+}
+
+octavo_status octavo_attention_check(octavo_attention* attention) {
+  return guarded([&] { given(attention, "attention").attention.check(); });
 }
 
 octavo_status octavo_attention_run(octavo_attention* attention, const octavo_tensor* q,

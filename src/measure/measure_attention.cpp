@@ -20,6 +20,7 @@ using device::Tensor;
 
 constexpr int full_replays = 20;
 constexpr int warm_up_replays = 3;
+constexpr int plans_in_a_graph = 16;
 constexpr int sampled_tokens = 8;
 /// Together the caches should be many times the size of any processor's last-level cache.
 constexpr std::size_t wanted_cache_bytes = std::size_t{1} << 30;
@@ -61,6 +62,21 @@ class Rig {
     result.plan_seconds = median(seconds);
   }
 
+  /// Times a graph of many plans, and leaves the last for the runs.
+  void measure_device_plan(const PageTable& table, AttentionMeasurement& result) {
+    const attention::DeviceBatch batch{.query_offsets = keep(table.query_offsets),
+                                       .kv_lengths = keep(table.kv_lengths),
+                                       .page_ids = keep(table.page_ids),
+                                       .page_offsets = keep(table.page_offsets),
+                                       .query_tokens = table.query_offsets.back()};
+    const device::Graph graph = driver_->capture(*stream_, [&] {
+      for (int i = 0; i < plans_in_a_graph; ++i) attention_.plan_on_device(batch, *stream_);
+    });
+    time(graph, warm_up_replays);
+    result.plan_seconds = time(graph, full_replays) / plans_in_a_graph;
+    attention_.check();
+  }
+
   void measure_run(AttentionMeasurement& result) {
     const double first_call = time([&](Stream) { run_on_every_cache(); }, 1);
     const auto wanted = static_cast<int>(
@@ -91,6 +107,13 @@ class Rig {
     return copy;
   }
 
+  /// A copy on the device, for as long as the rig lasts.
+  TensorView keep(const std::vector<std::int32_t>& values) {
+    const Tensor& copy = arrays_.emplace_back(Tensor(*driver_, DType::i32, {std::ssize(values)}));
+    driver_->copy(copy.data, values.data(), copy.bytes(), *stream_);
+    return copy;
+  }
+
   void run_on_every_cache() {
     for (const Tensor& pool : pools_) attention_.run(q_, cache_in(pool), out_, {}, *stream_);
   }
@@ -115,6 +138,7 @@ class Rig {
   Tensor q_;
   Tensor out_;
   std::vector<Tensor> pools_;
+  std::vector<Tensor> arrays_;
   Attention attention_;
 };
 
@@ -187,6 +211,7 @@ AttentionMeasurement measure_attention(const AttentionWorkload& workload, Device
   Rig rig(inputs, workload.math, device);
   AttentionMeasurement result;
   rig.measure_plan(inputs.table, result);
+  if (workload.device_plan) rig.measure_device_plan(inputs.table, result);
   rig.measure_run(result);
   const std::set<int> tokens = sample_tokens(workload);
   result.error = relative_error(inputs, rig.download_output(), tokens);

@@ -24,12 +24,13 @@ struct AttentionWorkload {
   int page_size = 0;
   DType cache_dtype = DType::e4m3;
   attention::Math math = attention::Math::exact;
+  bool device_plan = false;  ///< by `plan_on_device`, from a list of pages
 };
 
 struct AttentionMeasurement {
   attention::Plan plan;
   double run_seconds = 0;   ///< on the device, for one call: the median replay over `caches`
-  double plan_seconds = 0;  ///< on the host
+  double plan_seconds = 0;  ///< on the host; for a device plan, on the device
   int caches = 0;           ///< the calls in one replay, each on a cache of its own
   int replays = 0;
   /// Relative L2 against the reference kernels on the same stored cache, over `error_tokens`

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from oracle import assert_near
+from oracle import Requests, assert_near
 from scene import FORMATS, HEAD_DIM, HEADS, KV_HEADS, Scene
 
 from octavo.attention import Attention, CacheSpec, KvCache, append, merge
@@ -179,6 +179,27 @@ def test_plan_takes_any_integers(device, convert):
     assert (plan.requests, plan.query_tokens, plan.kernels) == (5, 78, attention.kernels)
     assert "5 requests, 78 query tokens" in str(plan)
     assert_near(attention.run(scene.q, scene.cache), scene.oracle()[0])
+
+
+def test_plan_on_device_reads_seats_in_place_and_reports_faults(device):
+    scene = Requests(device, [(1, 100), (20, 70), (3, 3)])
+    cache = KvCache(scene.k_pages, scene.v_pages)
+    attention = Attention(cache, num_heads=6, window=20)
+    seats = scene.table.flip(0).to(device)
+    seats[2, :5] = -1  # given back, behind the first request's window
+    batch = scene.offsets(scene.queries), scene.ints(scene.keys)
+    attention.plan_on_device(*batch, seats.clone(), table_rows=scene.ints([2, 1, 0]))
+    torch.full_like(seats, -1)  # would take the table's memory, if the plan had let go of it
+    assert_near(attention.run(scene.q, cache), scene.expected(window=20)[0])
+    attention.check()
+
+    seats[2, 5] = 21
+    attention.plan_on_device(*batch, seats, table_rows=scene.ints([2, 1, 0]))
+    assert not attention.run(scene.q, cache, torch.zeros_like(scene.q)).any()
+    with pytest.raises(ValueError, match="request 0 names page 21, but the cache has 21 pages"):
+        attention.check()
+    with pytest.raises(ValueError, match="kv_lengths must be int32"):
+        attention.plan_on_device(batch[0], batch[1].long(), seats)
 
 
 def test_empty_batch(device):

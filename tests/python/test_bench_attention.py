@@ -36,11 +36,14 @@ def test_a_sweep_is_seeded_varied_and_valid():
     assert all(1 <= r.query_tokens <= r.kv_tokens for w in workloads for r in w.requests)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("fp8_e5m2", 1), ("bfloat16", 2)])
-def test_measures_the_chosen_workloads(device, dtype, size, write, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("dtype", "size", "planner"), [("fp8_e5m2", 1, "host"), ("bfloat16", 2, "device")]
+)
+def test_measures_the_chosen_workloads(device, dtype, size, planner, write, tmp_path, capsys):
     path = write({"workloads": [SMALL, {**SMALL, "name": "other"}]})
     out = tmp_path / "out.json"
     options = ["--device", device, "--kv-cache-dtype", dtype, "--head-dim", 64, "--page-size", 3]
+    options += ["--planner", planner]
     assert bench("--workloads", path, "--json", out, "--only", "sm*", "--no-peers", *options) == 0
 
     report = json.loads(out.read_text())
@@ -51,6 +54,7 @@ def test_measures_the_chosen_workloads(device, dtype, size, write, tmp_path, cap
         "octavo": octavo.__version__,
         "kv_cache_dtype": dtype,
         "math": "exact",
+        "planner": planner,
         "head_dim": 64,
         "page_size": 3,
         "peers": {},

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: auto")
     add("--kv-cache-dtype", choices=_CACHE_DTYPES, default="fp8", help="default: fp8 (e4m3)")
     add("--math", choices=("exact", "fast"), default="exact", help="default: exact")
+    add("--planner", choices=("host", "device"), default="host", help="default: host")
     add("--head-dim", type=_size, default=128, metavar="N", help="head size (default: 128)")
     add("--page-size", type=_size, default=16, metavar="N", help="tokens a page (default: 16)")
 
@@ -56,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
         "device": native.device_name(cuda),
         "kv_cache_dtype": "fp8_e4m3" if args.kv_cache_dtype == "fp8" else args.kv_cache_dtype,
         "math": args.math,
+        "planner": args.planner,
         "head_dim": args.head_dim,
         "page_size": args.page_size,
         "peers": {},
@@ -142,6 +144,7 @@ def _measure(workload: Workload, report: dict[str, Any], cuda: bool) -> dict[str
         report["kv_cache_dtype"],
         fast=report["math"] == "fast",
         cuda=cuda,
+        device_plan=report["planner"] == "device",
     )
     return {
         "name": workload.name,
@@ -174,9 +177,10 @@ def _figures(
 
 def _title(report: dict[str, Any], result: dict[str, Any]) -> str:
     peers = "".join(f"; {name} {version}" for name, version in report["peers"].items())
+    planner = "; planned on the device" if report["planner"] == "device" else ""
     return (
         f"{report['device']}; {result['kernels']} kernels; {report['kv_cache_dtype']} cache, "
-        f"head size {report['head_dim']}, {report['page_size']}-token pages{peers}"
+        f"head size {report['head_dim']}, {report['page_size']}-token pages{planner}{peers}"
     )
 
 

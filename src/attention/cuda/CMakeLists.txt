@@ -1,6 +1,10 @@
 target_sources(octavo_attention PRIVATE
-  append.cu backend.cpp kernel.cpp merge_states.cu
+  append.cu backend.cpp device_planner.cu kernel.cpp merge_states.cu
   sm80/bf16.cu sm80/e4m3.cu sm80/e5m2.cu sm80/f16.cu)
+
+# Rounded as on the host, so that both make the same plan.
+set_source_files_properties(device_planner.cu TARGET_DIRECTORY octavo_attention
+  PROPERTIES COMPILE_OPTIONS --fmad=false)
 
 # Hopper's own instructions exist on no other architecture, earlier or later.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90a")

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
+#include <vector>
 
+#include "attention/cuda/device_planner.h"
 #include "attention/cuda/kernel.h"
 #include "attention/cuda/params.h"
 #include "attention/planner.h"
@@ -29,7 +32,6 @@ PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Optio
           .narrow_queues = kernel.threads / 128,
           .kv_heads = spec.num_kv_heads,
           .group = options.num_heads / spec.num_kv_heads,
-          .mask = {options.causal, options.window},
           .allow_splits = options.allow_splits,
           .narrow = kernel.narrow,
           .wide = kernel.wide,
@@ -47,6 +49,25 @@ int team_stride(const PlannerModel& model, int device) {
 std::size_t work_list_bytes(const PlannerModel& model, const Limits& limits) {
   return model.max_pieces(limits.max_requests, limits.max_query_tokens) * sizeof(Piece) +
          limits.max_page_ids * sizeof(std::int32_t);
+}
+
+/// Counts what the teams do, which each of their members does.
+Plan summarise(const PlannerModel& model, const Piece* pieces) {
+  Plan plan;
+  for (int team = 0; team < model.teams; ++team) {
+    bool is_busy = false;
+    for (int queue = 0; queue <= model.narrow_queues; ++queue) {
+      std::int64_t& tiles = queue < model.narrow_queues ? plan.narrow_tiles : plan.wide_tiles;
+      for (int i = queue * model.teams + team; i != Piece::none && pieces[i].rows > 0;
+           i = pieces[i].next) {
+        if (pieces[i].partial == pieces[i].first_partial) tiles += model.team_size;
+        if (pieces[i].splits > 1) plan.splits += model.team_size;
+        is_busy = true;
+      }
+    }
+    if (is_busy) plan.workers += model.team_size;
+  }
+  return plan;
 }
 
 Scoring scoring_of(const Options& options) {
@@ -95,8 +116,11 @@ class CudaBackend final : public Backend {
         kernel_(choose_kernel(spec, options.math, scoring_of(options))),
         sink_kernel_(choose_kernel(spec, options.math, Scoring::general)),
         model_(make_model(kernel_, spec, options)),
+        mask_{options.causal, options.window},
         team_stride_(team_stride(model_, spec.device.index)),
         work_list_(driver_, work_list_bytes(model_, options.limits)),
+        device_planner_(*driver_, model_, options.limits.max_requests,
+                        options.limits.max_query_tokens),
         narrow_(make_partials(model_.narrow_queues, kernel_.narrow)),
         wide_(make_partials(1, kernel_.wide)),
         soft_cap_(options.soft_cap),
@@ -111,7 +135,7 @@ class CudaBackend final : public Backend {
   std::string name() const override { return name_; }
 
   std::size_t workspace_bytes() const override {
-    return work_list_.size() + narrow_.bytes() + wide_.bytes() +
+    return work_list_.size() + device_planner_.workspace_bytes() + narrow_.bytes() + wide_.bytes() +
            (alibi_slopes_ ? alibi_slopes_.bytes() : 0);
   }
 
@@ -119,25 +143,38 @@ class CudaBackend final : public Backend {
 
   Plan plan(const Batch& batch, Stream stream) override {
     require(!driver_->is_capturing(stream), "attention.plan: a plan cannot be captured in a CUDA ",
-            "graph; capture run alone, and plan before each replay");
-    auto* pieces = reinterpret_cast<Piece*>(work_list_.stage());
-    const Lengths lengths{.requests = static_cast<int>(batch.kv_lengths.size()),
-                          .query_offsets = batch.query_offsets.data(),
-                          .kv_lengths = batch.kv_lengths.data(),
-                          .page_offsets = batch.page_offsets.data()};
-    const WorkSummary work = Planner(model_, lengths, pieces).plan();
+            "graph; capture run alone and plan before each replay, or call plan_on_device");
+    const auto requests = static_cast<int>(batch.kv_lengths.size());
+    const int tokens = batch.query_offsets.back();
+    const std::int64_t room = model_.max_pieces(requests, tokens);
     const auto page_ids = batch.page_ids.subspan(
         batch.page_offsets.front(), batch.page_offsets.back() - batch.page_offsets.front());
-    std::ranges::copy(page_ids, reinterpret_cast<std::int32_t*>(pieces + work.pieces));
-    work_list_.upload(work.pieces * sizeof(Piece) + page_ids.size_bytes(), stream);
-
-    const std::int64_t members = model_.team_size;
-    return {.kernels = {},
-            .narrow_tiles = work.narrow_tiles * members,
-            .wide_tiles = work.wide_tiles * members,
-            .splits = work.splits * members,
-            .workers = work.busy_teams * model_.team_size};
+    // The planner reads no page id, so it is given the address of their copy on the device.
+    const BatchView view{
+        .requests = requests,
+        .query_offsets = batch.query_offsets.data(),
+        .kv_lengths = batch.kv_lengths.data(),
+        .page_ids = reinterpret_cast<std::int32_t*>(pieces() + room) - batch.page_offsets.front(),
+        .offsets = batch.page_offsets.data(),
+        .extent = batch.page_offsets.back(),
+        .mask = mask_,
+        .page_size = Divisor(max_length),  // the lengths are known to fit their pages
+        .query_tokens = tokens};
+    scratch_.resize(ceil_div(PlannerScratch::bytes(model_, requests, tokens), sizeof(scratch_[0])));
+    auto* staged = reinterpret_cast<Piece*>(work_list_.stage());
+    Planner(OneThread(), model_, view, scratch_.data(), staged).plan();
+    std::ranges::copy(page_ids, reinterpret_cast<std::int32_t*>(staged + room));
+    work_list_.upload(room * sizeof(Piece) + page_ids.size_bytes(), stream);
+    return summarise(model_, staged);
   }
+
+  int plan_on_device(const BatchView& batch, Stream stream) override {
+    device_planner_.plan(batch, pieces(), stream);
+    follows_plan_kernel_ = true;
+    return 0;  // the kernels skip the rows that q does not have
+  }
+
+  Fault take_fault() override { return device_planner_.take_fault(); }
 
   void run(const Call& call, Stream stream) override {
     require(call.out.dtype != DType::f32,
@@ -145,7 +182,7 @@ class CudaBackend final : public Backend {
             " is float32, but a GPU takes bfloat16 or float16");
     require_aligned("attention.run", "q", call.q);
     require_aligned("attention.run", "out", call.out);
-    Params params{.pieces = reinterpret_cast<const Piece*>(work_list_.device_data()),
+    Params params{.pieces = pieces(),
                   .team_stride = team_stride_,
                   .q = Rows::of(call.q),
                   .out = Rows::of(call.out),
@@ -154,7 +191,7 @@ class CudaBackend final : public Backend {
                   .fp8_queries = call.q.dtype == DType::e4m3,
                   .tokens = static_cast<int>(std::min<std::int64_t>(call.q.shape[0], INT32_MAX)),
                   .group = Divisor(model_.group),
-                  .mask = model_.mask,
+                  .mask = mask_,
                   .scores = {soft_cap_, alibi_slopes_.as<float>(), call.mask,
                              Rows{call.sinks.data, 0, call.sinks.strides[0]}},
                   .softmax_scale = call.softmax_scale,
@@ -166,26 +203,33 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  Piece* pieces() const { return reinterpret_cast<Piece*>(work_list_.device_data()); }
+
   PartialStore make_partials(int queues_per_team, const TileCost& tile) const {
     const int count = model_.allow_splits ? max_partials(queues_per_team * model_.teams) : 0;
     return {*driver_, count * model_.team_size, tile.rows, kernel_.head_dim};
   }
 
-  void launch(const Kernel& kernel, Params& params, Stream stream) const {
+  void launch(const Kernel& kernel, Params& params, Stream stream) {
     std::array<void*, 1> arguments = {&params};
     const DeviceScope scope(driver_->device().index);
     const Launch launch{dim3(model_.team_size, model_.teams), kernel.threads, kernel.shared_bytes};
-    check(
-        launch_kernel(kernel.entry, launch, kernel.starts_early, arguments.data(), native(stream)),
-        "attention.run");
+    // A kernel that starts early reads its plan before it waits, so the planner must have ended.
+    const bool early = !std::exchange(follows_plan_kernel_, false) && kernel.starts_early;
+    check(launch_kernel(kernel.entry, launch, early, arguments.data(), native(stream)),
+          "attention.run");
   }
 
   std::shared_ptr<const device::Driver> driver_;
   Kernel kernel_;
   Kernel sink_kernel_;  ///< for a run that is given sinks
   PlannerModel model_;
+  Mask mask_;
   int team_stride_;
-  device::StagedBuffer work_list_;  ///< the pieces, then the page ids
+  device::StagedBuffer work_list_;     ///< the pieces, then a host batch's page ids
+  std::vector<std::int64_t> scratch_;  ///< of the host's planner
+  DevicePlanner device_planner_;
+  bool follows_plan_kernel_ = false;  ///< the next run is the first after `plan_on_device`
   PartialStore narrow_;
   PartialStore wide_;
   float soft_cap_;

@@ -4,7 +4,6 @@
 
 #include "attention/costs.h"
 #include "attention/cuda/params.h"
-#include "attention/cutter.h"
 #include "octavo/attention.h"
 
 namespace octavo::attention::cuda {

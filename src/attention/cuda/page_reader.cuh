@@ -84,7 +84,7 @@ class PageReader {
   }
 
   __device__ __forceinline__ const std::int32_t* page_id(int key) const {
-    return task_.page_ids() + task_.params.cache.page_size.quotient(key);
+    return task_.piece.page_ids + task_.params.cache.page_size.quotient(key);
   }
 
   __device__ __forceinline__ void fetch_page() {
@@ -109,7 +109,7 @@ __device__ __forceinline__ void prefetch_first_keys(const Task& task) {
   const Pages& cache = task.params.cache;
   const int key = task.piece.keys.begin + thread_index();
   if (key >= task.piece.keys.end) return;
-  const int page = __ldg(task.page_ids() + cache.page_size.quotient(key));
+  const int page = __ldg(task.piece.page_ids + cache.page_size.quotient(key));
   const std::uint64_t place = cache.place(page, cache.page_size.remainder(key));
   const std::int64_t row = place * cache.grain + task.kv_head * cache.head_stride;
 #pragma unroll

@@ -72,10 +72,6 @@ struct Task {
     const std::int64_t element = params.q.offset(place.token, place.head) + channel;
     return static_cast<const std::byte*>(params.q.data) + element * (params.fp8_queries ? 1 : 2);
   }
-
-  __device__ __forceinline__ const std::int32_t* page_ids() const {
-    return reinterpret_cast<const std::int32_t*>(params.pieces) + piece.first_page;
-  }
 };
 
 /// A piece on its way from memory, in one register: lane l holds its word l.

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "attention/conformance.h"
+#include "attention/resident_batch.h"
 #include "octavo/octavo.h"
 
 namespace octavo::attention::test {
@@ -87,6 +88,41 @@ struct Arguments {
   octavo_batch batch = {};
   octavo_run_options run = {};
 };
+
+TEST_P(CApi, PlansOnTheDevice) {
+  Case c{.requests = {{1, 70}, {20, 53}}, .custom_mask = CustomMask::tree};
+  for (const auto& [form, layout] : {std::pair{Form::list, Layout::nhd},
+                                     {Form::seats, Layout::nhd},
+                                     {Form::list, Layout::ragged}}) {
+    c.layout = layout;
+    const Problem problem(driver(), c);
+    const Arguments a(c, problem);
+    const ResidentBatch resident(driver(), c, problem, form);
+    const DeviceBatch given = resident.batch();
+    octavo_device_batch batch{.query_offsets = to_c(given.query_offsets),
+                              .kv_lengths = to_c(given.kv_lengths),
+                              .page_ids = to_c(given.page_ids),
+                              .page_offsets = to_c(given.page_offsets),
+                              .table_rows = to_c(given.table_rows),
+                              .kv_offsets = to_c(given.kv_offsets),
+                              .num_pages = layout == Layout::ragged ? a.cache.k.shape[0] : 0,
+                              .query_tokens = 0,
+                              .mask_columns = given.mask_columns};
+    octavo_attention* attention = nullptr;
+    ASSERT_EQ(octavo_attention_create(&a.spec, &a.options, &attention), OCTAVO_OK);
+    EXPECT_EQ(octavo_attention_plan_on_device(attention, &batch, nullptr), OCTAVO_OK);
+    EXPECT_EQ(octavo_attention_run(attention, &a.q, &a.cache, &a.out, &a.run, nullptr), OCTAVO_OK);
+    EXPECT_TRUE(is_close(c, problem.take_result(), reference_result(c)));
+    EXPECT_EQ(octavo_attention_check(attention), OCTAVO_OK);
+
+    batch.query_tokens = 20;
+    EXPECT_EQ(octavo_attention_plan_on_device(attention, &batch, nullptr), OCTAVO_OK);
+    driver().synchronize({});
+    EXPECT_EQ(octavo_attention_check(attention), OCTAVO_INVALID_ARGUMENT);
+    EXPECT_THAT(octavo_last_error(), HasSubstr("request 1 ends at query token 21"));
+    octavo_attention_destroy(attention);
+  }
+}
 
 TEST_P(CApi, OptionsReachTheKernels) {
   const std::vector<Request> requests = {{1, 70}, {20, 53}};

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
+#include "attention/resident_batch.h"
 #include "core/codec.h"
 #include "core/integer.h"
+#include "core/random.h"
 
 namespace octavo::attention::test {
 namespace {
@@ -140,6 +143,11 @@ AssertionResult is_exact(const Case& c, const Result& actual, const Result& expe
   return check_lse_and_padding(c, actual, expected, 1e-4F);
 }
 
+bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
+  return a.size() == b.size() &&
+         (a.empty() || std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0);
+}
+
 void Conformance::SetUp() {
   const bool cuda = GetParam() == "cuda";
   if (cuda && device::cuda_device_count() == 0) GTEST_SKIP() << "there is no CUDA device";
@@ -163,8 +171,23 @@ Result Conformance::solve(const Case& c, const Route* route) const {
   if (!c.allow_splits) {
     EXPECT_EQ(plan.splits, 0) << plan;
   }
-  problem.run(attention);
-  return problem.take_result();
+  const auto run = [&] {
+    problem.run(attention);
+    return problem.take_result();
+  };
+  const std::uint64_t lot = random_bits(c.tokens(), problem.cache().k.elements() + c.window);
+  if (c.cascade || (!on_gpu() && lot % 2 == 0)) return run();
+
+  const Result by_host = on_gpu() ? run() : Result{};
+  attention = make_attention(problem.cache().spec(), c.options());  // with no trace of that plan
+  const ResidentBatch resident(driver(), c, problem, static_cast<Form>(lot % 3));
+  attention.plan_on_device(resident.batch());
+  Result result = run();
+  EXPECT_NO_THROW(attention.check());
+  EXPECT_TRUE(!on_gpu() ||
+              (same_bits(result.out, by_host.out) && same_bits(result.lse, by_host.lse)))
+      << "the device's plan gives other results than the host's";
+  return result;
 }
 
 void Conformance::expect_reference(const Case& c, const Route* route) const {

@@ -47,6 +47,8 @@ testing::AssertionResult is_close(const Case& c, const Result& actual, const Res
 testing::AssertionResult is_exact(const Case& c, const Result& actual, const Result& expected,
                                   float tolerance);
 
+bool same_bits(const std::vector<float>& a, const std::vector<float>& b);
+
 /// The parameter names the back end: "reference", "cpu" or "cuda".
 class Conformance : public testing::TestWithParam<std::string> {
  protected:
@@ -56,7 +58,8 @@ class Conformance : public testing::TestWithParam<std::string> {
   const device::Driver& driver() const { return *driver_; }
   Attention make_attention(const CacheSpec& spec, Options options) const;
 
-  /// Plans and runs `c`. On a GPU, fails the test if the plan does not take `route`.
+  /// Plans and runs `c`. A GPU does so with the host's plan and with its own, and fails the test if
+  /// the results differ or the plan does not take `route`. The others run one of the two.
   Result solve(const Case& c, const Route* route = nullptr) const;
 
   void expect_reference(const Case& c, const Route* route = nullptr) const;

@@ -1,7 +1,6 @@
 // What an `Attention` keeps between calls: its plan, its workspace, and graphs that point at them.
 
 #include <cmath>
-#include <cstring>
 
 #include "attention/conformance.h"
 #include "core/check.h"
@@ -10,10 +9,6 @@ namespace octavo::attention::test {
 namespace {
 
 OCTAVO_CONFORMANCE_SUITE(State);
-
-bool same_bits(const std::vector<float>& a, const std::vector<float>& b) {
-  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
-}
 
 TEST_P(State, PlanDescribesTheBatch) {
   const Case c{.requests = {{1, 17}, {33, 33}, {0, 5}}};

@@ -27,24 +27,49 @@ PlannerModel hopper(int heads = 32, int kv_heads = 8, int blocks = 132) {
           .memory_step = 5.4F * static_cast<float>(team_size)};
 }
 
+/// As on a GPU, no item of a call can rely on those before it.
+struct Backwards : OneThread {
+  template <class Work>
+  void for_each(int count, Work work) const {
+    for (int i = count - 1; i >= 0; --i) work(i);
+  }
+
+  template <class ValueOf, class Store>
+  auto scan(int count, ValueOf value_of, Store store) const {
+    std::vector<decltype(value_of(0))> values(count);
+    for_each(count, [&](int i) { values[i] = value_of(i); });
+    decltype(values) sums(count + 1);
+    for (int i = 0; i < count; ++i) sums[i + 1] = sums[i] + values[i];
+    for_each(count, [&](int i) { store(i, sums[i], values[i]); });
+    return sums.back();
+  }
+};
+
 /// A batch, its work list, and that list's queues.
 struct Planned {
-  Planned(const PlannerModel& model, const Requests& requests) : model(model) {
+  template <class Threads = OneThread>
+  Planned(const PlannerModel& model, const Requests& requests, Mask mask = {}, Threads threads = {})
+      : model(model), mask(mask) {
     for (const auto& [tokens, keys] : requests) {
       query_offsets.push_back(query_offsets.back() + tokens);
       kv_lengths.push_back(keys);
     }
     const auto count = static_cast<int>(requests.size());
-    const std::vector<std::int32_t> page_offsets(count + 1);
-    std::vector<Piece> pieces(model.max_pieces(count, query_offsets.back()));
-    summary = Planner(model, {count, query_offsets.data(), kv_lengths.data(), page_offsets.data()},
-                      pieces.data())
-                  .plan();
-    EXPECT_LE(summary.pieces, std::ssize(pieces));
+    const int tokens = query_offsets.back();
+    const BatchView batch{.form = BatchView::Form::table,
+                          .requests = count,
+                          .query_offsets = query_offsets.data(),
+                          .kv_lengths = kv_lengths.data(),
+                          .columns = max_length,
+                          .extent = count,
+                          .mask = mask,
+                          .query_tokens = tokens};
+    std::vector<Piece> pieces(model.max_pieces(count, tokens), Piece{.rows = -1});
+    std::vector<std::int64_t> scratch(ceil_div(PlannerScratch::bytes(model, count, tokens), 8), -1);
+    Planner(threads, model, batch, scratch.data(), pieces.data()).plan();
     for (int head = 0; head < model.queues(); ++head) {
       auto& queue = queues.emplace_back();
-      for (int i = head; i != Piece::none && pieces.at(i).rows > 0; i = pieces[i].next) {
-        EXPECT_LT(i, summary.pieces);
+      for (int i = head; i != Piece::none && pieces.at(i).rows != 0; i = pieces[i].next) {
         queue.push_back(pieces[i]);
       }
     }
@@ -67,6 +92,16 @@ struct Planned {
     return count;
   }
 
+  int busy_teams() const {
+    int count = 0;
+    for (int team = 0; team < model.teams; ++team) {
+      bool is_busy = false;
+      for (int i = team; i < model.queues(); i += model.teams) is_busy |= !queues[i].empty();
+      count += is_busy ? 1 : 0;
+    }
+    return count;
+  }
+
   /// The longest queue over the mean one, among [begin, end).
   double imbalance(int begin, int end) const {
     double longest = 0;
@@ -79,9 +114,9 @@ struct Planned {
   }
 
   PlannerModel model;
+  Mask mask;
   std::vector<std::int32_t> query_offsets = {0};
   std::vector<std::int32_t> kv_lengths;
-  WorkSummary summary;
   std::vector<std::vector<Piece>> queues;
 };
 
@@ -89,7 +124,7 @@ struct Planned {
 void expect_whole(const Planned& planned, const std::map<int, Piece>& splits, int kv_length) {
   const Piece& first = splits.begin()->second;
   const auto seen_by = [&](int row) {
-    return planned.model.mask.visible(first.first_position + row / planned.model.group, kv_length);
+    return planned.mask.visible(first.first_position + row / planned.model.group, kv_length);
   };
   int key = seen_by(first.first_row).begin;
   int index = 0;
@@ -110,6 +145,7 @@ void expect_valid(const Planned& planned) {
   for (std::size_t queue = 0; queue < planned.queues.size(); ++queue) {
     const bool wide = planned.is_wide(queue);
     for (const Piece& piece : planned.queues[queue]) {
+      ASSERT_GT(piece.rows, 0);
       ASSERT_LE(piece.rows, wide ? model.wide.rows : model.narrow.rows);
       ASSERT_TRUE(wide || std::has_single_bit(static_cast<unsigned>(piece.depth)));
       auto& tile = tiles[{piece.first_token, piece.first_head, piece.first_row}];
@@ -120,8 +156,6 @@ void expect_valid(const Planned& planned) {
       ASSERT_TRUE(partials.emplace(wide, piece.partial).second);
     }
   }
-  EXPECT_EQ(std::ssize(partials), planned.summary.splits);
-  EXPECT_EQ(std::ssize(tiles), planned.summary.narrow_tiles + planned.summary.wide_tiles);
 
   for (std::size_t request = 0; request < planned.kv_lengths.size(); ++request) {
     const int token = planned.query_offsets[request];
@@ -131,11 +165,14 @@ void expect_valid(const Planned& planned) {
       while (row < rows) {
         const auto& splits = tiles.at({token, head, row});
         expect_whole(planned, splits, planned.kv_lengths[request]);
-        row += splits.begin()->second.rows;
+        const int height = splits.begin()->second.rows;
+        tiles.erase({token, head, row});
+        row += height;
       }
       ASSERT_EQ(row, rows);
     }
   }
+  EXPECT_TRUE(tiles.empty());
 }
 
 TEST(Planner, CoversEveryRowAndKeyOnceWithinItsBounds) {
@@ -146,26 +183,48 @@ TEST(Planner, CoversEveryRowAndKeyOnceWithinItsBounds) {
   const auto up_to = [&](std::initializer_list<int> limits) {
     return static_cast<int>(random() % (pick(limits) + 1));
   };
-  for (int trial = 0; trial < 500; ++trial) {
+  for (int trial = 0; trial < 1000; ++trial) {
     const int kv_heads = pick({1, 2, 3, 8, 20, 160});
     PlannerModel model = hopper(kv_heads * pick({1, 4, 7, 71}), kv_heads, pick({1, 28, 132, 216}));
     model.narrow_queues = pick({1, 3});
     model.narrow.key_step = pick({16, 32, 64});
     model.wide.rows = pick({32, 64, 128});
-    model.mask = {.causal = pick({0, 1, 1}) == 1, .window = pick({0, 0, 1, 700})};
+    const Mask mask = {.causal = pick({0, 1, 1}) == 1, .window = pick({0, 0, 1, 700})};
     model.allow_splits = pick({0, 1, 1}) == 1;
     Requests requests(up_to({2, 8, 60}));
     for (auto& request : requests) request = {up_to({1, 1, 4, 200}), up_to({3, 600, 100000})};
     SCOPED_TRACE(trial);
-    ASSERT_NO_FATAL_FAILURE(expect_valid(Planned(model, requests)));
+    const Planned planned = trial % 2 == 0 ? Planned(model, requests, mask)
+                                           : Planned(model, requests, mask, Backwards());
+    ASSERT_NO_FATAL_FAILURE(expect_valid(planned));
   }
+}
+
+TEST(Planner, PlansNothingOfAMalformedBatch) {
+  for (const Requests& requests : {Requests{{1, 90}, {1, -1}}, Requests{{900, 900}, {-899, 5}}}) {
+    EXPECT_EQ(Planned(hopper(), requests).busy_teams(), 0);
+  }
+}
+
+TEST(Planner, FewTilesGetQueuesOfTheirOwn) {
+  const Planned planned(hopper(), {{1, 3500}, {1, 700}, {1, 2100}});
+  EXPECT_GT(planned.busy_teams(), 6);
+  for (const auto& queue : planned.queues) EXPECT_LE(queue.size(), 1);
+}
+
+TEST(Planner, AShortPromptsTilesStayWhole) {
+  const Planned planned(hopper(), {{820, 820}});
+  for (const auto& queue : planned.queues) {
+    for (const Piece& piece : queue) EXPECT_EQ(piece.splits, 1);
+  }
+  EXPECT_LT(planned.imbalance(99, 132), 1.5);
 }
 
 TEST(Planner, BalancesSkewedDecodes) {
   Requests requests(100, {1, 400});
   requests.push_back({1, 90000});
   const Planned planned(hopper(), requests);
-  EXPECT_EQ(planned.summary.busy_teams, 33);
+  EXPECT_EQ(planned.busy_teams(), 33);
   EXPECT_LT(planned.imbalance(0, 99), 1.15);
 }
 
@@ -179,7 +238,7 @@ TEST(Planner, RunsDecodesBesideChunks) {
   const Planned planned(hopper(), requests);
   EXPECT_GT(planned.narrow_teams(), 5);
   EXPECT_LT(planned.narrow_teams(), 20);
-  EXPECT_EQ(planned.summary.busy_teams, 33);
+  EXPECT_EQ(planned.busy_teams(), 33);
 }
 
 TEST(Planner, DecodesThatTakeLongerFillMemoryAndThenTakeNoChunks) {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   auto& shared = *reinterpret_cast<Shared<Narrow, Wide>*>(aligned_memory);
   const int group = group_index();
 
-  // The plan was copied before the previous kernel began, so it can be read while that one ends.
+  // The plan was whole before the previous kernel began, so it can be read while that one ends.
   // So can the cache, into L2: what that kernel still writes arrives there too.
   device::cuda::release_next_kernel();
   const PendingPiece narrow = open_queue(params, group);

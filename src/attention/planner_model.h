@@ -1,0 +1,125 @@
+#pragma once
+
+// What the planner knows of a kernel and a device, and how it shares the teams between the two
+// kinds of tile.
+//
+// Narrow tiles get just enough teams to finish with the wide ones. So decodes stream from memory on
+// some multiprocessors while chunks keep the tensor cores of the others busy.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <numeric>
+
+#include "attention/costs.h"
+#include "attention/work_list.h"
+
+namespace octavo::attention {
+
+/// Sums over tiles of one kind.
+struct Survey {
+  std::int64_t steps = 0;
+  int tiles = 0;
+  int longest = 0;  ///< in steps
+
+  OCTAVO_HOST_DEVICE static Survey of_tile(int steps) { return {steps, 1, steps}; }
+  OCTAVO_HOST_DEVICE Survey operator+(const Survey& other) const {
+    return {steps + other.steps, tiles + other.tiles, std::max(longest, other.longest)};
+  }
+  OCTAVO_HOST_DEVICE Survey times(int count) const {
+    return {steps * count, tiles * count, longest};
+  }
+  OCTAVO_HOST_DEVICE float work(const TileCost& cost) const {
+    return static_cast<float>(steps) * cost.step + static_cast<float>(tiles) * cost.start;
+  }
+};
+
+/// One way to share the teams.
+struct Share {
+  int narrow_teams = 0;  ///< the last ones
+  float narrow_time = 0;
+  bool then_wide = false;  ///< whether those teams go on to wide tiles
+  float score = INFINITY;  ///< about when all is done
+
+  /// The better of the two, or else the first.
+  OCTAVO_HOST_DEVICE Share operator+(const Share& other) const {
+    return other.score < score ? other : *this;
+  }
+};
+
+struct PlannerModel {
+  int teams = 0;
+  int team_size = 0;      ///< a divisor of `kv_heads`
+  int narrow_queues = 0;  ///< in each team
+  int kv_heads = 0;
+  int group = 0;  ///< query heads for each KV head
+  bool allow_splits = true;
+  TileCost narrow = {};
+  TileCost wide = {};
+  float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
+  float memory_latency = h100.memory_latency;
+  Contention contention = h100.contention;
+
+  OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
+  /// How often the batch's tiles are done, each time for other KV heads.
+  OCTAVO_HOST_DEVICE constexpr int rounds() const { return kv_heads / team_size; }
+
+  /// The most tiles in one round of a batch within these limits.
+  OCTAVO_HOST_DEVICE constexpr std::int64_t max_tiles(int requests, int query_tokens) const {
+    return requests + std::int64_t{query_tokens} * group / wide.rows;
+  }
+  constexpr std::int64_t max_pieces(int requests, int query_tokens) const {
+    return queues() + max_tiles(requests, query_tokens) * rounds();
+  }
+
+  /// The share that gives the narrow tiles `count` teams. The surveys are of all rounds.
+  OCTAVO_HOST_DEVICE Share share_of(int count, const Survey& narrow_tiles,
+                                    const Survey& wide_tiles) const {
+    const auto n = static_cast<float>(count);
+    const auto all = static_cast<float>(teams);
+    const float alone = narrow_tiles.work(narrow) / (n * static_cast<float>(narrow_queues));
+    const float memory_time = static_cast<float>(narrow_tiles.steps) * memory_step;
+    if (wide_tiles.tiles == 0) return {count, std::max(alone, memory_time)};
+
+    const float time =
+        std::max(alone, static_cast<float>(contention.memory_slowdown) * memory_time);
+    const float wide_work = static_cast<float>(contention.wide_slowdown) * wide_tiles.work(wide);
+    const float switched = time + wide.start + wide.partial;
+    const float together = (wide_work + n * switched) / all;
+    const bool then_wide = count == teams || together > switched;
+    const float wide_time = then_wide ? together : wide_work / (all - n);
+    // Between equal ends, prefer slack on both sides: the costs are only estimates.
+    constexpr float slack_weight = 0.01F;
+    return {count, time, then_wide, std::max(time, wide_time) + slack_weight * (alone + wide_time)};
+  }
+
+  /// Just enough reads in flight to fill the bus, or the narrow tiles' share of it. More would only
+  /// queue, and a team's members would drift apart, so that memory no longer serves their heads in
+  /// one run.
+  OCTAVO_HOST_DEVICE std::int16_t depth_for(const Survey& narrow_tiles, int queues,
+                                            bool beside_wide) const {
+    const float walkers =
+        std::clamp(static_cast<float>(narrow_tiles.steps) / 4, 1.0F, static_cast<float>(queues));
+    const float share = beside_wide ? static_cast<float>(contention.narrow_bus_share) : 1;
+    const float wanted = share * memory_latency / memory_step;
+    std::int16_t depth = 1;
+    while (depth < 64 && static_cast<float>(depth) * walkers < wanted) depth *= 2;
+    return depth;
+  }
+};
+
+/// The largest team that leaves about as few of the device's `blocks` idle as any other would.
+constexpr int choose_team_size(int kv_heads, int blocks) {
+  int size = std::min(kv_heads, blocks);
+  while (kv_heads % size != 0 || blocks % size > blocks / 50) --size;
+  return size;
+}
+
+/// A step that visits every team, in an order that spreads any run of neighbours evenly.
+constexpr int choose_team_stride(int teams) {
+  int stride = teams * 618 / 1000;  // the golden section
+  while (std::gcd(stride, teams) != 1) ++stride;
+  return stride;
+}
+
+}  // namespace octavo::attention
