@@ -4,7 +4,7 @@ import pytest
 import torch
 from oracle import Requests, assert_lse_near, assert_near
 
-from octavo.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from octavo.compat.flash_attn import check, flash_attn_varlen_func, flash_attn_with_kvcache
 
 MIXED = [(1, 17), (33, 33), (1, 700), (20, 7), (3, 70)]
 UNIFORM = [(2, 17), (2, 2), (2, 300)]
@@ -95,6 +95,45 @@ def test_kvcache_with_equal_lengths(device, cache_seqlens):
     assert_near(out[:, 0], scene.expected()[0])
 
 
+def decode_step(scene, lengths, table):
+    q, new = scene.q[:, None], torch.zeros_like(scene.k[:3, None])
+    pages = scene.k_pages, scene.v_pages
+    return flash_attn_with_kvcache(q, *pages, new, new, cache_seqlens=lengths, block_table=table)
+
+
+@pytest.mark.gpu
+def test_a_call_never_waits_and_can_be_captured():
+    scene = Requests("cuda", [(1, 17), (1, 40), (1, 300)])
+    lengths, table = scene.ints([3, 3, 3]), scene.table.cuda()
+    decode_step(scene, lengths, table)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        decode_step(scene, lengths, table)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = decode_step(scene, lengths, table)
+    lengths.copy_(scene.ints(scene.keys) - 1)
+    graph.replay()
+    assert out.isfinite().all()
+    assert torch.equal(out, decode_step(scene, lengths, table))
+
+
+def test_a_bad_length_writes_nothing_of_its_request_and_is_reported(device):
+    scene = Requests(device, [(1, 17)] * 3)
+    before = scene.k_pages.clone()
+
+    def step():
+        decode_step(scene, scene.ints([-1, 32, 2**31 - 1]), scene.table.to(device))
+        scene.q.cpu()  # waits for a GPU
+        check()
+
+    with pytest.raises(ValueError, match="request 0 has a kv length of -1"):
+        step()
+    torch.testing.assert_close(scene.k_pages, before, atol=0, rtol=0, equal_nan=True)
+
+
 def kvcache(scene, **options):
     k, v = torch.zeros(2, 1, 8, 2, 64).bfloat16()
     return flash_attn_with_kvcache(scene.q[None, :1], k, v, **options)
@@ -112,10 +151,17 @@ NEW = {"k": torch.ones(1, 1, 2, 64).bfloat16(), "v": torch.ones(1, 1, 2, 64).bfl
         (varlen, {"seqused_k": torch.full((5,), 20)}, ValueError, "20 keys, but kv_offsets"),
         (kvcache, {"rotary_cos": torch.ones(8, 32)}, NotImplementedError, "rotary_cos"),
         (kvcache, {"cache_leftpad": torch.ones(1)}, NotImplementedError, "cache_leftpad"),
-        (kvcache, {"cache_batch_idx": torch.tensor([1])}, ValueError, "needs 2 pages"),
+        (
+            kvcache,
+            {"cache_batch_idx": torch.tensor([1])},
+            ValueError,
+            "page 1, but the cache has 1",
+        ),
         (kvcache, NEW, ValueError, "need cache_seqlens"),
         (kvcache, NEW | {"cache_seqlens": 8}, ValueError, "9 keys, but its 1 pages hold only 8"),
         (kvcache, NEW | {"cache_seqlens": -1}, ValueError, "cache_seqlens holds -1"),
+        (kvcache, NEW | {"cache_seqlens": torch.tensor([-1])}, ValueError, "kv length of -1"),
+        (kvcache, {"cache_seqlens": torch.tensor([2**32 + 1])}, ValueError, "outside 0 to 2"),
     ],
 )
 def test_refusals(call, options, error, message):

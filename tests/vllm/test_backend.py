@@ -1,8 +1,10 @@
 """vLLM on Octavo's back end, with every call of every layer held to plain PyTorch."""
 
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +28,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from octavo.attention import Attention
 from octavo.compat.vllm import register
 from octavo.compat.vllm.backend import OctavoBackend, OctavoImpl, OctavoMetadataBuilder
 
@@ -36,7 +39,8 @@ SCALES = (0.5, 0.125)
 class Witness:
     """Keeps each slot's key and value apart from vLLM's cache, and checks each forward."""
 
-    def __init__(self, monkeypatch, kv_cache_dtype, options_of=lambda layer: {}):
+    def __init__(self, monkeypatch, kv_cache_dtype, options_of=lambda layer: {}, scales=SCALES):
+        self.scales = scales
         self.dtype = FORMATS[kv_cache_dtype]
         self.options_of = options_of
         self.query_lengths = []  # of each step
@@ -67,9 +71,9 @@ class Witness:
         monkeypatch.setattr(OctavoImpl, "forward", watched_forward)
 
     def record(self, layer, key, value, slot_mapping):
-        layer._k_scale.fill_(SCALES[0])  # as a calibrated checkpoint would
-        layer._v_scale.fill_(SCALES[1])
-        scales = torch.tensor(SCALES)[:, None, None]
+        layer._k_scale.fill_(self.scales[0])  # as a calibrated checkpoint would
+        layer._v_scale.fill_(self.scales[1])
+        scales = torch.tensor(self.scales)[:, None, None]
         limit = torch.finfo(self.dtype).max
         stored = (torch.stack([key, value], 1) / scales).clamp(-limit, limit).to(self.dtype)
         self.slots[layer.layer_name].update(
@@ -162,70 +166,164 @@ def gemma(make_llm, tmp_path_factory):
     return make_llm(folder, kv_cache_dtype="fp8", skip_tokenizer_init=True)
 
 
-def test_windows_and_a_soft_cap(gemma, monkeypatch):
-    def options_of(layer):
-        return {"scale": 0.25, "cap": 1.5, "window": 20 if "0" in layer.layer_name else 0}
+def gemma_options(layer):
+    return {"scale": 0.25, "cap": 1.5, "window": 20 if "0" in layer.layer_name else 0}
 
-    witness = Witness(monkeypatch, "fp8", options_of)
+
+def test_windows_and_a_soft_cap(gemma, monkeypatch):
+    witness = Witness(monkeypatch, "fp8", gemma_options)
     prompts = [{"prompt_token_ids": torch.randint(99, (n,)).tolist()} for n in (3, 70, 30)]
     gemma.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
     assert len(witness.slots) == 2
     assert witness.saw_a_mixed_batch()
 
 
-def run_by_hand(llm, backend, lengths, padding_rows=0):
-    """One step of the last layer's shape, with ALiBi, sinks and per-head scales, as vLLM feeds a
-    CUDA graph. Returns the requests, the output and the options that it should agree with."""
-    config = llm.llm_engine.vllm_config
-    name, layer = list(config.compilation_config.static_forward_context.items())[-1]
-    scene = Requests("cpu", lengths, torch.float8_e4m3fn)
-    slopes, sinks = torch.linspace(0, 0.2, 6), torch.linspace(-1, 3, 6).bfloat16()
-    scales = SimpleNamespace(_k_scale=torch.tensor([0.5, 2.0]), _v_scale=torch.tensor([4.0, 0.25]))
-    impl = OctavoImpl(6, 64, 0.125, 2, slopes.tolist(), kv_cache_dtype="fp8", sinks=sinks)
-    spec = AttentionSpec(block_size=16, num_kv_heads=2, head_size=64, dtype=torch.uint8)
-    with mock.patch.object(layer, "impl", impl):
-        builder = backend.get_builder_cls()(spec, [name], config, torch.device("cpu"))
-
-    def padded(rows, value):
-        return torch.cat([rows, rows.new_full((padding_rows, *rows.shape[1:]), value)])
-
-    new = [slots[len(slots) - n :] for slots, n in zip(scene.slots, scene.queries, strict=True)]
-    new = torch.cat(new)
-    pool = torch.cat([scene.k_pages.float(), scene.v_pages.float()], -1).flatten(0, 1)
-    k, v = pool[new].chunk(2, -1)
-    k, v = k * scales._k_scale[:, None], v * scales._v_scale[:, None]
-    pool[new] = torch.nan
-    cache = pool.to(torch.float8_e4m3fn).view(torch.uint8).unflatten(0, (-1, 16)).transpose(1, 2)
-    offsets = scene.offsets(scene.queries)
-    batch = CommonAttentionMetadata(
-        query_start_loc=offsets,
-        query_start_loc_cpu=offsets,
-        seq_lens=scene.ints(scene.keys),
-        num_reqs=len(lengths),
-        num_actual_tokens=len(new) + padding_rows,
-        max_query_len=max(scene.queries),
-        max_seq_len=max(scene.keys),
-        block_table_tensor=scene.table,
-        slot_mapping=padded(new, -1),
+def test_drafts_from_n_grams_are_verified(make_llm, gemma, monkeypatch):
+    folder = gemma.llm_engine.vllm_config.model_config.model
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    llm = make_llm(
+        folder,
+        kv_cache_dtype="fp8",
+        skip_tokenizer_init=True,
+        speculative_config=drafts | {"prompt_lookup_max": 3},
     )
-    metadata = builder.build_for_cudagraph_capture(batch)
-    q, k, v = (padded(rows.bfloat16(), torch.nan) for rows in (scene.q, k, v))
-    impl.do_kv_cache_update(scales, k, v, cache, batch.slot_mapping)
-    out = impl.forward(scales, q, k, v, cache, metadata, torch.empty_like(q))
-    options = {"k_scale": scales._k_scale, "v_scale": scales._v_scale}
-    return scene, out[: len(new)], options | {"slopes": slopes, "sinks": sinks}
+    witness = Witness(monkeypatch, "fp8", gemma_options)
+    prompts = [{"prompt_token_ids": list(range(99))}, {"prompt_token_ids": [5, 6, 7] * 4}]
+    llm.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+    assert any(4 in lengths for lengths in witness.query_lengths[-4:])
+
+
+def test_an_eagle_drafter_takes_several_steps(make_llm, monkeypatch, tmp_path):
+    for name, layers in (("target", 2), ("eagle", 1)):
+        transformers.LlamaConfig(
+            architectures=["LlamaForCausalLM"],
+            vocab_size=99,
+            hidden_size=64,
+            intermediate_size=64,
+            num_hidden_layers=layers,
+            num_attention_heads=2,
+            dtype="bfloat16",
+        ).save_pretrained(tmp_path / name)
+    drafts = {"method": "eagle", "model": str(tmp_path / "eagle"), "num_speculative_tokens": 3}
+    llm = make_llm(
+        tmp_path / "target",
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        speculative_config=drafts,
+    )
+    witness = Witness(monkeypatch, "auto", scales=(1, 1))
+    prompts = [{"prompt_token_ids": list(range(n))} for n in (30, 14)]
+    llm.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
+    assert len(witness.slots) == 3
+    assert [4, 4] in witness.query_lengths
+
+
+class Step:
+    """One step of a layer with ALiBi, sinks and per-head scales, as vLLM feeds a CUDA graph. As in
+    a hybrid model, each page of the cache is followed by padding."""
+
+    def __init__(self, llm, lengths, backend=OctavoBackend, padding_rows=0, page_size=16, **fields):
+        config = llm.llm_engine.vllm_config
+        name, layer = list(config.compilation_config.static_forward_context.items())[-1]
+        self.scene = scene = Requests("cpu", lengths, torch.float8_e4m3fn, page_size)
+        slopes, sinks = torch.linspace(0, 0.2, 6), torch.linspace(-1, 3, 6).bfloat16()
+        k_scale, v_scale = torch.tensor([0.5, 2.0]), torch.tensor([4.0, 0.25])
+        self.layer = SimpleNamespace(_k_scale=k_scale, _v_scale=v_scale)
+        self.options = {"k_scale": k_scale, "v_scale": v_scale, "slopes": slopes, "sinks": sinks}
+        self.impl = OctavoImpl(6, 64, 0.125, 2, slopes.tolist(), kv_cache_dtype="fp8", sinks=sinks)
+        spec = AttentionSpec(block_size=page_size, num_kv_heads=2, head_size=64, dtype=torch.uint8)
+        with mock.patch.object(layer, "impl", self.impl):
+            self.builder = backend.get_builder_cls()(spec, [name], config, torch.device("cpu"))
+
+        def padded(rows, value):
+            return torch.cat([rows, rows.new_full((padding_rows, *rows.shape[1:]), value)])
+
+        new = [slots[len(slots) - n :] for slots, n in zip(scene.slots, scene.queries, strict=True)]
+        new = torch.cat(new)
+        pool = torch.cat([scene.k_pages.float(), scene.v_pages.float()], -1).flatten(0, 1)
+        k, v = pool[new].chunk(2, -1)
+        k, v = k * k_scale[:, None], v * v_scale[:, None]
+        pool[new] = torch.nan
+        pages = pool.to(torch.float8_e4m3fn).view(torch.uint8).unflatten(0, (-1, page_size))
+        self.cache = torch.cat([pages, pages[:, :3]], 1)[:, :page_size].transpose(1, 2)
+        offsets = scene.offsets(scene.queries)
+        self.batch = CommonAttentionMetadata(
+            query_start_loc=offsets,
+            query_start_loc_cpu=offsets,
+            seq_lens=scene.ints(scene.keys),
+            num_reqs=len(lengths),
+            num_actual_tokens=len(new) + padding_rows,
+            max_query_len=max(scene.queries),
+            max_seq_len=max(scene.keys),
+            block_table_tensor=scene.table,
+            slot_mapping=padded(new, -1),
+            **fields,
+        )
+        self.metadata = self.builder.build_for_cudagraph_capture(self.batch)
+        self.q, k, v = (padded(rows.bfloat16(), torch.nan) for rows in (scene.q, k, v))
+        self.impl.do_kv_cache_update(self.layer, k, v, self.cache, self.batch.slot_mapping)
+
+    def run(self):
+        out = torch.zeros_like(self.q)
+        self.impl.forward(self.layer, self.q, None, None, self.cache, self.metadata, out)
+        return out[: len(self.scene.q)]
+
+    def assert_right(self, **options):
+        assert_near(self.run(), self.scene.expected(**self.options, **options)[0])
 
 
 def test_padding_requests_and_rows(gemma):
-    lengths = [(1, 128), (17, 40), (0, 0), (0, 0)]
-    scene, out, options = run_by_hand(gemma, OctavoBackend, lengths, padding_rows=6)
-    assert_near(out, scene.expected(**options)[0])
+    Step(gemma, [(1, 128), (17, 40), (0, 0), (0, 0)], padding_rows=6).assert_right()
+
+
+def test_a_hybrid_models_large_pages(gemma):
+    Step(gemma, [(3, 1100), (17, 40)], page_size=528).assert_right()
+
+
+def test_a_drafter_whose_tokens_see_each_other(gemma):
+    Step(gemma, [(4, 98), (4, 34)], causal=False).assert_right(causal=False)
+    with pytest.raises(NotImplementedError, match="mix causal and non-causal"):
+        Step(gemma, [(4, 98), (4, 34)], causal=torch.tensor([True, False]))
+
+
+def test_each_pass_reads_the_lengths_anew(gemma):
+    step = Step(gemma, [(1, 98), (1, 33)])
+    step.batch.seq_lens -= 1
+    step.run()
+    step.batch.seq_lens += 1
+    step.assert_right()
+
+
+def test_the_next_step_reports_a_bad_table(gemma):
+    step = Step(gemma, [(1, 98), (1, 33)])
+    step.batch.block_table_tensor[1, 2] = 14
+    assert not step.run().any()
+    with pytest.raises(ValueError, match="request 1 names page 14, but the cache has 14 pages"):
+        step.builder.build(0, step.batch)
+
+
+def test_a_cache_that_vllm_drops_is_freed(gemma):
+    step = Step(gemma, [(1, 98)])
+    step.run()
+    memory = weakref.ref(step.cache.untyped_storage())
+    step.cache = None
+    gc.collect()
+    assert memory() is None
+
+
+def test_math_is_chosen_in_the_additional_config(gemma, monkeypatch):
+    extra = gemma.llm_engine.vllm_config.additional_config
+    monkeypatch.setitem(extra, "octavo_math", "fast")
+    with mock.patch("octavo.compat._settings.Attention", wraps=Attention) as made:
+        Step(gemma, [(1, 98)]).assert_right()
+    assert made.call_args.kwargs["math"] == "fast"
+    monkeypatch.setitem(extra, "octavo_math", "quick")
+    with pytest.raises(ValueError, match="math is 'quick'"):
+        Step(gemma, [(1, 98)])
 
 
 def test_chunked_local_attention_makes_more_requests_than_the_scheduler(gemma):
     lengths = [(4, 98), (4, 34), (12, 70), (1, 128)]
-    backend = create_chunked_local_attention_backend(OctavoBackend, 32)
-    scene, out, options = run_by_hand(gemma, backend, lengths)
-    chunks = [torch.arange(keys) // 32 for _, keys in lengths]
-    masks = [chunk[-n:, None] == chunk for chunk, n in zip(chunks, scene.queries, strict=True)]
-    assert_near(out, scene.expected(masks=masks, **options)[0])
+    step = Step(gemma, lengths, create_chunked_local_attention_backend(OctavoBackend, 32))
+    chunks = [(torch.arange(keys) // 32, queries) for queries, keys in lengths]
+    step.assert_right(masks=[chunk[-queries:, None] == chunk for chunk, queries in chunks])

@@ -46,11 +46,6 @@ def to_host(indices: Tensor, name: str, rank: int = 1) -> Tensor:
     return indices.to("cpu", copy=True)
 
 
-def page_lists(table: Tensor) -> tuple[Tensor, Tensor]:
-    """The `page_offsets` and `page_ids` of a [requests, pages] table."""
-    return torch.arange(len(table) + 1, device="cpu") * table.shape[1], table.flatten()
-
-
 def with_equal_strides(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Copies ragged K and V only if they are laid out differently."""
     return (k, v) if k.stride() == v.stride() else (k.contiguous(), v.contiguous())

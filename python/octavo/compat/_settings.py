@@ -1,6 +1,5 @@
 """`Attention` instances for interfaces that have no place to keep one."""
 
-import functools
 import threading
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
@@ -42,13 +41,39 @@ class Settings:
         return Attention(spec, **options, **limits._asdict())
 
 
+_Kind = tuple[CacheSpec, Settings, Limits]
+_MOST_RECENT = 16
+_recent: dict[tuple[_Kind, int, int], Attention] = {}  # by thread and stream too; oldest first
+_captured: dict[_Kind, Attention] = {}  # never freed, since a graph may still be replayed
+_lock = threading.Lock()
+
+
 def shared_attention(spec: CacheSpec, settings: Settings, batch: Limits) -> Attention:
-    """An instance that only this thread uses, on the current stream, with room for `batch`."""
+    """An instance with room for `batch` that only this thread uses, on the current stream. During
+    a capture, one that only graphs use."""
+    kind = (spec, settings, batch.with_room())
     on_gpu = str(spec.device) != "cpu"
     stream = torch.cuda.current_stream(spec.device).cuda_stream if on_gpu else 0
-    return _recent(spec, settings, batch.with_room(), (threading.get_ident(), stream))
+    with _lock:
+        if on_gpu and torch.cuda.is_current_stream_capturing():
+            return _for_graphs(kind)
+        key = (kind, threading.get_ident(), stream)
+        attention = _recent[key] = _recent.pop(key, None) or settings.make(spec, kind[2])
+        if len(_recent) > _MOST_RECENT:
+            del _recent[next(iter(_recent))]
+        return attention
 
 
-@functools.lru_cache(maxsize=16)
-def _recent(spec: CacheSpec, settings: Settings, limits: Limits, owner: object) -> Attention:
-    return settings.make(spec, limits)
+def shared_attentions() -> list[Attention]:
+    with _lock:
+        return [*_recent.values(), *_captured.values()]
+
+
+def _for_graphs(kind: _Kind) -> Attention:
+    """Nothing can be allocated during a capture, so this takes over the warm-up's instance."""
+    if kind not in _captured:
+        own = [key for key in _recent if key[:2] == (kind, threading.get_ident())]
+        if not own:
+            raise RuntimeError("attention: make the same call once before a CUDA graph captures it")
+        _captured[kind] = _recent.pop(own[-1])
+    return _captured[kind]

@@ -1,7 +1,7 @@
 """FlashAttention 2.8's inference functions, with FlashAttention-3's keywords for FP8.
 
-Each call reads its lengths on the host and plans anew. So it waits for the GPU that holds them, and
-cannot be captured in a CUDA graph.
+Each call plans on the device, so it does not wait for a GPU and can be captured in a CUDA graph.
+A GPU skips a call whose lengths or pages are malformed. A later call, or `check`, raises the error.
 """
 
 from collections.abc import Sequence
@@ -11,17 +11,12 @@ import torch
 from torch import Tensor
 
 from octavo.attention import Attention, CacheSpec, KvCache, append
-from octavo.compat._arguments import (
-    format_of,
-    page_lists,
-    refuse,
-    refuse_gradients,
-    to_host,
-    with_equal_strides,
-)
-from octavo.compat._settings import Limits, Settings, shared_attention
+from octavo.compat._arguments import format_of, refuse, refuse_gradients, with_equal_strides
+from octavo.compat._settings import Limits, Settings, shared_attention, shared_attentions
 
-__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = ["check", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+
+_INT32 = torch.iinfo(torch.int32)
 
 
 @torch.compiler.disable
@@ -57,25 +52,21 @@ def flash_attn_varlen_func(
     refuse_gradients(name, q, k, v)
     _require_rank(name, 3, q=q)
     _require_rank(name, 3 if block_table is None else 4, k=k, v=v)
-    queries = to_host(cu_seqlens_q, f"{name}: cu_seqlens_q")
-    offsets = None if cu_seqlens_k is None else to_host(cu_seqlens_k, f"{name}: cu_seqlens_k")
-    if offsets is None and (seqused_k is None or block_table is None):
+    if cu_seqlens_k is None and (seqused_k is None or block_table is None):
         raise ValueError(f"{name}: give cu_seqlens_k, or seqused_k with a block_table")
-    lengths = to_host(seqused_k, f"{name}: seqused_k") if seqused_k is not None else None
-    if lengths is None and offsets is not None:
-        lengths = offsets.diff()
-    assert lengths is not None
+    queries = _indices(cu_seqlens_q, f"{name}: cu_seqlens_q", q)
+    offsets = None if cu_seqlens_k is None else _indices(cu_seqlens_k, f"{name}: cu_seqlens_k", q)
+    lengths = None if seqused_k is None else _indices(seqused_k, f"{name}: seqused_k", q)
     settings = _settings(name, q, causal, window_size, softcap, alibi_slopes, allow_splits=True)
 
     if block_table is None:
-        assert offsets is not None
         k, v = with_equal_strides(k, v)
-        attention = _attention(name, k, settings, Limits(len(lengths), len(q), 0))
-        attention.plan_ragged(queries, offsets, lengths)
+        attention = _plan(name, q, k, settings, queries, lengths, kv_offsets=offsets)
     else:
-        table = to_host(block_table, f"{name}: block_table", rank=2)
-        attention = _attention(name, k, settings, Limits(len(lengths), len(q), table.numel()))
-        attention.plan(queries, lengths, *page_lists(table))
+        if lengths is None and offsets is not None:
+            lengths = offsets.diff()
+        table = _indices(block_table, f"{name}: block_table", q, rank=2)
+        attention = _plan(name, q, k, settings, queries, lengths, page_ids=table)
 
     cache = _cache(name, k, v, q_descale, k_descale, v_descale)
     wants_lse = return_attn_probs or return_softmax_lse
@@ -123,24 +114,23 @@ def flash_attn_with_kvcache(
         raise ValueError(f"{name}: k and v go together, and need cache_seqlens")
     batch, tokens = q.shape[:2]
     page_size = k_cache.shape[1]
-    table = _page_table(name, batch, block_table, cache_batch_idx)
+    table = _page_table(name, q, block_table, cache_batch_idx)
     if isinstance(cache_seqlens, Tensor):
-        lengths = to_host(cache_seqlens, f"{name}: cache_seqlens")
+        lengths = _indices(cache_seqlens, f"{name}: cache_seqlens", q)
     else:
-        whole = table.shape[1] * page_size
-        lengths = torch.full(
-            (batch,), whole if cache_seqlens is None else cache_seqlens, device="cpu"
-        )
+        length = table.shape[1] * page_size if cache_seqlens is None else cache_seqlens
+        if not 0 <= length <= _INT32.max:
+            raise ValueError(f"{name}: cache_seqlens holds {length}")
+        lengths = q.new_full((batch,), length, dtype=torch.int32)
 
     rows = q.flatten(0, 1)
     settings = _settings(name, rows, causal, window_size, softcap, alibi_slopes, num_splits != 1)
-    attention = _attention(name, k_cache, settings, Limits(batch, len(rows), table.numel()))
-    added = 0 if k is None else k.shape[1]
-    attention.plan(
-        torch.arange(batch + 1, device="cpu") * tokens, lengths + added, *page_lists(table)
-    )
+    queries = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * tokens
+    # A negative length stays so, for the planner to report.
+    keys = lengths if k is None else torch.where(lengths < 0, lengths, lengths + k.shape[1])
+    attention = _plan(name, rows, k_cache, settings, queries, keys, page_ids=table)
     if k is not None and v is not None:
-        slots = _new_slots(name, table, lengths, added, k_cache).to(q.device)
+        slots = _new_slots(table, lengths, k.shape[1], page_size)
         cache = _cache(name, k_cache, v_cache, None, k_descale, v_descale)
         append(cache, k.flatten(0, 1), v.flatten(0, 1), slots)
 
@@ -150,32 +140,53 @@ def flash_attn_with_kvcache(
     return out if lse is None else (out, lse.view(q.shape[:3]).transpose(1, 2).contiguous())
 
 
+def check() -> None:
+    """Raises `ValueError` if a GPU has skipped an earlier call, or a replay of one. It does not
+    wait: synchronise first, to hear of every call so far."""
+    for attention in shared_attentions():
+        attention.check()
+
+
 def _require_rank(name: str, rank: int, **tensors: Tensor | None) -> None:
     for argument, tensor in tensors.items():
         if tensor is not None and tensor.ndim != rank:
             raise ValueError(f"{name}: {argument} needs {rank} axes, but is {list(tensor.shape)}")
 
 
-def _page_table(name: str, batch: int, block_table: Tensor | None, rows: Tensor | None) -> Tensor:
+def _indices(indices: Tensor, name: str, q: Tensor, rank: int = 1) -> Tensor:
+    """As the planner takes them, which is usually as they come."""
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"{name} must be a tensor, but it is a {type(indices).__name__}")
+    if indices.ndim != rank or indices.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"{name} must be int32 or int64 of rank {rank}, "
+            f"but it is {indices.dtype}{list(indices.shape)}"
+        )
+    if indices.dtype == torch.int64:  # what is too large must not wrap into a valid value
+        indices = indices.clamp(_INT32.min, _INT32.max).int()
+    indices = indices.to(q.device)
+    return indices if indices.stride(-1) == 1 else indices.contiguous()
+
+
+def _page_table(name: str, q: Tensor, block_table: Tensor | None, rows: Tensor | None) -> Tensor:
     """Without a table, each row of the cache is one long page."""
     if block_table is not None:
         refuse(f"{name} with a block_table", cache_batch_idx=rows)
-        return to_host(block_table, f"{name}: block_table", rank=2)
-    pages = (
-        torch.arange(batch, device="cpu")
-        if rows is None
-        else to_host(rows, f"{name}: cache_batch_idx")
-    )
-    return pages[:, None]
+        return _indices(block_table, f"{name}: block_table", q, rank=2)
+    if rows is None:
+        return torch.arange(len(q), dtype=torch.int32, device=q.device)[:, None]
+    return _indices(rows, f"{name}: cache_batch_idx", q)[:, None]
 
 
-def _new_slots(name: str, table: Tensor, lengths: Tensor, added: int, k_cache: Tensor) -> Tensor:
-    if (lengths < 0).any():
-        raise ValueError(f"{name}: cache_seqlens holds {int(lengths.min())}")
-    positions = lengths[:, None] + torch.arange(added, device="cpu")
-    page_size = k_cache.shape[1]
-    pages = table.long().gather(1, positions // page_size)
-    return (pages * page_size + positions % page_size).flatten()
+def _new_slots(table: Tensor, lengths: Tensor, added: int, page_size: int) -> Tensor:
+    """-1, which `append` skips, for each token of a request that does not fit its row."""
+    starts, width = lengths.long()[:, None], table.shape[1]
+    positions = starts + torch.arange(added, device=table.device)
+    if width == 0:
+        return torch.full_like(positions, -1).flatten()
+    pages = table.gather(1, (positions // page_size).clamp(0, width - 1)).long()
+    fits = (starts >= 0) & (starts + added <= width * page_size)
+    return torch.where(fits, pages * page_size + positions % page_size, -1).flatten()
 
 
 def _settings(
@@ -202,7 +213,17 @@ def _settings(
     )
 
 
-def _attention(name: str, k: Tensor, settings: Settings, batch: Limits) -> Attention:
+def _plan(
+    name: str,
+    q: Tensor,
+    k: Tensor,
+    settings: Settings,
+    queries: Tensor,
+    lengths: Tensor | None,
+    *,
+    page_ids: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
+) -> Attention:
     spec = CacheSpec(
         device=k.device,
         dtype=format_of(k.dtype, name),
@@ -210,20 +231,33 @@ def _attention(name: str, k: Tensor, settings: Settings, batch: Limits) -> Atten
         num_kv_heads=k.shape[-2],
         head_dim=k.shape[-1],
     )
-    return shared_attention(spec, settings, batch)
+    attention = shared_attention(spec, settings, Limits(len(queries) - 1, len(q), 0))
+    try:
+        attention.check()
+    except ValueError as error:
+        raise ValueError(f"{name}: the GPU skipped an earlier call: {error}") from None
+    attention.plan_on_device(
+        queries, lengths, page_ids, kv_offsets=kv_offsets, num_pages=len(k), query_tokens=len(q)
+    )
+    if not q.is_cuda:
+        attention.check()
+    return attention
 
 
 def _cache(name: str, k: Tensor, v: Tensor, *descales: Tensor | None) -> KvCache:
     """`descales` are Q's, K's and V's. Q's is one for each KV head too, so it joins K's."""
     rows = (_one_row(f"{name}: {x}_descale", s) for x, s in zip("qkv", descales, strict=True))
     q_scale, k_scale, v_scale = (1.0 if row is None else row for row in rows)
-    return KvCache(k, v, k_scale=q_scale * k_scale, v_scale=v_scale)
+    if isinstance(q_scale, Tensor):
+        k_scale = q_scale * k_scale
+    return KvCache(k, v, k_scale=k_scale, v_scale=v_scale)
 
 
 def _one_row(name: str, values: Tensor | None) -> Tensor | None:
-    """The values of each head, which may come repeated for each request."""
+    """The values of each head, which may come repeated for each request. Comparing rows that are
+    not one `expand`ed row waits for their GPU."""
     if values is None or values.ndim < 2:
         return values
-    if values.stride(0) != 0 and not (values == values[:1]).all():
+    if len(values) > 1 and values.stride(0) != 0 and not (values == values[:1]).all():
         raise NotImplementedError(f"{name} differ between requests, which Octavo does not support")
     return values[0]

@@ -2,7 +2,7 @@
 #include "attention/cuda/params.h"
 #include "device/cuda/cache_write.cuh"
 #include "device/cuda/early_start.cuh"
-#include "device/cuda/runtime.h"
+#include "device/cuda/launch.h"
 
 namespace octavo::attention::cuda {
 namespace {
@@ -20,7 +20,7 @@ constexpr int threads = 128;
 
 /// A block for each token, a thread for each eight channels.
 __global__ void __launch_bounds__(threads) append_kernel(const __grid_constant__ AppendParams p) {
-  device::cuda::release_next_kernel();  // which is usually attention
+  device::cuda::await_inputs();  // and attention, which usually follows, may start early too
   const int token = static_cast<int>(blockIdx.x);
   const std::int64_t slot = p.slots[token * p.slot_stride];
   const int width = p.cache.kv_heads * p.cache.head_dim;
@@ -48,8 +48,8 @@ void append(const KvCache& cache, const TensorView& k, const TensorView& v, cons
   require_aligned("attention.append", "v", v);
   const device::cuda::DeviceScope scope(k.device.index);
   const auto tokens = static_cast<unsigned>(k.shape[0]);
-  append_kernel<<<tokens, threads, 0, device::cuda::native(stream)>>>(params);
-  device::cuda::check(cudaGetLastError(), "attention.append");
+  device::cuda::launch_early(append_kernel, {dim3(tokens), threads}, device::cuda::native(stream),
+                             params);
 }
 
 }  // namespace octavo::attention::cuda

@@ -162,6 +162,16 @@ Attention Conformance::make_attention(const CacheSpec& spec, Options options) co
 Result Conformance::solve(const Case& c, const Route* route) const {
   const Problem problem(driver(), c);
   Attention attention = make_attention(problem.cache().spec(), c.options());
+  const std::uint64_t lot = random_bits(c.tokens(), problem.cache().k.elements() + c.window);
+  std::optional<Result> by_device;
+  if (!c.cascade && (on_gpu() || lot % 2 == 1)) {
+    const ResidentBatch resident(driver(), c, problem, static_cast<Form>(lot % 3));
+    attention.plan_on_device(resident.batch());
+    problem.run(attention);
+    by_device = problem.take_result();
+    EXPECT_NO_THROW(attention.check());
+  }
+
   const Plan plan = problem.plan(attention);
   if (route != nullptr && on_gpu()) {
     EXPECT_EQ(plan.narrow_tiles > 0, route->rows <= 16) << plan;
@@ -171,22 +181,13 @@ Result Conformance::solve(const Case& c, const Route* route) const {
   if (!c.allow_splits) {
     EXPECT_EQ(plan.splits, 0) << plan;
   }
-  const auto run = [&] {
-    problem.run(attention);
-    return problem.take_result();
-  };
-  const std::uint64_t lot = random_bits(c.tokens(), problem.cache().k.elements() + c.window);
-  if (c.cascade || (!on_gpu() && lot % 2 == 0)) return run();
-
-  const Result by_host = on_gpu() ? run() : Result{};
-  attention = make_attention(problem.cache().spec(), c.options());  // with no trace of that plan
-  const ResidentBatch resident(driver(), c, problem, static_cast<Form>(lot % 3));
-  attention.plan_on_device(resident.batch());
-  Result result = run();
-  EXPECT_NO_THROW(attention.check());
-  EXPECT_TRUE(!on_gpu() ||
-              (same_bits(result.out, by_host.out) && same_bits(result.lse, by_host.lse)))
-      << "the device's plan gives other results than the host's";
+  if (by_device && !on_gpu()) return *by_device;
+  problem.run(attention);
+  Result result = problem.take_result();
+  if (by_device) {
+    EXPECT_TRUE(same_bits(result.out, by_device->out) && same_bits(result.lse, by_device->lse))
+        << "the device's plan gives other results than the host's";
+  }
   return result;
 }
 
