@@ -34,7 +34,7 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
                      float frequency_penalty, float repetition_penalty,
                      const std::optional<Biases>& logit_bias, std::optional<Tokens> allowed,
                      std::optional<int> logprobs, std::optional<int> prompt_logprobs,
-                     std::string cache_salt) {
+                     std::string cache_salt, std::int64_t priority) {
   new (self) Submission{.id = id,
                         .prompt = std::move(prompt),
                         .params = {.seed = seed,
@@ -52,7 +52,8 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
                                    .allowed_token_ids = std::move(allowed),
                                    .logprobs = logprobs,
                                    .prompt_logprobs = prompt_logprobs},
-                        .cache_salt = std::move(cache_salt)};
+                        .cache_salt = std::move(cache_salt),
+                        .priority = priority};
 }
 
 void make_engine(Engine* self, const model::ModelSpec& model, const EngineConfig& config,
@@ -127,7 +128,8 @@ void bind_inputs(nb::module_& module) {
            "temperature"_a = 1.0, "top_p"_a = 1.0, "top_k"_a = 0, "min_p"_a = 0.0,
            "presence_penalty"_a = 0.0, "frequency_penalty"_a = 0.0, "repetition_penalty"_a = 1.0,
            "logit_bias"_a = nb::none(), "allowed_token_ids"_a = nb::none(),
-           "logprobs"_a = nb::none(), "prompt_logprobs"_a = nb::none(), "cache_salt"_a = "");
+           "logprobs"_a = nb::none(), "prompt_logprobs"_a = nb::none(), "cache_salt"_a = "",
+           "priority"_a = 0);
 }
 
 void bind_outputs(nb::module_& module) {

@@ -14,13 +14,13 @@ from octavo._options import EngineOptions
 from octavo._outputs import RequestOutput
 from octavo._public_tokenizer import PublicTokenizer
 from octavo._requests.dispatch import Dispatcher
-from octavo._requests.prompts import Prompt, encode_prompts
+from octavo._requests.prompts import Prompt, encode_prompts, with_priority
 from octavo._requests.request import Checked, Request
 from octavo._requests.updates import Updates
 from octavo._resident import ASLEEP, Resident
 from octavo._sampling import RequestOutputKind, SamplingParams
 from octavo._stall import HungStep, StepWatch
-from octavo._vllm.keywords import refuse_adapter_and_priority
+from octavo._vllm.keywords import refuse_adapter
 from octavo.inputs import PromptType
 
 _POLL_SECONDS = 0.05
@@ -69,10 +69,11 @@ class AsyncLLM:
         A reader that falls behind gets all that it missed in one output. Cancelling it, or closing
         the generator, aborts the request.
         """
-        refuse_adapter_and_priority(lora_request, priority)
+        refuse_adapter(lora_request)
         self._streams.add(stream := _Stream(request_id))
         try:
             prepared, checked = await asyncio.to_thread(self._prepare, prompt, sampling_params)
+            prepared = with_priority(self._resident.model, prepared, priority)
             updates = self._start(stream, prepared, checked)
             while True:
                 await stream.changed.wait()

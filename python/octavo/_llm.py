@@ -15,14 +15,14 @@ from octavo._options import EngineOptions
 from octavo._outputs import RequestOutput
 from octavo._public_tokenizer import PublicTokenizer
 from octavo._requests.batch import Progress, make_batch, run_batch
-from octavo._requests.prompts import Prompt, encode_chats, encode_prompts
+from octavo._requests.prompts import Prompt, encode_chats, encode_prompts, with_priority
 from octavo._requests.request import RequestMaker
 from octavo._resident import Resident
 from octavo._sampling import SamplingParams
 from octavo._stall import HungStep
 from octavo._text.chat import ChatOptions
 from octavo._text.messages import Message, conversations_in
-from octavo._vllm.keywords import refuse_adapter_and_priority
+from octavo._vllm.keywords import refuse_adapter
 from octavo.inputs import PromptType
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
@@ -41,7 +41,7 @@ class LLM:
       `attention_math`;
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
       `kv_cache_dtype_skip_layers`, and Octavo's own `kv_scales`;
-    - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`,
+    - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`, `scheduling_policy`,
       `enable_chunked_prefill`, and Octavo's own `step_timeout`.
 
     Any other option of vLLM's is passed over with a line in the log, or refused with TypeError.
@@ -73,12 +73,14 @@ class LLM:
         """Completes each prompt, a string, token ids or `{"prompt_token_ids": [...]}`, in order.
 
         `sampling_params` is one for all or one for each; None takes generation_config.json's
-        values. If any request is bad, this raises ValueError and none of them runs.
+        values. So is `priority`, which needs `scheduling_policy="priority"`; lower goes first. If
+        any request is bad, this raises ValueError and none of them runs.
         """
-        refuse_adapter_and_priority(lora_request, priority)
+        refuse_adapter(lora_request)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
-        return self._run(encode_prompts(self._model, _listed(prompts)), sampling_params, use_tqdm)
+        encoded = _prioritised(self._model, encode_prompts(self._model, _listed(prompts)), priority)
+        return self._run(encoded, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -101,7 +103,7 @@ class LLM:
         Without `sampling_params`, an answer may run to the model's length. A special token's name
         in a message is text, unless `special_tokens_in_messages` is set.
         """
-        refuse_adapter_and_priority(lora_request, priority)
+        refuse_adapter(lora_request)
         _checks.choice("chat_template_content_format", chat_template_content_format, _FORMATS)
         options = ChatOptions(
             template=chat_template,
@@ -114,7 +116,7 @@ class LLM:
         if sampling_params is None:
             sampling_params = self._model.default_sampling(max_tokens=None)
         prompts = encode_chats(self._model, conversations_in(messages), options)
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(_prioritised(self._model, prompts, priority), sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> PublicTokenizer:
         return PublicTokenizer(self._model.require_tokenizer("get_tokenizer"))
@@ -184,6 +186,18 @@ def _listed(prompts: Any) -> list[Any]:
         return [prompts]
     listed = list(prompts)
     return [listed] if listed and type(listed[0]) is int else listed
+
+
+def _prioritised(model: Model, prompts: list[Prompt], priority: object) -> list[Prompt]:
+    if priority is None:
+        return prompts
+    priorities = list(priority) if isinstance(priority, Iterable) else [priority] * len(prompts)
+    if len(priorities) != len(prompts):
+        raise ValueError(
+            f"there are {len(prompts)} prompts and {len(priorities)} priorities; "
+            "pass one for all, or one for each"
+        )
+    return [with_priority(model, *pair) for pair in zip(prompts, priorities, strict=True)]
 
 
 def _one_for_each(params: object, count: int) -> Sequence[SamplingParams]:

@@ -29,6 +29,7 @@ class Model:
     vocab_size: int
     max_model_len: int
     max_logprobs: int
+    has_priorities: bool
     end_token_ids: frozenset[int]
     dtype: str
     cache_dtype: str
@@ -93,6 +94,7 @@ class Loader:
             vocab_size=source.config.outline.vocab_size,
             max_model_len=int(min(source.max_model_len, fitting)),
             max_logprobs=options.max_logprobs,
+            has_priorities=options.scheduling_policy == "priority",
             end_token_ids=self._end_token_ids(),
             dtype=source.dtype,
             cache_dtype=self._cache_dtype,

@@ -98,6 +98,9 @@ class EngineOptions:
         None, "ms", "sizes prompt chunks so that 99 of 100 pauses between tokens stay under this"
     )
     max_num_seqs: int = _option(256, "count", "the most completions that run at once")
+    scheduling_policy: str = _option(
+        "fcfs", "text", "priority lets requests bring one; lower goes first", ("fcfs", "priority")
+    )
     enable_chunked_prefill: bool = _option(True, "flag", "mix chunks of prompts with decodes")
     enable_prefix_caching: bool = _option(True, "flag", "reuse the pages of repeated prefixes")
     block_size: int = _option(16, "count", "tokens in a page of the cache")

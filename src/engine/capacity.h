@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "core/integer.h"
 #include "engine/config.h"
 #include "model/cache_layout.h"
 
@@ -20,6 +22,10 @@ class Capacity {
   }
   /// The most pages of a group that one request holds: its window, and room for the chunks ahead.
   int max_pages(int group) const { return max_pages(groups_.paged[group], pages_ahead_); }
+  /// The end of the pages that a request of so many tokens holds, if they begin at `first`.
+  int end_page(int group, int first, int tokens) const {
+    return first + std::min(ceil_div(tokens, groups_.page_size) - first, max_pages(group));
+  }
 
   /// The most frames that a request of so many tokens holds, if it shares none.
   std::int64_t frames_for(std::int64_t tokens) const { return frames_for(tokens, pages_ahead_); }

@@ -22,6 +22,8 @@ struct EngineConfig {
   std::optional<int> max_num_batched_tokens = {};  ///< see `token_budget`
   std::optional<double> target_itl_ms = {};        ///< for 99% of the steps that have decodes
   int max_num_seqs = 256;
+  /// How many steps a request waits for those that passed it, before they are preempted.
+  int grace_steps = 256;
   bool enable_chunked_prefill = true;
   bool enable_prefix_caching = true;
   int page_size = 16;

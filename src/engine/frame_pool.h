@@ -25,9 +25,12 @@ class FramePool {
  public:
   explicit FramePool(PoolSize size) : num_frames_(size.frames), spare_(size.spare) {}
 
+  int size() const { return num_frames_; }
   int num_free() const { return num_frames_ - num_cached_ - num_held_; }
   int num_cached() const { return num_cached_; }
   int num_held() const { return num_held_; }
+  /// The frames with lower ids than this have been used.
+  int num_used() const { return static_cast<int>(frames_.size()); }
   /// How many times `allocate` can be called.
   int num_available() const { return num_frames_ - num_held_; }
   bool is_held(FrameId frame) const { return frames_[frame].holders > 0; }

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
+#include "engine/cache_store.h"
 #include "engine/landmarks.h"
-#include "engine/prefix_tree.h"
 
 namespace octavo::engine {
 
@@ -35,5 +36,23 @@ struct Holdings {
   /// Where it last saved a state. Away from landmarks, the next save replaces that one.
   NodeId last_saved = absent;
 };
+
+/// Calls `visit` with the frame of each page and each part of a state. Frames may repeat.
+template <class Visit>
+void for_each_frame(const Holdings& held, const CacheStore& store, Visit visit) {
+  for (int group = 0; group < std::ssize(held.tables); ++group) {
+    const PageTable& table = held.tables[group];
+    for (const PageId page : std::span(table.pages).subspan(table.first)) {
+      visit(store.frame_of(group, page));
+    }
+  }
+  const auto visit_state = [&](StateId state) {
+    if (state == absent) return;
+    for (const FrameId frame : store.frames_of(state)) visit(frame);
+  };
+  visit_state(held.state);
+  visit_state(held.source);
+  for (const StateInFlight& each : held.in_flight) visit_state(each.state);
+}
 
 }  // namespace octavo::engine

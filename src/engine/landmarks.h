@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <vector>
 
 #include "core/integer.h"
 
@@ -32,9 +33,21 @@ class Landmarks {
     if (shared - skipped > rewritten_tokens) places_[0] = shared;
   }
 
+  /// Adds a place from which a waiting request will resume.
+  void await(int place) {
+    const auto next = std::ranges::lower_bound(awaited_, place);
+    if (next == awaited_.end() || *next != place) awaited_.insert(next, place);
+  }
+
+  /// The first of those after `position`, or the largest int.
+  int next_awaited(int position) const {
+    const auto next = std::ranges::upper_bound(awaited_, position);
+    return next == awaited_.end() ? std::numeric_limits<int>::max() : *next;
+  }
+
   /// The first after `position`, apart from the periodic ones.
   int next(int position) const {
-    int next = std::numeric_limits<int>::max();
+    int next = next_awaited(position);
     for (const int place : places_) next = place > position ? std::min(next, place) : next;
     return next;
   }
@@ -45,12 +58,18 @@ class Landmarks {
     return begin / period_ == end / period_ ? 0 : page_start(end);
   }
 
+  /// Whether the chunk [begin, end) ends at one.
+  bool ends_chunk(int begin, int end) const {
+    return next(begin) == end || periodic(begin, end) == end;
+  }
+
  private:
   int page_start(int position) const { return position / page_size_ * page_size_; }
 
   int page_size_ = 1;
   int period_ = period_tokens;
   std::array<int, 3> places_ = {};
+  std::vector<int> awaited_;  ///< rising
 };
 
 }  // namespace octavo::engine

@@ -3,16 +3,7 @@
 #include <limits>
 #include <utility>
 
-#include "core/integer.h"
-
 namespace octavo::engine {
-namespace {
-
-bool is_landmark(const Landmarks& landmarks, int begin, int end) {
-  return landmarks.next(begin) == end || landmarks.periodic(begin, end) == end;
-}
-
-}  // namespace
 
 Pager::Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size)
     : capacity_(config, groups, size.frames),
@@ -23,106 +14,81 @@ Pager::Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolS
       caches_prefixes_(config.enable_prefix_caching),
       store_(groups, size, config.prefix_hash) {}
 
-bool Pager::admit(Request& request, int max_tokens) {
-  Holdings& held = request.cache;
-  held.landmarks = Landmarks(request.prompt_length, page_size_);
-  const Hit hit = find_hit(request);
-  const int headroom = num_admitted_ > 0 ? capacity_.headroom() : 0;
-  if (frames_to_admit(request, hit) + headroom > store_.pool().num_available()) {
-    if (num_admitted_ > 0 || request.is_solitary) return false;
+Hit Pager::look_up(Request& request) const {
+  request.cache.landmarks = Landmarks(request.prompt_length, page_size_);
+  return shares(request) ? find_hit(request, store_.tree(), capacity_) : Hit{};
+}
+
+Pager::Verdict Pager::admit(Request& request, const Hit& hit, int spare, std::int64_t max_tokens) {
+  const FramePool& pool = store_.pool();
+  const Demand demand = demand_of(request, hit, store_, capacity_);
+  int frames = demand.fresh + (num_admitted_ > 0 ? capacity_.headroom() : 0);
+  for (const FrameId frame : demand.shared) frames += pool.is_held(frame) ? 0 : 1;
+  if (frames + spare > pool.num_available()) {
+    request.wait.frames = frames;
+    if (num_admitted_ > 0 || request.is_solitary) return Verdict::no_room;
     request.is_solitary = true;
-    return admit(request, max_tokens);
+    return admit(request, look_up(request), spare, max_tokens);
   }
-  if (request.length() - std::ssize(hit) * page_size_ > max_tokens) return false;
+  if (request.length() - hit.pages() * page_size_ > max_tokens) return Verdict::too_long;
   ++num_admitted_;
-  held.tables.resize(num_groups());
+  request.cache.tables.resize(num_groups());
   resume(request, hit);
-  if (state_parts_ > 0) held.state = store_.allocate_state();
-  return add_pages(request);
+  if (state_parts_ > 0) request.cache.state = store_.allocate_state();
+  add_pages(request);
+  return Verdict::admitted;
+}
+
+int Pager::most_beside(const Request& request, const Hit& hit,
+                       std::span<const std::shared_ptr<Request>> others, int spare) const {
+  const Demand demand = demand_of(request, hit, store_, capacity_);
+  int room = store_.pool().size() - demand.fresh - capacity_.headroom() - spare;
+  std::vector<bool> is_counted(store_.pool().num_used());
+  const auto count = [&](FrameId frame) {
+    if (!is_counted[frame]) --room;
+    is_counted[frame] = true;
+  };
+  std::ranges::for_each(demand.shared, count);
+  int most = 0;
+  for (; most < std::ssize(others); ++most) {
+    for_each_frame(others[most]->cache, store_, count);
+    if (room < 0) break;
+  }
+  return most;
+}
+
+bool Pager::can_lead(const Request& request, int position) const {
+  if (!shares(request) || request.cache.computed >= position) return false;
+  if (state_parts_ == 0) return true;
+  // A state is saved only where a chunk ends.
+  const bool is_landmark = request.cache.landmarks.next(position - 1) == position;
+  return has_chunks_ && (request.scheduled < position || is_landmark);
 }
 
 void Pager::skip_cached(Request& request) {
-  if (request.scheduled == request.cache.entered * page_size_) resume(request, find_hit(request));
-}
-
-PageKey Pager::key_of(const Request& request, int index, NodeId parent) const {
-  // The first page's salt reaches the others through their parents.
-  return {.parent = parent,
-          .tokens = std::span(request.tokens).subspan(index * page_size_, page_size_),
-          .salt = index == 0 ? request.cache_salt : std::string_view()};
-}
-
-int Pager::end_page(const Request& request, int group, int first) const {
-  return first +
-         std::min(ceil_div(request.length(), page_size_) - first, capacity_.max_pages(group));
-}
-
-Pager::Hit Pager::find_hit(Request& request) const {
-  Hit nodes;
-  if (!shares(request)) return nodes;
-  const PrefixTree& tree = store_.tree();
-  const int start = request.cache.entered;
-  std::vector<int> last_gone(num_groups(), -1);
-  int resumable = start;
-  int index = start;
-  for (NodeId node = request.cache.node; index < request.first_needed() / page_size_; ++index) {
-    node = tree.find(key_of(request, index, node));
-    if (node == absent) break;
-    nodes.push_back(node);
-    bool can_resume = state_parts_ == 0 || tree.state(node) != absent;
-    for (int group = 0; group < num_groups(); ++group) {
-      if (tree.page(node, group) == absent) last_gone[group] = index;
-      can_resume &= last_gone[group] < capacity_.first_page(group, (index + 1) * page_size_);
-    }
-    if (can_resume) resumable = index + 1;
-  }
-  request.cache.landmarks.note_parting(index * page_size_, resumable * page_size_);
-  nodes.resize(resumable - start);
-  return nodes;
-}
-
-int Pager::frames_to_admit(const Request& request, const Hit& hit) const {
-  const auto found = static_cast<int>(hit.size());
-  int frames = state_parts_;
-  if (state_parts_ > 0 && found > 0 && !store_.is_state_held(store_.tree().state(hit.back()))) {
-    frames += state_parts_;
-  }
-  for (int group = 0; group < num_groups(); ++group) {
-    const int first = capacity_.first_page(group, found * page_size_);
-    FrameId last = absent;
-    for (const NodeId node : std::span(hit).subspan(first)) {
-      const FrameId frame = store_.frame_of(group, store_.tree().page(node, group));
-      if (std::exchange(last, frame) != frame && !store_.pool().is_held(frame)) ++frames;
-    }
-    frames += ceil_div(end_page(request, group, first) - found,
-                       capacity_.groups().paged[group].pages_per_frame);
-  }
-  return frames;
+  if (!shares(request) || request.scheduled != request.cache.entered * page_size_) return;
+  resume(request, find_hit(request, store_.tree(), capacity_));
 }
 
 void Pager::resume(Request& request, const Hit& hit) {
-  if (hit.empty()) return;
+  if (hit.nodes.empty()) return;
   Holdings& held = request.cache;
   PrefixTree& tree = store_.tree();
   const int start = held.entered;
-  held.entered += static_cast<int>(hit.size());
+  held.entered += hit.pages();
   request.scheduled = held.computed = held.entered * page_size_;
   held.covered = std::max(held.covered, held.computed);
   move_windows(held, held.computed);
   for (int group = 0; group < num_groups(); ++group) {
     PageTable& table = held.tables[group];
     for (int index = std::max(start, table.first); index < held.entered; ++index) {
-      share(table, group, index, tree.page(hit[index - start], group));
+      share(table, group, index, tree.page(hit.nodes[index - start], group));
     }
   }
   favour_windows(held, held.computed);
-  tree.pin(hit.back());
-  tree.unpin(std::exchange(held.node, hit.back()));
-  if (state_parts_ == 0) return;
-  const StateId saved = tree.state(held.node);
-  store_.hold_state(saved);
-  store_.confirm_state(saved);
-  store_.release_state(std::exchange(held.source, saved));
+  tree.pin(hit.nodes.back());
+  tree.unpin(std::exchange(held.node, hit.nodes.back()));
+  if (state_parts_ > 0) resume_state(held);
 }
 
 bool Pager::add_pages(Request& request) {
@@ -131,7 +97,8 @@ bool Pager::add_pages(Request& request) {
   for (int group = 0; group < num_groups(); ++group) {
     std::vector<PageId>& pages = held.tables[group].pages;
     const int first = held.tables[group].first;
-    for (const int end = end_page(request, group, first); std::ssize(pages) < end;) {
+    const int end = capacity_.end_page(group, first, request.length());
+    while (std::ssize(pages) < end) {
       const PageId page =
           store_.allocate_page(group, std::ssize(pages) > first ? pages.back() : absent);
       if (page == absent) break;
@@ -142,32 +109,6 @@ bool Pager::add_pages(Request& request) {
   // A prompt's chunk in flight will soon move the windows on, and give pages back.
   const bool can_wait = has_windows_ && request.scheduled - held.computed > 1;
   return held.covered > request.scheduled || can_wait;
-}
-
-void Pager::pass_state_on(Chunk& chunk) {
-  const Request& request = *chunk.request;
-  Holdings& held = chunk.request->cache;
-  if (cuts_chunks(request)) {
-    if (const int place = held.landmarks.periodic(chunk.begin, chunk.end)) chunk.end = place;
-  }
-  if (held.source != absent) chunk.state_read = store_.frames_of(held.source);
-  chunk.state_written = store_.frames_of(held.state);
-  if (held.source != held.state) {
-    if (held.source != absent) held.in_flight.push_back({held.source, chunk.end});
-    store_.hold_state(held.state);
-    held.source = held.state;
-  }
-
-  if (chunk.end % page_size_ != 0 || !shares(request)) return;
-  const bool at_landmark = is_landmark(held.landmarks, chunk.begin, chunk.end);
-  if (!at_landmark && chunk.end < request.prompt_length) return;
-  // Saving is optional, and should cause no preemption. All answers may get here in the same step,
-  // and each then needs a new page.
-  const int margin = state_parts_ + (at_landmark ? 0 : num_admitted_);
-  if (store_.pool().num_available() < state_parts_ + margin) return;
-  // The state stays as this chunk leaves it, and the next chunk writes a new one.
-  held.in_flight.push_back({.state = held.state, .until = chunk.end, .saves = true});
-  held.state = store_.allocate_state();
 }
 
 void Pager::commit(Request& request, int computed) {
@@ -192,7 +133,7 @@ void Pager::enter_next_page(Request& request) {
   Holdings& held = request.cache;
   PrefixTree& tree = store_.tree();
   const int index = held.entered++;
-  tree.unpin(std::exchange(held.node, tree.pin(key_of(request, index, held.node))));
+  tree.unpin(std::exchange(held.node, tree.pin(key_of(request, index, held.node, page_size_))));
   for (int group = 0; group < num_groups(); ++group) {
     if (const PageId twin = tree.page(held.node, group); twin != absent) {
       share(held.tables[group], group, index, twin);
@@ -209,29 +150,6 @@ void Pager::share(PageTable& table, int group, int index, PageId page) {
   } else {
     store_.release_page(group, std::exchange(table.pages[index], page));
   }
-}
-
-void Pager::settle_states(Request& request, int before) {
-  Holdings& held = request.cache;
-  while (!held.in_flight.empty() && held.in_flight.front().until <= held.computed) {
-    const StateInFlight done = held.in_flight.front();
-    held.in_flight.erase(held.in_flight.begin());
-    if (done.saves) save_state(held, done.state, is_landmark(held.landmarks, before, done.until));
-    store_.release_state(done.state);
-  }
-}
-
-void Pager::save_state(Holdings& held, StateId state, bool at_landmark) {
-  const PrefixTree& tree = store_.tree();
-  if (const StateId twin = tree.state(held.node); twin == absent) {
-    store_.save_state(state, held.node, /*is_provisional=*/!at_landmark);
-  } else {
-    store_.hold_state(twin);  // so that it counts as just used
-    if (at_landmark) store_.confirm_state(twin);
-    store_.release_state(twin);
-  }
-  const NodeId last = std::exchange(held.last_saved, held.node);
-  if (last != absent && tree.state(last) != absent) store_.withdraw_state(tree.state(last));
 }
 
 void Pager::favour_windows(const Holdings& held, int position) {
@@ -264,13 +182,7 @@ void Pager::release(Request& request) {
   --num_admitted_;
   // What is released first is evicted first: states and windows, and then the full pages from last
   // to first. So nothing outlives the prefix without which it is useless.
-  if (held.last_saved != absent) {
-    const StateId last = store_.tree().state(held.last_saved);
-    if (last != absent) store_.confirm_state(last);
-  }
-  for (const StateInFlight& each : held.in_flight) store_.release_state(each.state);
-  store_.release_state(held.source);
-  store_.release_state(held.state);
+  release_states(held);
   favour_windows(held, held.entered * page_size_);
   for (int group = num_groups() - 1; group >= 0; --group) {
     PageTable& table = held.tables[group];

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
+#include <cstdint>
+#include <memory>
+#include <span>
 
 #include "engine/cache_store.h"
 #include "engine/capacity.h"
 #include "engine/config.h"
+#include "engine/hit.h"
 #include "engine/step.h"
 
 namespace octavo::engine {
@@ -16,14 +19,31 @@ namespace octavo::engine {
 /// flight: the next user is in a later step, and steps run in order.
 class Pager {
  public:
+  enum class Verdict : std::uint8_t { admitted, no_room, too_long };
+
   Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size);
 
   const CacheStore& store() const { return store_; }
+  const Capacity& capacity() const { return capacity_; }
+  /// Whether the request uses and fills the prefix tree.
+  bool shares(const Request& request) const { return caches_prefixes_ && !request.is_solitary; }
 
-  /// Gives a request that holds nothing a state and pages for all its tokens, or in a window group
-  /// for the first of them, and skips its cached prefix. Returns false, and gives nothing, if they
-  /// do not fit or more than `max_tokens` would be left to run.
-  bool admit(Request& request, int max_tokens);
+  /// What the cache has for a request that holds nothing.
+  Hit look_up(Request& request) const;
+  /// Gives such a request a state and pages for all its tokens, or in a window group for the first
+  /// of them, and skips its hit. It gives nothing if that would leave fewer than `spare` frames
+  /// available, or more than `max_tokens` to run.
+  Verdict admit(Request& request, const Hit& hit, int spare, std::int64_t max_tokens);
+  /// How many of the running requests, from the first, could stay if it were to be admitted.
+  int most_beside(const Request& request, const Hit& hit,
+                  std::span<const std::shared_ptr<Request>> others, int spare) const;
+
+  /// Whether a running request has yet to reach `position`, and could leave there all that another
+  /// needs to resume.
+  bool can_lead(const Request& request, int position) const;
+  /// Has it do so.
+  static void lead(Request& request, int position) { request.cache.landmarks.await(position); }
+
   /// Skips what others have put in the prefix tree since the request was admitted.
   void skip_cached(Request& request);
   /// Adds the pages that the request's tokens still lack, as far as its windows reach. Returns
@@ -48,36 +68,29 @@ class Pager {
   void release(Request& request);
 
  private:
-  /// The nodes that continue a request's entered pages, up to the last that every group can resume.
-  using Hit = std::vector<NodeId>;
-
-  bool shares(const Request& request) const { return caches_prefixes_ && !request.is_solitary; }
   bool cuts_chunks(const Request& request) const {
     return state_parts_ > 0 && has_chunks_ && shares(request);
   }
   int num_groups() const { return static_cast<int>(capacity_.groups().paged.size()); }
-  PageKey key_of(const Request& request, int index, NodeId parent) const;
-  /// The end of the pages that a request should hold in a group, if they begin at `first`.
-  int end_page(const Request& request, int group, int first) const;
 
-  /// It also notes where the request parts from what is cached.
-  Hit find_hit(Request& request) const;
-  /// At least as many as `admit` takes.
-  int frames_to_admit(const Request& request, const Hit& hit) const;
   void resume(Request& request, const Hit& hit);
   bool add_pages(Request& request);
-  void pass_state_on(Chunk& chunk);
-
   void enter_next_page(Request& request);
   /// Exchanges a request's page for an equal one, or adds that to its table.
   void share(PageTable& table, int group, int index, PageId page);
-  /// Ends the holds of the chunk that began at `before`, and has just been committed.
-  void settle_states(Request& request, int before);
-  void save_state(Holdings& held, StateId state, bool at_landmark);
   /// Has the pages that a request needs to resume at `position` evicted last. They must be entered.
   void favour_windows(const Holdings& held, int position);
   /// Gives back the pages that no token at or after `position` sees.
   void move_windows(Holdings& held, int position);
+
+  // In pager_states.cpp.
+  /// Has the next chunk read the state of the request's last node.
+  void resume_state(Holdings& held);
+  void pass_state_on(Chunk& chunk);
+  /// Ends the holds of the chunk that began at `before`, and has just been committed.
+  void settle_states(Request& request, int before);
+  void save_state(Holdings& held, StateId state, bool at_landmark);
+  void release_states(Holdings& held);
 
   Capacity capacity_;
   int page_size_;

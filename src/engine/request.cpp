@@ -47,6 +47,7 @@ Request::Request(Submission submission, const RequestLimits& limits)
     : id(checked_id(submission, limits)),
       params(std::move(submission.params)),
       cache_salt(std::move(submission.cache_salt)),
+      priority(submission.priority),
       prompt_length(static_cast<int>(submission.prompt.size())),
       max_length(longest(prompt_length, params, limits)),
       edits(params, submission.prompt),

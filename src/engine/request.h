@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/constraint.h"
@@ -17,6 +18,18 @@
 
 namespace octavo::engine {
 
+struct Request;
+
+/// What the `Queue` knows of a request while it waits.
+struct Wait {
+  bool is_preempted = false;
+  std::weak_ptr<const Request> leader = {};  ///< the running request that it follows, if any
+  int shared = 0;                            ///< the tokens that it waits for the leader to compute
+  int frames = 0;                            ///< what it needed when it last found no room
+  /// The step from which the later requests in its way are preempted.
+  std::optional<std::int64_t> due = {};
+};
+
 /// A submission on its way through the engine: a token list, and a count of tokens computed.
 struct Request {
   enum class State : std::uint8_t { waiting, prefilling, decoding, finished };
@@ -26,6 +39,9 @@ struct Request {
 
   int length() const { return static_cast<int>(tokens.size()); }
   int remaining() const { return length() - scheduled; }
+  bool is_running() const { return state == State::prefilling || state == State::decoding; }
+  /// The least starts first, and is preempted last.
+  std::pair<std::int64_t, std::int64_t> order() const { return {priority, number}; }
   /// The tokens before this position need not run if the cache has them. The others need logits.
   int first_needed() const { return scored < to_score ? scored : length() - 1; }
   /// Whether a decode that is scheduled now is likely to have its mask in time.
@@ -41,6 +57,8 @@ struct Request {
   RequestId id;
   SamplingParams params;
   std::string cache_salt;
+  std::int64_t priority;
+  std::int64_t number = 0;  ///< counts arrivals
   int prompt_length;
   int max_length;  ///< of `tokens`: what max_tokens, the model and the cache all allow
   TokenEdits edits;
@@ -52,6 +70,7 @@ struct Request {
   State state = State::waiting;
   int scheduled = 0;  ///< tokens that are in the cache once the steps in flight have run
   Holdings cache;
+  Wait wait;
   /// Set if it did not fit even alone, because shared pages and states took more frames than its
   /// own would. From then on it neither uses nor fills the prefix tree, and so is sure to fit.
   bool is_solitary = false;

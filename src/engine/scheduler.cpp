@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "engine/buckets.h"
@@ -10,9 +11,10 @@ namespace {
 
 using State = Request::State;
 
-template <class Queue>
-void remove(Queue& queue, const Request& request) {
-  queue.erase(std::ranges::find(queue, &request, &std::shared_ptr<Request>::get));
+/// The least gets its tokens first. Where a follower waits, a prompt counts as ending.
+std::pair<std::int64_t, int> urgency(const std::shared_ptr<Request>& request) {
+  const int awaited = request->cache.landmarks.next_awaited(request->scheduled);
+  return {request->priority, std::min(request->length(), awaited) - request->scheduled};
 }
 
 /// Calls `give(request, tokens)`. The oldest prompt is sure of half of the budget, so it cannot
@@ -33,7 +35,7 @@ void share_out(int budget, const Prompts& prompts, const Request& oldest, const 
 }  // namespace
 
 Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size)
-    : config_(config), pager_(config, groups, size) {
+    : config_(config), pager_(config, groups, size), queue_(config, pager_) {
   if (config.target_itl_ms) pacer_.emplace(*config.target_itl_ms / 1e3);
 }
 
@@ -43,50 +45,60 @@ void Scheduler::abort(Request& request) {
 
 Step Scheduler::schedule() {
   Step step;
-  step.chunks.reserve(running_.size());
+  step.chunks.reserve(queue_.running().size());
+  // A request that was just preempted may have a token in flight, and must wait to learn it.
+  const std::int64_t earlier_preemptions = totals_.preemptions;
+  const auto may_resume = [&] { return totals_.preemptions == earlier_preemptions; };
+  for (int count = queue_.count_in_the_way(totals_.steps); count > 0; --count) preempt_last();
   if (config_.enable_chunked_prefill) {
-    // A request that was just preempted may have a token in flight, and must wait to learn it.
-    const bool may_admit = schedule_decodes(step);
-    while (may_admit && admit(config_.max_model_len)) continue;
+    schedule_decodes(step);
+    queue_.admit(std::numeric_limits<std::int64_t>::max(), may_resume());
     schedule_chunks(step);
   } else {
-    schedule_whole_prompts(step);
+    schedule_whole_prompts(step, may_resume());
     if (step.empty()) schedule_decodes(step);
   }
   return step;
 }
 
-bool Scheduler::schedule_decodes(Step& step) {
-  const std::size_t were_running = running_.size();
+void Scheduler::schedule_decodes(Step& step) {
+  const Queue::Requests& running = queue_.running();
   // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the list on the way
-  for (std::size_t i = 0; i < running_.size(); ++i) {
-    Request& request = *running_[i];
+  for (std::size_t i = 0; i < running.size(); ++i) {
+    Request& request = *running[i];
     if (request.state == State::prefilling) {
       pager_.skip_cached(request);
     } else if (request.length() == request.max_length || !request.expects_mask()) {
       continue;
     }
-    while (request.state != State::waiting && !pager_.grow(request)) preempt_youngest();
+    while (request.is_running() && !pager_.grow(request)) {
+      preempt_last();
+      request.is_solitary |= running.empty();
+    }
     if (request.state != State::decoding) continue;
     if (request.saved_row) {
-      add_chunk(step, running_[i], 0);
+      add_chunk(step, running[i], 0);
     } else if (pager_.runnable(request) > 0) {
-      add_chunk(step, running_[i], 1);
+      add_chunk(step, running[i], 1);
     }
   }
   step.decodes = step.tokens;
-  return running_.size() == were_running;
+}
+
+Scheduler::Prompts Scheduler::running_prompts() const {
+  Prompts prompts;
+  for (const auto& request : queue_.running()) {
+    if (request->state == State::prefilling) prompts.push_back(request);
+  }
+  return prompts;
 }
 
 void Scheduler::schedule_chunks(Step& step) {
-  Prompts prompts;
-  for (const auto& request : running_) {
-    if (request->state == State::prefilling) prompts.push_back(request);
-  }
+  Prompts prompts = running_prompts();
   if (prompts.empty()) return;
 
   const Request& oldest = *prompts.front();
-  std::ranges::stable_sort(prompts, {}, &Request::remaining);
+  std::ranges::stable_sort(prompts, {}, urgency);
   share_out(prompt_budget(step, prompts, oldest), prompts, oldest, pager_,
             [&](const auto& request, int tokens) { add_chunk(step, request, tokens); });
 }
@@ -117,10 +129,9 @@ int Scheduler::prompt_budget(const Step& step, const Prompts& prompts,
   return unpadded >= least ? unpadded : sure;
 }
 
-void Scheduler::schedule_whole_prompts(Step& step) {
-  while (admit(config_.token_budget() - step.tokens)) {
-    add_chunk(step, running_.back(), running_.back()->remaining());
-  }
+void Scheduler::schedule_whole_prompts(Step& step, bool may_resume) {
+  queue_.admit(config_.token_budget(), may_resume);
+  for (const auto& request : running_prompts()) add_chunk(step, request, request->remaining());
 }
 
 void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
@@ -155,24 +166,8 @@ void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, i
   }
 }
 
-bool Scheduler::admit(int max_tokens) {
-  if (waiting_.empty() || std::ssize(running_) == config_.max_running() ||
-      !pager_.admit(*waiting_.front(), max_tokens)) {
-    return false;
-  }
-  running_.push_back(std::move(waiting_.front()));
-  waiting_.pop_front();
-  running_.back()->state = State::prefilling;
-  return true;
-}
-
-void Scheduler::preempt_youngest() {
-  waiting_.push_front(std::move(running_.back()));
-  running_.pop_back();
-  Request& request = *waiting_.front();
-  request.state = State::waiting;
-  request.is_solitary |= running_.empty();
-  release(request);
+void Scheduler::preempt_last() {
+  release(queue_.demote_last());
   ++totals_.preemptions;
 }
 
@@ -237,17 +232,14 @@ void Scheduler::report(Request& request, Event event) {
   events_.push_back(std::move(event));
   if (!events_.back().finish_reason) return;
   release(request);
-  if (std::exchange(request.state, State::finished) == State::waiting) {
-    remove(waiting_, request);
-  } else {
-    remove(running_, request);
-  }
+  queue_.remove(request);
+  request.state = State::finished;
 }
 
 Stats Scheduler::stats() const {
   Stats stats = totals_;
-  stats.running = static_cast<int>(running_.size());
-  stats.waiting = static_cast<int>(waiting_.size());
+  stats.running = static_cast<int>(queue_.running().size());
+  stats.waiting = queue_.num_waiting();
   stats.free_pages = store().pool().num_free();
   stats.cached_pages = store().pool().num_cached();
   stats.held_pages = store().pool().num_held();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +10,7 @@
 #include "engine/event.h"
 #include "engine/pacer.h"
 #include "engine/pager.h"
+#include "engine/queue.h"
 #include "engine/step.h"
 
 namespace octavo::engine {
@@ -21,8 +21,10 @@ namespace octavo::engine {
 class Scheduler {
  public:
   Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
-  void add(std::shared_ptr<Request> request) { waiting_.push_back(std::move(request)); }
+  void add(std::shared_ptr<Request> request) { queue_.add(std::move(request)); }
   /// Ends the request wherever it is, unless it has ended already.
   void abort(Request& request);
 
@@ -36,27 +38,27 @@ class Scheduler {
   /// Learns from how long a step took, if there is a latency target.
   void observe(const Step& step, double seconds);
 
-  bool idle() const { return running_.empty() && waiting_.empty(); }
+  bool idle() const { return queue_.running().empty() && queue_.num_waiting() == 0; }
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
   Stats stats() const;
   const CacheStore& store() const { return pager_.store(); }
 
  private:
-  using Prompts = std::vector<std::shared_ptr<Request>>;
+  using Prompts = Queue::Requests;
 
-  /// Gives every running request its pages too. Returns false if that took a preemption.
-  bool schedule_decodes(Step& step);
+  /// Gives every running request its pages too.
+  void schedule_decodes(Step& step);
+  /// In the queue's order.
+  Prompts running_prompts() const;
   void schedule_chunks(Step& step);
   /// The tokens that the prompts may add to a step that has its decodes.
   int prompt_budget(const Step& step, const Prompts& prompts, const Request& oldest) const;
-  void schedule_whole_prompts(Step& step);
+  void schedule_whole_prompts(Step& step, bool may_resume);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
   /// This step's sample for the chunk is ignored, and a later step draws from the same row. To run
   /// the token again would advance a state twice.
   void postpone_draw(Chunk& chunk);
-  /// Starts the first waiting request, if it fits and has at most `max_tokens` to run.
-  bool admit(int max_tokens);
-  void preempt_youngest();
+  void preempt_last();
   /// Takes back its pages, states and saved row.
   void release(Request& request);
   void free_saved_row(Request& request);
@@ -64,10 +66,8 @@ class Scheduler {
 
   EngineConfig config_;
   Pager pager_;
+  Queue queue_;
   std::optional<Pacer> pacer_;
-  // Both in order of arrival, and every running request arrived before every waiting one.
-  std::vector<std::shared_ptr<Request>> running_;
-  std::deque<std::shared_ptr<Request>> waiting_;
   std::vector<int> free_saved_rows_;  ///< a running request has at most one
   int num_saved_rows_ = 0;            ///< used so far
   std::vector<Event> events_;

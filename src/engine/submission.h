@@ -43,6 +43,7 @@ struct Submission {
   SamplingParams params = {};
   std::string cache_salt = {};  ///< only requests with equal salts share cached prefixes
   std::shared_ptr<const Grammar> grammar = {};  ///< optional; its end tokens must be stop tokens
+  std::int64_t priority = 0;                    ///< lower goes first, and preempts higher
 };
 
 /// What an engine can take.

@@ -42,7 +42,7 @@ def test_an_unknown_field_is_accepted_and_named_once(scripted):
         (RESPONSES, {"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "item"),
         (RESPONSES, {"max_tokens": 1}, "max_tokens is not supported"),
         (CHAT, {"system": "a"}, "system is not supported"),
-        (CHAT, {"priority": 1}, "priority is not supported"),
+        (CHAT, {"priority": 1}, "--scheduling-policy"),
         (CHAT, {"guided_json": {}}, "guided_json is not supported"),
         (CHAT, {f"x{number}": 1 for number in range(65)}, "more than 64 unknown"),
         (CHAT, {"bad_words": [" "]}, "bad_words"),

@@ -143,7 +143,7 @@ def test_bad_http_is_counted_and_not_quoted(server):
         ({"top_k": "many"}, "invalid_value: top_k"),
         ({"messages": None}, "missing_field: messages"),
         ({"temprature": 0}, "unknown_field"),
-        ({"priority": 1}, "unsupported_field: priority"),
+        ({"top_a": 1}, "unsupported_field: top_a"),
         ({"messages": [{"role": "sytem"}]}, "invalid_conversation"),
         ({"structured_outputs": {"regex": "("}}, "invalid_schema"),
         ({"messages": [{"role": "user", "content": "7" * 400_000}]}, "context_length_exceeded"),

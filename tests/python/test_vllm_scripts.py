@@ -93,7 +93,7 @@ def test_every_form_of_a_prompt(llm):
     assert (output.prompt, output.prompt_token_ids) == ("label", tokens)
     with one_line_error(TypeError, "lora_request", "no LoRA"):
         llm.generate("a", lora_request=object())
-    with one_line_error(TypeError, "no priorities"):
+    with one_line_error(ValueError, "priority is 1", "scheduling_policy"):
         llm.chat(CONVERSATION, priority=[1])
 
 

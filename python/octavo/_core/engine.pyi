@@ -70,7 +70,7 @@ class Request:
     One completion of one prompt. src/engine/submission.h explains each option.
     """
 
-    def __init__(self, *, id: int, prompt: Sequence[int], seed: int, max_tokens: int | None = None, min_tokens: int = 0, stop_token_ids: Sequence[int] = (), temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0, min_p: float = 0.0, presence_penalty: float = 0.0, frequency_penalty: float = 0.0, repetition_penalty: float = 1.0, logit_bias: Biases | None = None, allowed_token_ids: Sequence[int] | None = None, logprobs: int | None = None, prompt_logprobs: int | None = None, cache_salt: str = '') -> None: ...
+    def __init__(self, *, id: int, prompt: Sequence[int], seed: int, max_tokens: int | None = None, min_tokens: int = 0, stop_token_ids: Sequence[int] = (), temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0, min_p: float = 0.0, presence_penalty: float = 0.0, frequency_penalty: float = 0.0, repetition_penalty: float = 1.0, logit_bias: Biases | None = None, allowed_token_ids: Sequence[int] | None = None, logprobs: int | None = None, prompt_logprobs: int | None = None, cache_salt: str = '', priority: int = 0) -> None: ...
 
 class Logprobs:
     """One position, before penalties and temperature."""

@@ -27,6 +27,8 @@ class Prompt:
     token_ids: list[int]
     cache_salt: str = ""
     """Only prompts with equal salts share cached prefixes."""
+    priority: int = 0
+    """Lower goes first."""
 
 
 def encode_prompts(model: Model, inputs: Sequence[PromptType]) -> list[Prompt]:
@@ -62,6 +64,16 @@ def check_prompt(model: Model, prompt: Prompt) -> None:
     if length > (capacity := model.engine.info().token_capacity):
         raise _too_long(length, capacity, "the whole cache holds", "num_gpu_blocks_override")
     _checks.in_vocabulary("the prompt", prompt.token_ids, model.vocab_size)
+
+
+def with_priority(model: Model, prompt: Prompt, priority: object) -> Prompt:
+    checked = _checks.integer("priority", priority, -(2**63), 2**63 - 1)
+    if checked and not model.has_priorities:
+        raise BadInput(
+            f"priority is {checked}, but requests start in order of arrival; "
+            "leave it out, or set scheduling_policy (--scheduling-policy) to priority"
+        )
+    return replace(prompt, priority=checked)
 
 
 def _too_long(length: int, limit: int, cause: str, option: str) -> PromptTooLong:

@@ -142,4 +142,5 @@ class RequestMaker:
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs if index == 0 else None,
             cache_salt=f"{self._cache_epoch}:{prompt.cache_salt}",
+            priority=prompt.priority,
         )

@@ -30,12 +30,10 @@ def judge_keyword(name: str, value: object, known: Collection[str]) -> None:
         raise TypeError(f"the option {name} is not supported; {way_out}")
 
 
-def refuse_adapter_and_priority(lora_request: object, priority: object) -> None:
-    """vLLM's `generate` takes these, and scripts pass them even when they are unused."""
+def refuse_adapter(lora_request: object) -> None:
+    """vLLM's `generate` takes it, and scripts pass it even when it is unused."""
     if lora_request is not None:
         raise TypeError(RULES["enable-lora"].refusal("lora_request"))
-    if any(priority) if isinstance(priority, Collection) else priority:
-        raise TypeError(f"priority is not supported: {RULES['scheduling-policy'].reason}")
 
 
 def _is_unset(value: object) -> bool:

@@ -15,7 +15,7 @@ SUPPORTED = {
     "the cache and the steps": """
         kv-cache-dtype kv-cache-dtype-skip-layers block-size gpu-memory-utilization
         num-gpu-blocks-override enable-prefix-caching enable-chunked-prefill max-num-batched-tokens
-        max-num-seqs enforce-eager tensor-parallel-size
+        max-num-seqs scheduling-policy enforce-eager tensor-parallel-size
     """,
     "the server": """
         host port served-model-name api-key chat-template default-chat-template-kwargs
@@ -150,7 +150,6 @@ REFUSED = {
     "the cache is sized by gpu-memory-utilization or num-gpu-blocks-override": """
         kv-cache-memory-bytes=
     """,
-    "requests have no priorities": "scheduling-policy=fcfs",
     "steps are bounded by max-num-seqs and max-num-batched-tokens": """
         max-num-active-seqs= max-num-scheduled-tokens=
     """,

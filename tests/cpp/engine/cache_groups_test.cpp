@@ -10,22 +10,6 @@
 namespace octavo::engine {
 namespace {
 
-const model::CacheGroups windowed{.page_size = 16, .paged = {{0, 4}, {100, 1}}};
-const model::CacheGroups recurrent{.page_size = 16, .paged = {{0, 4}}, .state_parts = 3};
-const model::CacheGroups all_kinds{.page_size = 16, .paged = {{0, 4}, {100, 1}}, .state_parts = 3};
-
-Tokens operator+(Tokens first, const Tokens& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-/// Runs one request to its end, checks its answer, and returns the tokens that it skipped.
-int skipped(Simulator& simulator, RequestId id, const Tokens& prompt, int max_tokens = 1) {
-  simulator.add(ask(id, prompt, max_tokens));
-  expect_right(simulator, {id});
-  return simulator.answer(id).num_cached_tokens;
-}
-
 /// The most requests that decode at once, with no preemption, when many wait.
 int most_decoding(const model::CacheGroups& groups, int frames, int length) {
   constexpr int answer = 600;

@@ -41,6 +41,7 @@ class Simulator {
 
   Stats stats() const { return scheduler_.stats(); }
   std::int64_t redraws() const { return redraws_; }
+  Request::State state(RequestId id) const { return requests_.at(id)->state; }
   const Answer& answer(RequestId id) { return answers_[id]; }
   /// What the request gives when it runs alone, in one piece.
   Answer expected(RequestId id) const;

@@ -75,6 +75,7 @@ class GeneratingBody(_Sampling, kw_only=True):
     truncation_side: Literal["left", "right"] = "left"
     stream: bool = False
     cache_salt: Phrase = ""
+    priority: int | None = None
     request_id: Annotated[str, Meta(pattern=REQUEST_ID_PATTERN)] | None = None
 
     def generation(
@@ -92,6 +93,7 @@ class GeneratingBody(_Sampling, kw_only=True):
             input=input,
             truncation=None if kept is None else Truncation(kept, self.truncation_side),
             cache_salt=self.cache_salt,
+            priority=self.priority or 0,
             sampling={name: value for name, value in values if value is not None},
             unenforced=unenforced,
             delivery=Delivery(request_id=self.request_id, stream=self.stream),

@@ -55,6 +55,7 @@ class Generation:
     add_special_tokens: bool = False
     truncation: Truncation | None = None
     cache_salt: str = ""
+    priority: int = 0
 
     sampling: Mapping[str, Any]
     """Arguments of `SamplingParams`. The model recommends the others."""

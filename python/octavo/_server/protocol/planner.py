@@ -11,7 +11,7 @@ from octavo._reply.layout import Layout, make_layout
 from octavo._reply.tools import Tool
 from octavo._requests.batch import make_batch
 from octavo._requests.grammars import compile_grammar
-from octavo._requests.prompts import Prompt, check_prompt
+from octavo._requests.prompts import Prompt, check_prompt, with_priority
 from octavo._requests.request import RequestMaker
 from octavo._requests.token_rules import ThoughtBudget
 from octavo._sampling import SamplingParams
@@ -125,7 +125,8 @@ class Planner:
             prompt = self._prompter.truncate(
                 prompt, generation.truncation, params.max_tokens or 1, generation.add_special_tokens
             )
-        return replace(prompt, cache_salt=generation.cache_salt)
+        salted = replace(prompt, cache_salt=generation.cache_salt)
+        return with_priority(self._model, salted, generation.priority)
 
     def _price(
         self, prompts: list[Prompt], params: SamplingParams, delivery: Delivery, grammar_bytes: int

@@ -37,7 +37,6 @@ SWITCHED_OFF: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "typical_p": (1,),
     "top_a": (0,),
-    "priority": (0,),
     "use_beam_search": (False,),
     "early_stopping": (False,),
     "watermarking": (False,),

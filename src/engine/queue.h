@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "engine/config.h"
+#include "engine/pager.h"
+
+namespace octavo::engine {
+
+/// The requests that run and those that wait, and the rules for who starts.
+///
+/// Both lists are in *order*: by priority, and then by arrival. Requests start in that order, with
+/// two exceptions:
+///
+/// - A *follower* waits for a running request, its *leader*, to compute the prefix that they share.
+///   A seat and frames are kept for it, and those behind it go ahead.
+/// - While a request waits for the frames of earlier ones, later ones that fit may *pass* it. That
+///   ends once only later ones are in its way, and these get `EngineConfig::grace_steps` to finish.
+class Queue {
+ public:
+  using Requests = std::vector<std::shared_ptr<Request>>;
+
+  Queue(const EngineConfig& config, Pager& pager);
+
+  const Requests& running() const { return running_; }
+  int num_waiting() const { return static_cast<int>(waiting_.size()); }
+
+  void add(std::shared_ptr<Request> request);
+  /// Its state says which list has it.
+  void remove(const Request& request);
+  /// Makes the last running request wait again. The caller takes back what it holds.
+  Request& demote_last();
+
+  /// How many of the last running requests must be preempted now, so that the first waiting one
+  /// can start. `step` counts the steps so far.
+  int count_in_the_way(std::int64_t step);
+  /// Starts the requests that may start, with at most `max_tokens` to run among them. Unless
+  /// `may_resume`, it stops at the first that has been preempted.
+  void admit(std::int64_t max_tokens, bool may_resume);
+
+ private:
+  /// What is kept for the followers that are ahead of a request.
+  struct Kept {
+    int seats = 0;
+    int frames = 0;
+  };
+
+  /// Whether the request is still a follower. If so, its needs are added to `kept`.
+  bool keep_for(Request& request, Kept& kept) const;
+  /// Makes it the follower of the running request that saves it most, if that is worth the wait.
+  bool choose_leader(Request& request, const Hit& hit) const;
+  int free_seats(const Kept& kept) const;
+
+  Pager& pager_;
+  int max_running_;
+  int page_size_;
+  int grace_steps_;
+  /// A prompt that only begins like another follows it if that saves so many tokens.
+  int least_saving_;
+  std::int64_t arrivals_ = 0;
+  Requests running_;
+  std::deque<std::shared_ptr<Request>> waiting_;
+};
+
+}  // namespace octavo::engine
