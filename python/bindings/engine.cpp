@@ -111,6 +111,7 @@ void bind_inputs(nb::module_& module) {
       field("enable_chunked_prefill", &EngineConfig::enable_chunked_prefill),
       field("enable_prefix_caching", &EngineConfig::enable_prefix_caching),
       field("page_size", &EngineConfig::page_size), field("num_pages", &EngineConfig::num_pages),
+      field("kv_offloading_size", &EngineConfig::kv_offloading_size),
       field("gpu_memory_utilization", &EngineConfig::gpu_memory_utilization),
       field("attention_math", &EngineConfig::attention_math),
       field("enforce_eager", &EngineConfig::enforce_eager),
@@ -167,6 +168,8 @@ void bind_outputs(nb::module_& module) {
       .def_prop_ro("windows", windows, "The lengths of those that give their pages back.")
       .def_prop_ro("has_states", [](const Info& info) { return info.groups.state_parts > 0; })
       .def_ro("cache_bytes", &Info::cache_bytes)
+      .def_ro("num_host_pages", &Info::num_host_pages, "The host tier's frames.")
+      .def_ro("host_bytes", &Info::host_bytes)
       .def_ro("weight_bytes", &Info::weight_bytes)
       .def_ro("activation_bytes", &Info::activation_bytes)
       .def_ro("max_num_batched_tokens", &Info::max_num_batched_tokens);
@@ -181,6 +184,14 @@ void bind_outputs(nb::module_& module) {
       .def_ro("preemptions", &Stats::preemptions)
       .def_ro("prefix_queries", &Stats::prefix_queries)
       .def_ro("prefix_hits", &Stats::prefix_hits)
+      .def_ro("free_host_pages", &Stats::free_host_pages)
+      .def_ro("cached_host_pages", &Stats::cached_host_pages)
+      .def_ro("held_host_pages", &Stats::held_host_pages)
+      .def_ro("host_queries", &Stats::host_queries)
+      .def_ro("host_hits", &Stats::host_hits)
+      .def_ro("host_stores", &Stats::host_stores)
+      .def_ro("host_loads", &Stats::host_loads)
+      .def_ro("host_waits", &Stats::host_waits)
       .def_ro("steps", &Stats::steps)
       .def_ro("steps_too_slow", &Stats::steps_too_slow)
       .def_ro("computed_tokens", &Stats::computed_tokens);

@@ -40,7 +40,7 @@ class LLM:
     - the device: `device`, `gpu_memory_utilization`, `enforce_eager`, `tensor_parallel_size`,
       `attention_math`;
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
-      `kv_cache_dtype_skip_layers`, and Octavo's own `kv_scales`;
+      `kv_cache_dtype_skip_layers`, `kv_offloading_size`, and Octavo's own `kv_scales`;
     - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`, `scheduling_policy`,
       `enable_chunked_prefill`, and Octavo's own `step_timeout`.
 

@@ -137,6 +137,7 @@ def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
         enable_prefix_caching=options.enable_prefix_caching,
         page_size=options.block_size,
         num_pages=options.num_gpu_blocks_override,
+        kv_offloading_size=options.kv_offloading_size,
         gpu_memory_utilization=options.gpu_memory_utilization,
         attention_math=Math[options.attention_math],
         enforce_eager=options.enforce_eager,
@@ -165,6 +166,8 @@ def _announce(model: Model, source: Source) -> None:
     if options.tensor_parallel_size > 1:
         _log.info("ranks: %s", describe_ranks(options.tensor_parallel_size, source.device))
     _log.info("cache: %s", model.describe_cache())
+    if info.num_host_pages:
+        _log.info("host tier: %s", _describe_host_tier(info))
     if options.max_model_len == "auto":
         _log.info("max_model_len: %d of the model's %d", model.max_model_len, source.max_model_len)
     if info.token_capacity < model.max_model_len:
@@ -175,6 +178,13 @@ def _announce(model: Model, source: Source) -> None:
         _log.info("kv_cache_dtype_skip_layers has no effect: no layer has an FP8 cache")
     if options.trust_remote_code:
         _log.info("trust_remote_code has no effect: no model's code is ever run")
+
+
+def _describe_host_tier(info: native.Info) -> str:
+    size = _size(info.host_bytes)
+    if info.num_host_pages > info.num_pages:
+        return size
+    return f"{size}; it copies the cache and is no larger, so it may add few hits"
 
 
 def _size(count: int) -> str:

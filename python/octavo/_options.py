@@ -13,7 +13,7 @@ from octavo._vllm.keywords import judge_keyword
 
 _Kind = Literal[
     "path", "file", "folder", "text", "count", "length", "integer", "share", "ms", "seconds",
-    "flag", "object", "layers",
+    "gib", "flag", "object", "layers",
 ]  # fmt: skip
 # vLLM's names, and the format that each stands for.
 QUANTIZATIONS = {
@@ -103,6 +103,9 @@ class EngineOptions:
     )
     enable_chunked_prefill: bool = _option(True, "flag", "mix chunks of prompts with decodes")
     enable_prefix_caching: bool = _option(True, "flag", "reuse the pages of repeated prefixes")
+    kv_offloading_size: float = _option(
+        0, "gib", "pinned host memory that keeps the prefixes which the device evicts; 0 is none"
+    )
     block_size: int = _option(16, "count", "tokens in a page of the cache")
     num_gpu_blocks_override: int | None = _option(
         None, "count", "pages in the cache for each layer, on any device"
@@ -175,6 +178,8 @@ def _checked(name: str, option: Option, value: object) -> Any:
             return _checks.real(name, value, "in (0, 1]", lambda share: 0 < share <= 1)
         case "ms" | "seconds":
             return _checks.real(name, value, "above 0", lambda time: time > 0)
+        case "gib":
+            return _checks.real(name, value, "0 or more GiB", lambda size: size >= 0)
         case "flag":
             return _checks.flag(name, value)
     return value

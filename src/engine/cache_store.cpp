@@ -4,10 +4,8 @@
 
 namespace octavo::engine {
 
-CacheStore::CacheStore(const model::CacheGroups& groups, PoolSize size, PrefixHash hash)
-    : pool_(size),
-      tree_(std::move(hash), static_cast<int>(groups.paged.size())),
-      state_parts_(groups.state_parts) {
+CacheStore::CacheStore(const model::CacheGroups& groups, PoolSize size, PrefixTree& tree, Tier tier)
+    : pool_(size), tree_(&tree), tier_(tier), state_parts_(groups.state_parts) {
   for (const model::PageGroup& group : groups.paged) {
     // Every later hit needs a full group's page. Only those that end near it need a window's.
     groups_.push_back({.pages_per_frame = group.pages_per_frame,
@@ -24,7 +22,8 @@ FrameId CacheStore::allocate_frame(Tenant tenant) {
     Group& group = groups_[last.group];
     const int count = group.pages_per_frame;
     for (Page& page : std::span(group.pages).subspan(frame * count, count)) {
-      if (page.node != absent) tree_.set_page(std::exchange(page.node, absent), last.group, absent);
+      if (page.node == absent) continue;
+      tree_->set_page(std::exchange(page.node, absent), tier_, last.group, absent);
     }
   }
   tenants_[frame] = tenant;
@@ -58,7 +57,7 @@ void CacheStore::release_page(int group, PageId page) {
 
 void CacheStore::enter_page(int group, PageId page, NodeId node) {
   groups_[group].pages[page].node = node;
-  tree_.set_page(node, group, page);
+  tree_->set_page(node, tier_, group, page);
   pool_.keep(frame_of(group, page), groups_[group].worth);
 }
 
@@ -88,7 +87,7 @@ void CacheStore::release_state(StateId state) {
 void CacheStore::save_state(StateId state, NodeId node, bool is_provisional) {
   states_[state].node = node;
   states_[state].is_provisional = is_provisional;
-  tree_.set_state(node, state);
+  tree_->set_state(node, tier_, state);
   for (const FrameId frame : states_[state].frames) pool_.keep(frame, Worth::high);
   ++num_saved_states_;
 }
@@ -97,8 +96,18 @@ void CacheStore::withdraw_state(StateId state) {
   if (states_[state].is_provisional) forget_state(state);
 }
 
+void CacheStore::release(Holds& holds) {
+  for (const StateId state : holds.states) release_state(state);
+  for (int group = static_cast<int>(holds.pages.size()) - 1; group >= 0; --group) {
+    for (std::vector<PageId>& pages = holds.pages[group]; !pages.empty(); pages.pop_back()) {
+      release_page(group, pages.back());
+    }
+  }
+  holds = {};
+}
+
 void CacheStore::forget_state(StateId state) {
-  tree_.set_state(std::exchange(states_[state].node, absent), absent);
+  tree_->set_state(std::exchange(states_[state].node, absent), tier_, absent);
   --num_saved_states_;
   for (const FrameId frame : states_[state].frames) pool_.discard(frame);
   if (states_[state].holders == 0) retire_state(state);

@@ -39,6 +39,10 @@ void validate(const EngineConfig& config, const model::ModelSpec& model) {
           "engine: without chunked prefill a prompt runs in one step, so raise ",
           "max_num_batched_tokens (", config.token_budget(), ") to max_model_len (",
           config.max_model_len, "), or leave it unset");
+  require(config.kv_offloading_size >= 0, "engine: kv_offloading_size is ",
+          config.kv_offloading_size, ", but it must be 0 or more GiB");
+  require(config.kv_offloading_size == 0 || config.enable_prefix_caching,
+          "engine: kv_offloading_size extends the prefix cache, so it needs enable_prefix_caching");
   if (config.target_itl_ms) {
     require(*config.target_itl_ms > 0, "engine: target_itl_ms is ", *config.target_itl_ms,
             ", but it must be positive");

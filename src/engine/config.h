@@ -29,6 +29,8 @@ struct EngineConfig {
   int page_size = 16;
   /// Room for so many pages in every layer, and for states. As much as memory allows, if unset.
   std::optional<int> num_pages = {};
+  /// GiB of host memory for a second tier of the prefix cache, over all ranks. 0 is none.
+  double kv_offloading_size = 0;
   /// The share of a GPU's total memory, or of the host's available memory, to use at most.
   double gpu_memory_utilization = 0.9;
   attention::Math attention_math = attention::Math::exact;

@@ -41,10 +41,20 @@ struct Stats {
   int free_pages = 0;
   int cached_pages = 0;
   int held_pages = 0;
-  int saved_states = 0;  ///< in the prefix tree
+  int saved_states = 0;  ///< on the device
+  // The same three for the host tier.
+  int free_host_pages = 0;
+  int cached_host_pages = 0;
+  int held_host_pages = 0;
   std::int64_t preemptions = 0;
   std::int64_t prefix_queries = 0;  ///< in prompt tokens
-  std::int64_t prefix_hits = 0;     ///< in prompt tokens
+  std::int64_t prefix_hits = 0;     ///< of those, found on the device
+  std::int64_t host_queries = 0;    ///< the rest, if there is a host tier
+  std::int64_t host_hits = 0;       ///< of those, found there
+  // Pages, and frames of states, that were copied to the host and from it.
+  std::int64_t host_stores = 0;
+  std::int64_t host_loads = 0;
+  std::int64_t host_waits = 0;  ///< times that a request sat out until such a copy was done
   std::int64_t steps = 0;
   std::int64_t computed_tokens = 0;  ///< recomputed ones count again
   /// Steps that passed `target_itl_ms` although they could not have been smaller.

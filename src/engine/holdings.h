@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -35,6 +36,10 @@ struct Holdings {
   std::vector<StateInFlight> in_flight = {};
   /// Where it last saved a state. Away from landmarks, the next save replaces that one.
   NodeId last_saved = absent;
+
+  Holds on_host = {};              ///< copies of its pages and states
+  int from_host = 0;               ///< the tokens that it skipped only thanks to the host tier
+  std::int64_t awaited_batch = 0;  ///< of transfers; it cannot run until that has finished
 };
 
 /// Calls `visit` with the frame of each page and each part of a state. Frames may repeat.

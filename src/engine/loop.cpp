@@ -13,7 +13,7 @@ using Clock = std::chrono::steady_clock;
 
 /// The time that a mask is sure of, however soon the layers are done.
 constexpr std::chrono::milliseconds mask_patience(2);
-constexpr std::chrono::microseconds mask_poll_interval(50);
+constexpr std::chrono::microseconds poll_interval(50);
 
 /// Where there are many cores, two are left for the engine's thread and its caller's.
 int mask_threads() {
@@ -28,11 +28,13 @@ bool lacks_mask(const Chunk& chunk) {
 
 Loop::Loop(const EngineConfig& config, Ranks& ranks, Mailbox& mailbox)
     : launch_blocks_(!config.device.is_cuda()),
+      has_host_tier_(ranks.info().num_host_pages > 0),
       ranks_(ranks),
       mailbox_(mailbox),
       scheduler_(config, ranks.info().groups,
                  pool_size(config, ranks.info().num_pages, ranks.info().cache_bytes,
-                           ranks.info().groups.state_parts)),
+                           ranks.info().groups.state_parts),
+                 ranks.info().num_host_pages),
       quick_workers_(mask_threads()),
       slow_workers_(mask_threads() / 2) {
   publish();
@@ -40,7 +42,10 @@ Loop::Loop(const EngineConfig& config, Ranks& ranks, Mailbox& mailbox)
 
 void Loop::run() {
   while (!mailbox_.is_closed()) {
-    if (scheduler_.idle() && in_flight_.empty()) mailbox_.wait_for_mail();
+    if (scheduler_.idle() && in_flight_.empty()) {
+      queue_transfers();
+      mailbox_.wait_for_mail();
+    }
     read_mail();
     advance();
   }
@@ -48,10 +53,12 @@ void Loop::run() {
 
 void Loop::advance() {
   if (in_flight_.empty()) in_flight_since_ = Clock::now();
+  if (has_host_tier_) scheduler_.note_transfers(ranks_.count_finished_transfers());
   Step next = scheduler_.schedule();
+  queue_transfers();
   if (next.empty()) {
-    const bool all_lack_masks = in_flight_.empty() && !scheduler_.idle();
-    if (all_lack_masks) std::this_thread::sleep_for(mask_poll_interval);
+    const bool all_wait = in_flight_.empty() && !scheduler_.idle();  // for masks or transfers
+    if (all_wait) std::this_thread::sleep_for(poll_interval);
     commit();
     return;
   }
@@ -67,6 +74,10 @@ void Loop::advance() {
                             : ranks_.launch(keep_going);
   commit();
   if (launched) in_flight_ = std::move(next);
+}
+
+void Loop::queue_transfers() {
+  if (const auto batch = scheduler_.take_transfers(); !batch.empty()) ranks_.transfer(batch);
 }
 
 void Loop::commit() {
@@ -97,7 +108,7 @@ void Loop::supply_masks(Step& next) {
   commit();  // the masks depend on the tokens of the step in flight
   while (std::ranges::any_of(next.chunks, lacks_mask) &&
          (Clock::now() < masks_posted_ + mask_patience || ranks_.is_running_layers())) {
-    std::this_thread::sleep_for(mask_poll_interval);
+    std::this_thread::sleep_for(poll_interval);
   }
   scheduler_.settle_masks(next);
   ranks_.settle_draws(next);

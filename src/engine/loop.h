@@ -20,6 +20,8 @@ class Loop {
 
  private:
   void advance();
+  /// Queues the host tier's next batch, if it has one.
+  void queue_transfers();
   void commit();
   /// Has the workers compute the masks that follow the step's tokens.
   void post_masks(const Step& step);
@@ -29,6 +31,7 @@ class Loop {
   void publish();
 
   bool launch_blocks_;  ///< as it does on the CPU
+  bool has_host_tier_;
   Ranks& ranks_;
   Mailbox& mailbox_;
   Scheduler scheduler_;

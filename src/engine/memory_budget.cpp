@@ -19,8 +19,22 @@ constexpr std::size_t gpu_margin = std::size_t{3} << 29;
 constexpr std::size_t host_spare_bytes = std::size_t{256} << 20;
 /// The saved states that it may add too. One turn of a conversation leaves three.
 constexpr int host_spare_states = 16;
+/// Pinned memory cannot be reclaimed, so the host tier takes at most this much of what is
+/// available.
+constexpr double max_pinned_share = 0.9;
+
+double host_tier_bytes(const EngineConfig& config) { return config.kv_offloading_size * 0x1p30; }
 
 std::size_t minus(std::size_t have, std::size_t spent) { return have - std::min(have, spent); }
+
+/// Page ids have 32 bits.
+std::size_t max_frames(const model::CacheGroups& groups) {
+  int most = std::numeric_limits<int>::max();
+  for (const model::PageGroup& group : groups.paged) {
+    most = std::min(most, std::numeric_limits<int>::max() / group.pages_per_frame);
+  }
+  return most;
+}
 
 std::string readable(double bytes) {
   const bool is_large = bytes >= 0x1p30;
@@ -33,6 +47,7 @@ std::string readable(double bytes) {
 MemoryBudget::MemoryBudget(EngineConfig config, device::MemoryInfo memory)
     : config_(std::move(config)) {
   const bool is_gpu = config_.device.is_cuda();
+  if (!is_gpu) memory.free = minus(memory.free, static_cast<std::size_t>(host_tier_bytes(config_)));
   memory.free /= config_.ranks_per_device();
   memory.total /= config_.ranks_per_device();
   const auto whole = static_cast<double>(is_gpu ? memory.total : memory.free);
@@ -57,10 +72,7 @@ int MemoryBudget::count_frames(const std::vector<model::CacheNeed>& needs, std::
   };
   const model::CacheLayout layout = lay_out(config_.cache_formats);
   const std::size_t frame_bytes = layout.frame_bytes();
-  std::size_t most = std::numeric_limits<int>::max();  // page ids have 32 bits
-  for (const model::PageGroup& group : layout.groups.paged) {
-    most = std::min<std::size_t>(most, std::numeric_limits<int>::max() / group.pages_per_frame);
-  }
+  const std::size_t most = max_frames(layout.groups);
 
   if (config_.num_pages) {
     const std::int64_t frames = frames_of_override(config_, layout.groups);
@@ -93,6 +105,31 @@ int MemoryBudget::count_frames(const std::vector<model::CacheNeed>& needs, std::
       allowed_ < usable_ ? ", raise gpu_memory_utilization" : "",
       is_all_fp8 ? "" : ", use kv_cache_dtype fp8", " or free some memory");
   return frames;
+}
+
+std::unique_ptr<device::HostFrames> pin_host_frames(const EngineConfig& config,
+                                                    const model::CacheLayout& layout,
+                                                    std::shared_ptr<const device::Driver> driver,
+                                                    device::Communicator& communicator) {
+  const double bytes = host_tier_bytes(config);
+  if (bytes == 0) return nullptr;
+  const double room = max_pinned_share * static_cast<double>(device::open_cpu()->memory().free);
+  require<OutOfMemory>(bytes <= room, "engine: kv_offloading_size asks for ", readable(bytes),
+                       ", but the host can pin at most ", readable(room),
+                       "; lower it or free some memory");
+  const std::size_t frame_bytes = layout.frame_bytes();
+  const double on_all_ranks = static_cast<double>(frame_bytes) * communicator.size();
+  require(bytes >= on_all_ranks, "engine: kv_offloading_size is ", config.kv_offloading_size,
+          " GiB, but one frame of the cache takes ", on_all_ranks / 0x1p30, "; raise it");
+  const auto most = static_cast<double>(max_frames(layout.groups));
+  const auto frames = static_cast<int>(
+      communicator.least(static_cast<std::int64_t>(std::min(bytes / on_all_ranks, most))));
+  try {
+    return std::make_unique<device::HostFrames>(std::move(driver), frames, frame_bytes);
+  } catch (const Error& error) {
+    fail<OutOfMemory>("engine: kv_offloading_size asks for ", readable(bytes),
+                      ", which could not be pinned (", error.what(), "); lower it");
+  }
 }
 
 std::int64_t frames_of_override(const EngineConfig& config, const model::CacheGroups& groups) {

@@ -2,9 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
+#include "device/communicator.h"
 #include "device/driver.h"
+#include "device/host_frames.h"
 #include "engine/config.h"
 #include "engine/frame_pool.h"
 
@@ -26,6 +29,13 @@ class MemoryBudget {
   std::size_t usable_;   ///< what the device could give
   std::size_t allowed_;  ///< of that, what gpu_memory_utilization allows
 };
+
+/// One rank's share of the host tier, or null if there is none. All ranks call it together. Throws
+/// an `OutOfMemory` if the host cannot pin that much.
+std::unique_ptr<device::HostFrames> pin_host_frames(const EngineConfig& config,
+                                                    const model::CacheLayout& layout,
+                                                    std::shared_ptr<const device::Driver> driver,
+                                                    device::Communicator& communicator);
 
 /// The frames that `config.num_pages`, which must be set, asks for: so many pages in every group,
 /// and a state for each request that could run with them.

@@ -5,89 +5,41 @@
 
 namespace octavo::engine {
 
-Pager::Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size)
+Pager::Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size,
+             int host_frames)
     : capacity_(config, groups, size.frames),
       page_size_(groups.page_size),
       state_parts_(groups.state_parts),
       has_windows_(groups.paged.back().window > 0),
       has_chunks_(config.enable_chunked_prefill),
       caches_prefixes_(config.enable_prefix_caching),
-      store_(groups, size, config.prefix_hash) {}
-
-Hit Pager::look_up(Request& request) const {
-  request.cache.landmarks = Landmarks(request.prompt_length, page_size_);
-  return shares(request) ? find_hit(request, store_.tree(), capacity_) : Hit{};
-}
-
-Pager::Verdict Pager::admit(Request& request, const Hit& hit, int spare, std::int64_t max_tokens) {
-  const FramePool& pool = store_.pool();
-  const Demand demand = demand_of(request, hit, store_, capacity_);
-  int frames = demand.fresh + (num_admitted_ > 0 ? capacity_.headroom() : 0);
-  for (const FrameId frame : demand.shared) frames += pool.is_held(frame) ? 0 : 1;
-  if (frames + spare > pool.num_available()) {
-    request.wait.frames = frames;
-    if (num_admitted_ > 0 || request.is_solitary) return Verdict::no_room;
-    request.is_solitary = true;
-    return admit(request, look_up(request), spare, max_tokens);
-  }
-  if (request.length() - hit.pages() * page_size_ > max_tokens) return Verdict::too_long;
-  ++num_admitted_;
-  request.cache.tables.resize(num_groups());
-  resume(request, hit);
-  if (state_parts_ > 0) request.cache.state = store_.allocate_state();
-  add_pages(request);
-  return Verdict::admitted;
-}
-
-int Pager::most_beside(const Request& request, const Hit& hit,
-                       std::span<const std::shared_ptr<Request>> others, int spare) const {
-  const Demand demand = demand_of(request, hit, store_, capacity_);
-  int room = store_.pool().size() - demand.fresh - capacity_.headroom() - spare;
-  std::vector<bool> is_counted(store_.pool().num_used());
-  const auto count = [&](FrameId frame) {
-    if (!is_counted[frame]) --room;
-    is_counted[frame] = true;
-  };
-  std::ranges::for_each(demand.shared, count);
-  int most = 0;
-  for (; most < std::ssize(others); ++most) {
-    for_each_frame(others[most]->cache, store_, count);
-    if (room < 0) break;
-  }
-  return most;
-}
-
-bool Pager::can_lead(const Request& request, int position) const {
-  if (!shares(request) || request.cache.computed >= position) return false;
-  if (state_parts_ == 0) return true;
-  // A state is saved only where a chunk ends.
-  const bool is_landmark = request.cache.landmarks.next(position - 1) == position;
-  return has_chunks_ && (request.scheduled < position || is_landmark);
-}
+      tree_(config.prefix_hash, num_groups()),
+      store_(groups, size, tree_, Tier::device),
+      host_(groups, host_frames, store_) {}
 
 void Pager::skip_cached(Request& request) {
   if (!shares(request) || request.scheduled != request.cache.entered * page_size_) return;
-  resume(request, find_hit(request, store_.tree(), capacity_));
+  resume(request, find_hit(request, tree_, capacity_, Tier::device));
 }
 
 void Pager::resume(Request& request, const Hit& hit) {
   if (hit.nodes.empty()) return;
   Holdings& held = request.cache;
-  PrefixTree& tree = store_.tree();
   const int start = held.entered;
   held.entered += hit.pages();
   request.scheduled = held.computed = held.entered * page_size_;
   held.covered = std::max(held.covered, held.computed);
   move_windows(held, held.computed);
   for (int group = 0; group < num_groups(); ++group) {
-    PageTable& table = held.tables[group];
-    for (int index = std::max(start, table.first); index < held.entered; ++index) {
-      share(table, group, index, tree.page(hit.nodes[index - start], group));
+    for (int index = std::max(start, held.tables[group].first); index < held.entered; ++index) {
+      const PageId page = store_.page_at(hit.nodes[index - start], group);
+      share(held, group, index, page);
+      if (!has_window(group)) host_.keep_page(held, group, page);
     }
   }
   favour_windows(held, held.computed);
-  tree.pin(hit.nodes.back());
-  tree.unpin(std::exchange(held.node, hit.nodes.back()));
+  tree_.pin(hit.nodes.back());
+  tree_.unpin(std::exchange(held.node, hit.nodes.back()));
   if (state_parts_ > 0) resume_state(held);
 }
 
@@ -99,9 +51,13 @@ bool Pager::add_pages(Request& request) {
     const int first = held.tables[group].first;
     const int end = capacity_.end_page(group, first, request.length());
     while (std::ssize(pages) < end) {
-      const PageId page =
-          store_.allocate_page(group, std::ssize(pages) > first ? pages.back() : absent);
+      const PageId neighbour = std::ssize(pages) > first ? pages.back() : absent;
+      const PageId page = store_.allocate_page(group, neighbour);
       if (page == absent) break;
+      const FrameId frame = store_.frame_of(group, page);
+      if (neighbour == absent || frame != store_.frame_of(group, neighbour)) {
+        host_.await_writing(held, frame);
+      }
       pages.push_back(page);
     }
     held.covered = std::min(held.covered, static_cast<int>(pages.size()) * page_size_);
@@ -131,20 +87,22 @@ void Pager::commit(Request& request, int computed) {
 
 void Pager::enter_next_page(Request& request) {
   Holdings& held = request.cache;
-  PrefixTree& tree = store_.tree();
   const int index = held.entered++;
-  tree.unpin(std::exchange(held.node, tree.pin(key_of(request, index, held.node, page_size_))));
+  tree_.unpin(std::exchange(held.node, tree_.pin(key_of(request, index, held.node, page_size_))));
   for (int group = 0; group < num_groups(); ++group) {
-    if (const PageId twin = tree.page(held.node, group); twin != absent) {
-      share(held.tables[group], group, index, twin);
+    if (const PageId twin = store_.page_at(held.node, group); twin != absent) {
+      share(held, group, index, twin);
     } else {
       store_.enter_page(group, held.tables[group].pages[index], held.node);
     }
+    if (!has_window(group)) host_.keep_page(held, group, held.tables[group].pages[index]);
   }
 }
 
-void Pager::share(PageTable& table, int group, int index, PageId page) {
+void Pager::share(Holdings& held, int group, int index, PageId page) {
+  PageTable& table = held.tables[group];
   store_.hold_page(group, page);
+  host_.await_reading(held, store_.frame_of(group, page));
   if (index == std::ssize(table.pages)) {
     table.pages.push_back(page);
   } else {
@@ -152,13 +110,14 @@ void Pager::share(PageTable& table, int group, int index, PageId page) {
   }
 }
 
-void Pager::favour_windows(const Holdings& held, int position) {
+void Pager::favour_windows(Holdings& held, int position) {
   for (int group = 0; group < num_groups(); ++group) {
-    if (capacity_.groups().paged[group].window == 0) continue;
+    if (!has_window(group)) continue;
     const PageTable& table = held.tables[group];
     for (int index = capacity_.first_page(group, position); index < position / page_size_;
          ++index) {
       store_.favour_page(group, table.pages[index]);
+      host_.keep_page(held, group, table.pages[index]);
     }
   }
 }
@@ -190,7 +149,8 @@ void Pager::release(Request& request) {
       store_.release_page(group, table.pages.back());
     }
   }
-  store_.tree().unpin(held.node);
+  host_.release(held);
+  tree_.unpin(held.node);
   held = {};
 }
 

@@ -9,6 +9,7 @@
 #include "engine/capacity.h"
 #include "engine/config.h"
 #include "engine/hit.h"
+#include "engine/host_tier.h"
 #include "engine/step.h"
 
 namespace octavo::engine {
@@ -21,14 +22,19 @@ class Pager {
  public:
   enum class Verdict : std::uint8_t { admitted, no_room, too_long };
 
-  Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size);
+  Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size,
+        int host_frames);
 
   const CacheStore& store() const { return store_; }
+  const HostTier& host() const { return host_; }
+  /// To take its transfers, and to say which have finished.
+  HostTier& host() { return host_; }
   const Capacity& capacity() const { return capacity_; }
   /// Whether the request uses and fills the prefix tree.
   bool shares(const Request& request) const { return caches_prefixes_ && !request.is_solitary; }
 
-  /// What the cache has for a request that holds nothing.
+  // In pager_admission.cpp, up to `lead`.
+  /// What either tier has for a request that holds nothing.
   Hit look_up(Request& request) const;
   /// Gives such a request a state and pages for all its tokens, or in a window group for the first
   /// of them, and skips its hit. It gives nothing if that would leave fewer than `spare` frames
@@ -44,15 +50,16 @@ class Pager {
   /// Has it do so.
   static void lead(Request& request, int position) { request.cache.landmarks.await(position); }
 
-  /// Skips what others have put in the prefix tree since the request was admitted.
+  /// Skips what others have put on the device since the request was admitted.
   void skip_cached(Request& request);
   /// Adds the pages that the request's tokens still lack, as far as its windows reach. Returns
   /// false if they run out, and the request can neither run nor wait for its window to move on.
   bool grow(Request& request) {
     return request.length() <= request.cache.covered || add_pages(request);
   }
-  /// The most tokens that the request's next chunk may have.
+  /// The most tokens that the request's next chunk may have: none while it waits for a transfer.
   int runnable(const Request& request) const {
+    if (!host_.is_ready(request.cache)) return 0;
     const int end = std::min(request.length(), request.cache.covered);
     const int stop = cuts_chunks(request) ? request.cache.landmarks.next(request.scheduled) : end;
     return std::min(end, stop) - request.scheduled;
@@ -72,24 +79,29 @@ class Pager {
     return state_parts_ > 0 && has_chunks_ && shares(request);
   }
   int num_groups() const { return static_cast<int>(capacity_.groups().paged.size()); }
+  bool has_window(int group) const { return capacity_.groups().paged[group].window > 0; }
 
   void resume(Request& request, const Hit& hit);
   bool add_pages(Request& request);
   void enter_next_page(Request& request);
   /// Exchanges a request's page for an equal one, or adds that to its table.
-  void share(PageTable& table, int group, int index, PageId page);
-  /// Has the pages that a request needs to resume at `position` evicted last. They must be entered.
-  void favour_windows(const Holdings& held, int position);
+  void share(Holdings& held, int group, int index, PageId page);
+  /// Has the pages that a request needs to resume at `position` evicted last, and copied to the
+  /// host. They must be entered.
+  void favour_windows(Holdings& held, int position);
   /// Gives back the pages that no token at or after `position` sees.
   void move_windows(Holdings& held, int position);
 
   // In pager_states.cpp.
+  void take_new_state(Holdings& held);
   /// Has the next chunk read the state of the request's last node.
   void resume_state(Holdings& held);
   void pass_state_on(Chunk& chunk);
   /// Ends the holds of the chunk that began at `before`, and has just been committed.
   void settle_states(Request& request, int before);
   void save_state(Holdings& held, StateId state, bool at_landmark);
+  /// `absent` if it has saved none, or that has been evicted.
+  StateId last_saved_state(const Holdings& held) const;
   void release_states(Holdings& held);
 
   Capacity capacity_;
@@ -98,7 +110,9 @@ class Pager {
   bool has_windows_;
   bool has_chunks_;
   bool caches_prefixes_;
-  CacheStore store_;
+  PrefixTree tree_;
+  CacheStore store_;  ///< the device's
+  HostTier host_;
   int num_admitted_ = 0;
 };
 

@@ -7,10 +7,17 @@
 
 namespace octavo::engine {
 
+void Pager::take_new_state(Holdings& held) {
+  held.state = store_.allocate_state();
+  for (const FrameId frame : store_.frames_of(held.state)) host_.await_writing(held, frame);
+}
+
 void Pager::resume_state(Holdings& held) {
-  const StateId saved = store_.tree().state(held.node);
+  const StateId saved = store_.state_at(held.node);
   store_.hold_state(saved);
   store_.confirm_state(saved);
+  for (const FrameId frame : store_.frames_of(saved)) host_.await_reading(held, frame);
+  host_.keep_state(held, held.node);
   store_.release_state(std::exchange(held.source, saved));
 }
 
@@ -37,7 +44,7 @@ void Pager::pass_state_on(Chunk& chunk) {
   if (store_.pool().num_available() < state_parts_ + margin) return;
   // The state stays as this chunk leaves it, and the next chunk writes a new one.
   held.in_flight.push_back({.state = held.state, .until = chunk.end, .saves = true});
-  held.state = store_.allocate_state();
+  take_new_state(held);
 }
 
 void Pager::settle_states(Request& request, int before) {
@@ -51,22 +58,26 @@ void Pager::settle_states(Request& request, int before) {
 }
 
 void Pager::save_state(Holdings& held, StateId state, bool at_landmark) {
-  const PrefixTree& tree = store_.tree();
-  if (const StateId twin = tree.state(held.node); twin == absent) {
+  if (const StateId twin = store_.state_at(held.node); twin == absent) {
     store_.save_state(state, held.node, /*is_provisional=*/!at_landmark);
   } else {
     store_.hold_state(twin);  // so that it counts as just used
     if (at_landmark) store_.confirm_state(twin);
     store_.release_state(twin);
   }
-  const NodeId last = std::exchange(held.last_saved, held.node);
-  if (last != absent && tree.state(last) != absent) store_.withdraw_state(tree.state(last));
+  if (at_landmark) host_.keep_state(held, held.node);
+  if (const StateId last = last_saved_state(held); last != absent) store_.withdraw_state(last);
+  held.last_saved = held.node;
+}
+
+StateId Pager::last_saved_state(const Holdings& held) const {
+  return held.last_saved == absent ? absent : store_.state_at(held.last_saved);
 }
 
 void Pager::release_states(Holdings& held) {
-  if (held.last_saved != absent) {
-    const StateId last = store_.tree().state(held.last_saved);
-    if (last != absent) store_.confirm_state(last);
+  if (const StateId last = last_saved_state(held); last != absent) {
+    store_.confirm_state(last);
+    host_.keep_state(held, held.last_saved);
   }
   for (const StateInFlight& each : held.in_flight) store_.release_state(each.state);
   store_.release_state(held.source);

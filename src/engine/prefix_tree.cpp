@@ -37,7 +37,7 @@ void PrefixTree::grow() {
   unused_.push_back(count);
   nodes_.emplace_back();
   links_.emplace_back();
-  pages_.resize(pages_.size() + groups_, absent);
+  pages_.resize(pages_.size() + num_tiers * groups_, absent);
 }
 
 NodeId PrefixTree::pin(const PageKey& key) {
@@ -68,13 +68,13 @@ void PrefixTree::unpin(NodeId node) {
   }
 }
 
-void PrefixTree::set_page(NodeId node, int group, PageId page) {
-  pages_[place_of(node, group)] = page;
+void PrefixTree::set_page(NodeId node, Tier tier, int group, PageId page) {
+  pages_[place_of(node, tier, group)] = page;
   page == absent ? unpin(node) : pin(node);
 }
 
-void PrefixTree::set_state(NodeId node, StateId state) {
-  nodes_[node].state = state;
+void PrefixTree::set_state(NodeId node, Tier tier, StateId state) {
+  nodes_[node].states[index_of(tier)] = state;
   state == absent ? unpin(node) : pin(node);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -18,6 +19,10 @@ using StateId = std::int32_t;
 /// In place of any of those.
 constexpr std::int32_t absent = -1;
 
+/// Where data is kept. Each has its own ids for pages and states.
+enum class Tier : std::uint8_t { device, host };
+constexpr std::size_t num_tiers = 2;
+
 /// What determines the contents of a full page.
 struct PageKey {
   NodeId parent = absent;  ///< the node before it, which stands for all earlier tokens
@@ -31,7 +36,8 @@ using PrefixHash = std::function<std::uint64_t(const PageKey&)>;
 std::uint64_t hash_page(const PageKey& key);
 
 /// The prefixes that are cached. A node stands for one page of tokens after its parent's. It names
-/// each group's page for those tokens, and the state after them; any of these may be gone.
+/// each group's page for those tokens, and the state after them, in each tier; any of these may be
+/// gone.
 ///
 /// A node keeps its id while it has data, a child or a pin, and is removed with the last of them.
 class PrefixTree {
@@ -46,11 +52,13 @@ class PrefixTree {
   /// Does nothing if `node` is absent.
   void unpin(NodeId node);
 
-  PageId page(NodeId node, int group) const { return pages_[place_of(node, group)]; }
-  StateId state(NodeId node) const { return nodes_[node].state; }
+  PageId page(NodeId node, Tier tier, int group) const {
+    return pages_[place_of(node, tier, group)];
+  }
+  StateId state(NodeId node, Tier tier) const { return nodes_[node].states[index_of(tier)]; }
   // Each of these fills an empty place, or empties a full one with `absent`.
-  void set_page(NodeId node, int group, PageId page);
-  void set_state(NodeId node, StateId state);
+  void set_page(NodeId node, Tier tier, int group, PageId page);
+  void set_state(NodeId node, Tier tier, StateId state);
 
  private:
   /// A node's entry in the hash table, apart from the rest so that a search reads little memory.
@@ -62,7 +70,7 @@ class PrefixTree {
   struct Node {
     NodeId parent = absent;
     int uses = 0;  ///< its data, children and pins
-    StateId state = absent;
+    std::array<StateId, num_tiers> states = {absent, absent};
     std::vector<std::int32_t> tokens = {};
     std::string salt = {};
   };
@@ -72,14 +80,17 @@ class PrefixTree {
   void grow();
   void link(NodeId node);
   std::size_t bucket_of(std::uint32_t hash) const { return hash & (buckets_.size() - 1); }
-  std::size_t place_of(NodeId node, int group) const { return node * groups_ + group; }
+  static std::size_t index_of(Tier tier) { return static_cast<std::size_t>(tier); }
+  std::size_t place_of(NodeId node, Tier tier, int group) const {
+    return (node * num_tiers + index_of(tier)) * groups_ + group;
+  }
 
   PrefixHash hash_;
   std::size_t groups_;
   std::vector<NodeId> buckets_ = {absent};  ///< a power of two, and no fewer than the nodes
   std::vector<Link> links_;                 ///< [nodes]
   std::deque<Node> nodes_;
-  std::vector<PageId> pages_;  ///< [nodes, groups]
+  std::vector<PageId> pages_;  ///< [nodes, tiers, groups]
   std::vector<NodeId> unused_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <limits>
 
 #include "core/check.h"
 #include "device/cpu/threads.h"
@@ -75,6 +76,7 @@ Info Ranks::info() const {
     total.cache_bytes += info.cache_bytes;
     total.weight_bytes += info.weight_bytes;
     total.activation_bytes += info.activation_bytes;
+    total.host_bytes += info.host_bytes;
   }
   return total;
 }
@@ -104,6 +106,17 @@ std::span<const ops::Sample> Ranks::collect() {
   const std::span<const ops::Sample> samples = runners_.front()->collect();
   group_->throw_if_failed();
   return samples;
+}
+
+void Ranks::transfer(std::span<const device::Transfer> batch) {
+  // The followers had queued all their layers by the time that `launch` returned.
+  for (auto& runner : runners_) runner->transfer(batch);
+}
+
+std::int64_t Ranks::count_finished_transfers() {
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (auto& runner : runners_) least = std::min(least, runner->count_finished_transfers());
+  return least;
 }
 
 }  // namespace octavo::engine

@@ -36,6 +36,9 @@ class Ranks {
   bool is_running_layers() const { return runners_.front()->is_running_layers(); }
   void settle_draws(const Step& step) { runners_.front()->settle_draws(step); }
   std::span<const ops::Sample> collect();
+  void transfer(std::span<const device::Transfer> batch);
+  /// The batches that every rank has finished.
+  std::int64_t count_finished_transfers();
 
  private:
   /// Returns once every rank has loaded.

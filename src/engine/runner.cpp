@@ -57,6 +57,7 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
   const model::CacheLayout layout(needs, config.cache_formats, config.page_size,
                                   config.max_model_len);
   groups_ = layout.groups;
+  host_ = pin_host_frames(config, layout, driver_, communicator_);
   const MemoryBudget budget(config, driver_->memory());
   communicator_.meet();  // ranks that share a device have all seen its memory unspent
   budget.check_weights(model::survey_weights(model, rank.shard(), checkpoint));
@@ -81,6 +82,7 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
       budget.count_frames(needs, decoder_->weight_bytes() + activation_bytes() + workspace)));
   cache_ = std::make_unique<model::Cache>(needs, layout,
                                           cache_options(config, groups_, num_frames_), *driver_);
+  if (host_) host_->attach(cache_->planes());
   if (config.device.is_cuda() && communicator_.size() > 1) {
     // NCCL connected when the group was made. This shows that its links work, outside a capture.
     communicator_.all_reduce(decoder_->states(), *stream_);
@@ -117,7 +119,8 @@ void Runner::allocate_sampler(int vocab_size) {
 }
 
 std::size_t Runner::activation_bytes() const {
-  const std::size_t common = decoder_->activation_bytes() + inputs_->bytes();
+  const std::size_t common =
+      decoder_->activation_bytes() + inputs_->bytes() + (host_ ? host_->staging_bytes() : 0);
   if (!has_sampler()) return common;
   return common + logits_.bytes() + scratch_.bytes() + saved_rows_.bytes() +
          config_.token_budget() * sizeof(ops::Sample);
@@ -136,7 +139,9 @@ Info Runner::info() const {
           .cache_bytes = cache_->bytes(),
           .weight_bytes = decoder_->weight_bytes(),
           .activation_bytes = activation_bytes() + cache_->workspace_bytes(),
-          .max_num_batched_tokens = config_.token_budget()};
+          .max_num_batched_tokens = config_.token_budget(),
+          .num_host_pages = host_ ? host_->size() : 0,
+          .host_bytes = host_ ? host_->bytes() : 0};
 }
 
 void Runner::prepare(const Step& step) {

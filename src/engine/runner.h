@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "device/communicator.h"
+#include "device/host_frames.h"
 #include "engine/buckets.h"
 #include "engine/config.h"
 #include "engine/step.h"
@@ -30,6 +31,8 @@ struct Info {
   std::size_t weight_bytes = 0;
   std::size_t activation_bytes = 0;  ///< all other device memory; it does not grow with a prompt
   int max_num_batched_tokens = 0;
+  int num_host_pages = 0;  ///< the host tier's frames
+  std::size_t host_bytes = 0;
 };
 
 /// Owns one rank's share of the model and the cache, and on rank 0 the sampler. Runs steps in
@@ -61,6 +64,11 @@ class Runner {
   void settle_draws(const Step& step);
   /// Waits for the samples of the oldest step. They last until the next `launch`.
   std::span<const ops::Sample> collect();
+
+  // These two need a host tier. Another thread may call them, between steps.
+  /// Queues a batch, which runs beside the later steps and after those that have been launched.
+  void transfer(std::span<const device::Transfer> batch) { host_->queue(batch, *stream_); }
+  std::int64_t count_finished_transfers() { return host_->count_finished(); }
 
  private:
   /// Where the host finds one step's samples.
@@ -102,6 +110,7 @@ class Runner {
   model::CacheGroups groups_;
   int num_frames_ = 0;
   std::unique_ptr<model::Cache> cache_;
+  std::unique_ptr<device::HostFrames> host_;  ///< null without a host tier
   std::unique_ptr<StepInputs> inputs_;
   device::Tensor logits_;  ///< one slab of rows
   device::Tensor scratch_;

@@ -34,8 +34,9 @@ void share_out(int budget, const Prompts& prompts, const Request& oldest, const 
 
 }  // namespace
 
-Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size)
-    : config_(config), pager_(config, groups, size), queue_(config, pager_) {
+Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size,
+                     int host_frames)
+    : config_(config), pager_(config, groups, size, host_frames), queue_(config, pager_) {
   if (config.target_itl_ms) pacer_.emplace(*config.target_itl_ms / 1e3);
 }
 
@@ -130,8 +131,13 @@ int Scheduler::prompt_budget(const Step& step, const Prompts& prompts,
 }
 
 void Scheduler::schedule_whole_prompts(Step& step, bool may_resume) {
-  queue_.admit(config_.token_budget(), may_resume);
-  for (const auto& request : running_prompts()) add_chunk(step, request, request->remaining());
+  int budget = config_.token_budget();
+  // These were admitted earlier, and have waited for a transfer.
+  for (const auto& request : running_prompts()) budget -= request->remaining();
+  queue_.admit(budget, may_resume);
+  for (const auto& request : running_prompts()) {
+    if (pager_.runnable(*request) > 0) add_chunk(step, request, request->remaining());
+  }
 }
 
 void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
@@ -158,12 +164,17 @@ void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, i
     request->tokens.push_back(ops::placeholder(step.rows - 1));
     request->state = State::decoding;
   }
-  if (!request->num_cached_tokens) {
-    request->num_cached_tokens = begin;
-    request->queued = std::chrono::steady_clock::now() - request->arrival;
-    totals_.prefix_queries += config_.enable_prefix_caching ? request->prompt_length : 0;
-    totals_.prefix_hits += begin;
-  }
+  if (!request->num_cached_tokens) count_hit(*request, begin);
+}
+
+void Scheduler::count_hit(Request& request, int begin) {
+  request.num_cached_tokens = begin;
+  request.queued = std::chrono::steady_clock::now() - request.arrival;
+  const int on_device = begin - request.cache.from_host;
+  totals_.prefix_queries += config_.enable_prefix_caching ? request.prompt_length : 0;
+  totals_.prefix_hits += on_device;
+  totals_.host_queries += host_store().pool().size() > 0 ? request.prompt_length - on_device : 0;
+  totals_.host_hits += request.cache.from_host;
 }
 
 void Scheduler::preempt_last() {
@@ -244,6 +255,12 @@ Stats Scheduler::stats() const {
   stats.cached_pages = store().pool().num_cached();
   stats.held_pages = store().pool().num_held();
   stats.saved_states = store().num_saved_states();
+  stats.free_host_pages = host_store().pool().num_free();
+  stats.cached_host_pages = host_store().pool().num_cached();
+  stats.held_host_pages = host_store().pool().num_held();
+  stats.host_stores = pager_.host().num_stores();
+  stats.host_loads = pager_.host().num_loads();
+  stats.host_waits = pager_.host().num_waits();
   return stats;
 }
 

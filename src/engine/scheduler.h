@@ -20,7 +20,8 @@ namespace octavo::engine {
 /// Steps are committed in order, and at most one may be uncommitted when `schedule` is called.
 class Scheduler {
  public:
-  Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size);
+  Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size,
+            int host_frames = 0);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
 
@@ -28,7 +29,8 @@ class Scheduler {
   /// Ends the request wherever it is, unless it has ended already.
   void abort(Request& request);
 
-  /// The next step. It is empty if all that could run waits for the step in flight, or for masks.
+  /// The next step. It is empty if all that could run waits for the step in flight, for masks or
+  /// for transfers.
   Step schedule();
   /// Puts off the draws whose masks are late, and ends the requests whose grammars have failed.
   /// `step` must be the only one that is uncommitted. Its constrained chunks then have their masks.
@@ -38,10 +40,17 @@ class Scheduler {
   /// Learns from how long a step took, if there is a latency target.
   void observe(const Step& step, double seconds);
 
+  /// The host tier's next batch, if it is not empty. It must run after the steps that are
+  /// in flight. Call this after each `schedule`.
+  std::vector<device::Transfer> take_transfers() { return pager_.host().take_batch(); }
+  /// So many batches have finished.
+  void note_transfers(std::int64_t batches) { pager_.host().note_finished(batches); }
+
   bool idle() const { return queue_.running().empty() && queue_.num_waiting() == 0; }
   std::vector<Event> take_events() { return std::exchange(events_, {}); }
   Stats stats() const;
   const CacheStore& store() const { return pager_.store(); }
+  const CacheStore& host_store() const { return pager_.host().store(); }
 
  private:
   using Prompts = Queue::Requests;
@@ -55,6 +64,8 @@ class Scheduler {
   int prompt_budget(const Step& step, const Prompts& prompts, const Request& oldest) const;
   void schedule_whole_prompts(Step& step, bool may_resume);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
+  /// For a request's first chunk, which starts at `begin`.
+  void count_hit(Request& request, int begin);
   /// This step's sample for the chunk is ignored, and a later step draws from the same row. To run
   /// the token again would advance a state twice.
   void postpone_draw(Chunk& chunk);

@@ -122,6 +122,15 @@ std::string Cache::kernels() const {
   return text;
 }
 
+std::vector<device::Plane> Cache::planes() const {
+  std::vector<device::Plane> planes;
+  planes.reserve(planes_.size());
+  for (const device::Tensor& plane : planes_) {
+    planes.push_back({plane.as<std::byte>(), static_cast<std::size_t>(plane.shape[1])});
+  }
+  return planes;
+}
+
 std::size_t Cache::bytes() const {
   std::size_t bytes = 0;
   for (const device::Tensor& plane : planes_) bytes += plane.bytes();

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "device/packer.h"
 #include "device/tensor.h"
 #include "model/cache_layout.h"
 #include "model/counters.h"
@@ -81,6 +82,8 @@ class Cache {
 
   /// For each layer, the elements of K and of V that were too large for its format.
   const Counters& saturation() const { return saturation_; }
+  /// Where the frames lie.
+  std::vector<device::Plane> planes() const;
   /// Of all frames.
   std::size_t bytes() const;
   std::size_t workspace_bytes() const;

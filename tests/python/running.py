@@ -37,6 +37,7 @@ def wait_until_idle(llm):
         assert time.monotonic() < deadline, "the engine still holds requests or pages"
         time.sleep(0.01)
     assert stats.free_pages + stats.cached_pages == engine.info().num_pages
+    assert stats.free_host_pages + stats.cached_host_pages == engine.info().num_host_pages
 
 
 @contextlib.contextmanager

@@ -156,6 +156,7 @@ def test_soak(model_and_pages):
     alone = load(model, kv_cache_dtype="fp8", enable_prefix_caching=False, max_num_seqs=1)
     flags = ("--num-gpu-blocks-override", pages, "--max-num-batched-tokens", 48)
     flags += ("--max-stored-bytes", "20K")  # So that it is full early on.
+    flags += ("--kv-offloading-size", 1 / 1024)  # Likewise.
     tally, resident = collections.Counter(), []
     with serve(model, *flags, "--kv-cache-dtype", "fp8") as server:
         for first in range(ROUNDS):
@@ -166,6 +167,8 @@ def test_soak(model_and_pages):
             resident.append(round(server.metrics()["process_resident_memory_bytes"] / 2**20, 1))
         preemptions = server.metrics()["num_preemptions_total"]
         assert server.metrics()["prefix_cache_hits_total"] > 0
+        assert server.metrics()["external_prefix_cache_hits_total"] > 0
+        assert server.metrics()["octavo:host_cache_usage_perc"] == 0
     print(f"\n{dict(tally)}, {preemptions:.0f} preemptions, resident MiB by round: {resident}")
     assert tally.total() == REQUESTS and tally["disconnected"] and preemptions
     assert resident[-1] - resident[ROUNDS // 2 - 1] < 4

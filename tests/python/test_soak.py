@@ -1,4 +1,4 @@
-"""The engine under a long, uneven load, with FP8, prefix hits, aborts and preemption.
+"""The engine under a long, uneven load, with FP8, prefix hits, a host tier, aborts and preemption.
 
 Run with -s to see the figures.
 """
@@ -48,6 +48,7 @@ HYBRID = THREE_GROUPS | {
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 PAGE, PAGES, STEP_TOKENS = 16, 320, 384
 MOST_IN_FLIGHT, WAVE = 400, 1000  # Requests.
+HOST_GIB = 1 / 64  # A few times the pool, and much less than all that the requests compute.
 SHORTEST_SCORED = 24  # Tokens. The error of a shorter answer varies too much.
 PATIENCE = 60
 SAMPLING = (
@@ -83,12 +84,12 @@ class Job:
     logprobs: list = field(default_factory=list)
     ending: str | None = None
     was_aborted: bool = False
-    was_preempted: bool = False
+    was_paused: bool = False
     cached_tokens: int = 0
     last_round: int = 0
 
     def kind(self):
-        return "preempted" if self.was_preempted else "hit" if self.cached_tokens else "plain"
+        return "paused" if self.was_paused else "hit" if self.cached_tokens else "plain"
 
     def check_ending(self):
         stops, most = self.options["stop_token_ids"], self.options["max_tokens"]
@@ -128,7 +129,8 @@ class Soak:
         self.step_sizes = set()
         """Tokens a step, averaged over the steps between two polls."""
         self._stats = engine.stats()
-        # A round ends when a request gets a second token. One that misses a round was preempted.
+        # A round ends when a request gets a second token. One that misses a round was preempted,
+        # or waited for a frame that was being copied.
         self._round = 1
 
     def run(self, draw):
@@ -158,6 +160,8 @@ class Soak:
             assert (
                 now.free_pages + now.cached_pages + now.held_pages == self.engine.info().num_pages
             )
+            on_host = now.free_host_pages + now.cached_host_pages + now.held_host_pages
+            assert on_host == self.engine.info().num_host_pages
             if steps := now.steps - before.steps:
                 self.step_sizes.add((now.computed_tokens - before.computed_tokens) // steps)
             for event in events:
@@ -168,7 +172,7 @@ class Soak:
         assert job, f"request {event.id} has an event after its end"
         if event.token is not None:
             self._round += job.last_round == self._round
-            job.was_preempted |= 0 < job.last_round < self._round - 1
+            job.was_paused |= 0 < job.last_round < self._round - 1
             job.last_round, job.cached_tokens = self._round, event.num_cached_tokens
             job.tokens.append(event.token)
             if job.options["logprobs"] is not None:
@@ -180,8 +184,8 @@ class Soak:
 
 
 def choose_sample(jobs, of_each_kind, draw):
-    """Some that were preempted, some that hit the prefix cache, some others, and long prompts."""
-    kinds = {kind: [] for kind in ("preempted", "hit", "plain", "long")}
+    """Some that were paused, some that hit the prefix cache, some others, and long prompts."""
+    kinds = {kind: [] for kind in ("paused", "hit", "plain", "long")}
     for job in jobs:
         if len(job.logprobs) >= SHORTEST_SCORED:
             kinds["long" if len(job.prompt) > STEP_TOKENS else job.kind()].append(job)
@@ -236,7 +240,7 @@ def start(case, tmp_path_factory, device):
 def test_a_soak_returns_every_page_and_changes_no_answer(case, start, device):
     draw = random.Random(0)
     jobs = list(make_jobs(REQUESTS[device], case.longest_answer, draw))
-    llm = start(**FP8)
+    llm = start(**FP8, kv_offloading_size=HOST_GIB)
     engine = llm._model.engine
     soak = Soak(engine, jobs)
     soak.run(draw)
@@ -248,14 +252,18 @@ def test_a_soak_returns_every_page_and_changes_no_answer(case, start, device):
     print(
         f"{stats.steps} steps of {min(soak.step_sizes)} to {max(soak.step_sizes)} tokens "
         f"({len(soak.step_sizes)} sizes seen), {stats.preemptions} preemptions, "
-        f"{stats.prefix_hits} of {stats.prefix_queries} prompt tokens from the prefix cache"
+        f"{stats.prefix_hits} of {stats.prefix_queries} prompt tokens from the prefix cache, "
+        f"{stats.host_hits} from the host; {stats.host_stores} stores, {stats.host_loads} loads "
+        f"and {stats.host_waits} waits"
     )
     for job in jobs:
         job.check_ending()
     assert set(endings) == {"length", "stop", "abort"}
     assert any(job.ending == "abort" and job.tokens for job in jobs)
-    assert 0 < sum(job.was_preempted for job in jobs) <= stats.preemptions
-    assert stats.prefix_hits > 0
+    assert 0 < sum(job.was_paused for job in jobs) <= stats.preemptions + stats.host_waits
+    assert stats.preemptions > 0
+    assert stats.prefix_hits > 0 and stats.host_hits > 0
+    assert stats.host_stores > engine.info().num_host_pages > engine.info().num_pages
     assert (stats.saved_states > 0) == engine.info().has_states
 
     check_answers(choose_sample(jobs, SAMPLE_OF_EACH_KIND[device], draw), start, device, draw)

@@ -105,6 +105,7 @@ def _parsing(option: Option) -> dict[str, Any]:
         "share": {"type": float, "metavar": "SHARE"},
         "ms": {"type": positive, "metavar": "MS"},
         "seconds": {"type": positive, "metavar": "S"},
+        "gib": {"type": non_negative, "metavar": "GIB"},
         "object": {"type": json_object, "metavar": "JSON"},
         "file": {"metavar": "FILE"},
         "folder": {"metavar": "DIR"},

@@ -10,7 +10,7 @@ MAX_LOGPROBS: int = 20
 class EngineConfig:
     """src/engine/config.h explains each option."""
 
-    def __init__(self, *, device: str = 'cpu', cache_formats: Sequence[octavo._core.model.CacheFormat] = [], max_model_len: int = 0, fit_model_len: bool = False, max_num_batched_tokens: int | None = None, target_itl_ms: float | None = None, max_num_seqs: int = 256, enable_chunked_prefill: bool = True, enable_prefix_caching: bool = True, page_size: int = 16, num_pages: int | None = None, gpu_memory_utilization: float = 0.9, attention_math: octavo._core.model.Math = octavo._core.model.Math.exact, enforce_eager: bool = False, tensor_parallel_size: int = 1, ranks_share_gpu: bool = False) -> None: ...
+    def __init__(self, *, device: str = 'cpu', cache_formats: Sequence[octavo._core.model.CacheFormat] = [], max_model_len: int = 0, fit_model_len: bool = False, max_num_batched_tokens: int | None = None, target_itl_ms: float | None = None, max_num_seqs: int = 256, enable_chunked_prefill: bool = True, enable_prefix_caching: bool = True, page_size: int = 16, num_pages: int | None = None, kv_offloading_size: float = 0.0, gpu_memory_utilization: float = 0.9, attention_math: octavo._core.model.Math = octavo._core.model.Math.exact, enforce_eager: bool = False, tensor_parallel_size: int = 1, ranks_share_gpu: bool = False) -> None: ...
 
     @property
     def device(self) -> str: ...
@@ -44,6 +44,9 @@ class EngineConfig:
 
     @property
     def num_pages(self) -> int | None: ...
+
+    @property
+    def kv_offloading_size(self) -> float: ...
 
     @property
     def gpu_memory_utilization(self) -> float: ...
@@ -156,6 +159,13 @@ class Info:
     def cache_bytes(self) -> int: ...
 
     @property
+    def num_host_pages(self) -> int:
+        """The host tier's frames."""
+
+    @property
+    def host_bytes(self) -> int: ...
+
+    @property
     def weight_bytes(self) -> int: ...
 
     @property
@@ -193,6 +203,30 @@ class Stats:
 
     @property
     def prefix_hits(self) -> int: ...
+
+    @property
+    def free_host_pages(self) -> int: ...
+
+    @property
+    def cached_host_pages(self) -> int: ...
+
+    @property
+    def held_host_pages(self) -> int: ...
+
+    @property
+    def host_queries(self) -> int: ...
+
+    @property
+    def host_hits(self) -> int: ...
+
+    @property
+    def host_stores(self) -> int: ...
+
+    @property
+    def host_loads(self) -> int: ...
+
+    @property
+    def host_waits(self) -> int: ...
 
     @property
     def steps(self) -> int: ...

@@ -13,7 +13,9 @@ from octavo._requests.request import Request
 _ENGINE_TOTALS = {
     "preemptions": ("num_preemptions", "Times that a completion lost its pages."),
     "prefix_queries": ("prefix_cache_queries", "Tokens sought in the prefix cache."),
-    "prefix_hits": ("prefix_cache_hits", "Tokens found in the prefix cache."),
+    "prefix_hits": ("prefix_cache_hits", "Tokens found in the prefix cache, on the device."),
+    "host_queries": ("external_prefix_cache_queries", "Tokens sought in the host tier."),
+    "host_hits": ("external_prefix_cache_hits", "Tokens found in the host tier."),
 }
 """By field of the engine's statistics: a name and a meaning."""
 
@@ -87,9 +89,12 @@ class EngineMetrics:
             ("kv_cache_usage_perc", "The share of the cache held, 0 to 1.", self._cache_use(stats)),
             ("gpu_cache_usage_perc", "The same, by its older name.", self._cache_use(stats)),
         ):
-            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=list(self._labels))
-            gauge.add_metric(list(self._labels.values()), level)
-            yield gauge
+            yield self._gauge(f"vllm:{name}", meaning, level)
+        if host_pages := self._engine.info().num_host_pages:
+            meaning = "The share of the host tier held, 0 to 1."
+            yield self._gauge(
+                "octavo:host_cache_usage_perc", meaning, stats.held_host_pages / host_pages
+            )
         for name, meaning, total in (
             ("prompt_tokens", "Prompt tokens, once for each completion.", self._prompt_tokens),
             ("generation_tokens", "Generated tokens.", self._generation_tokens),
@@ -104,6 +109,11 @@ class EngineMetrics:
             ["finished_reason"],
             {(reason,): total for reason, total in self._endings.items()},
         )
+
+    def _gauge(self, name: str, meaning: str, level: float) -> Metric:
+        gauge = GaugeMetricFamily(name, meaning, labels=list(self._labels))
+        gauge.add_metric(list(self._labels.values()), level)
+        return gauge
 
     def _counter(
         self, name: str, meaning: str, labels: list[str], totals: Mapping[tuple[str, ...], int]

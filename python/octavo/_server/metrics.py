@@ -52,12 +52,14 @@ class Metrics(EngineMetrics, Collector):
         self._last_report = (now, self._prompt_tokens, self._generation_tokens)
         if self._generation_tokens == generation_tokens and not stats.running + stats.waiting:
             return None
+        queries = max(stats.prefix_queries, 1)
+        from_host = f"{stats.host_hits / queries:.1%} host hits, " if stats.host_queries else ""
         return (
             f"load: {stats.running} running, {stats.waiting} waiting; "
             f"{(self._prompt_tokens - prompt_tokens) / (now - then):,.0f} prompt and "
             f"{(self._generation_tokens - generation_tokens) / (now - then):,.0f} output tokens/s; "
             f"cache {self._cache_use(stats):.1%} held, "
-            f"{stats.prefix_hits / max(stats.prefix_queries, 1):.1%} prefix hits, "
+            f"{stats.prefix_hits / queries:.1%} prefix hits, {from_host}"
             f"{stats.preemptions} preemptions"
         )
 

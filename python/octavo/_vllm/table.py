@@ -15,7 +15,7 @@ SUPPORTED = {
     "the cache and the steps": """
         kv-cache-dtype kv-cache-dtype-skip-layers block-size gpu-memory-utilization
         num-gpu-blocks-override enable-prefix-caching enable-chunked-prefill max-num-batched-tokens
-        max-num-seqs scheduling-policy enforce-eager tensor-parallel-size
+        max-num-seqs scheduling-policy kv-offloading-size enforce-eager tensor-parallel-size
     """,
     "the server": """
         host port served-model-name api-key chat-template default-chat-template-kwargs
@@ -101,10 +101,12 @@ NO_EFFECT = {
         specialize-active-lora enable-tower-connector-lora enable-lora-embedding-modules
         enable-mixed-moe-lora-format enable-moe-shared-loras
     """,
-    "it only tunes offloading, which Octavo lacks": """
+    "it only tunes offloading of weights, which Octavo lacks": """
         offload-backend= offload-num-in-group= offload-prefetch-step= offload-params=...
-        cpu-offload-params=... kv-offloading-backend= max-num-inflight-kv-loads=
-        max-async-kv-loads-per-step=
+        cpu-offload-params=...
+    """,
+    "the host tier is Octavo's own, and has only a size": """
+        kv-offloading-backend= max-num-inflight-kv-loads= max-async-kv-loads-per-step=
     """,
     "usage always has the number of cached tokens": "enable-prompt-tokens-details",
     "one process serves HTTP, with limits of its own and no pages of documentation": """
@@ -143,8 +145,8 @@ REFUSED = {
     "Octavo does not place its ranks; use CUDA_VISIBLE_DEVICES and numactl": """
         device-ids= numa-bind numa-bind-nodes=... numa-bind-cpus=...
     """,
-    "weights and the cache stay on the device": """
-        cpu-offload-gb=0 offload-group-size=0 kv-offloading-size=0 kv-transfer-config=
+    "weights stay on the device, and the cache in this process": """
+        cpu-offload-gb=0 offload-group-size=0 kv-transfer-config=
         kv-events-config= ec-transfer-config= ec-events-config= ec-manager-config=
     """,
     "the cache is sized by gpu-memory-utilization or num-gpu-blocks-override": """

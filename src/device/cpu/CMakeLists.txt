@@ -1,4 +1,5 @@
-target_sources(octavo_device PRIVATE cache_write.cpp driver.cpp group.cpp isa.cpp threads.cpp)
+target_sources(octavo_device PRIVATE
+  cache_write.cpp driver.cpp group.cpp isa.cpp packer.cpp threads.cpp)
 target_link_libraries(octavo_device PRIVATE OpenMP::OpenMP_CXX)
 
 # octavo_simd_sources(TARGET WIDEST SOURCES...) compiles kernel sources into TARGET, once for each

@@ -4,6 +4,7 @@
 
 #include "device/driver.h"
 #include "device/group.h"
+#include "device/packer.h"
 
 namespace octavo::device {
 
@@ -16,5 +17,9 @@ std::shared_ptr<const Driver> open_cuda(int /*index*/) { fail_without_cuda(); }
 std::unique_ptr<Group> make_nccl_group(int /*size*/) { fail_without_cuda(); }
 
 std::unique_ptr<Group> make_one_gpu_group(int /*index*/, int /*size*/) { fail_without_cuda(); }
+
+std::unique_ptr<Packer> make_cuda_packer(int /*index*/, const std::vector<Plane>& /*planes*/) {
+  fail_without_cuda();
+}
 
 }  // namespace octavo::device

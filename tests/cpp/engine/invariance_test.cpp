@@ -187,6 +187,28 @@ TEST_P(Invariance, AcrossPreemption) {
   }
 }
 
+TEST_P(Invariance, AcrossTheHostTier) {
+  config.page_size = 4;
+  config.max_num_batched_tokens = 12;
+  config.num_pages = 19;
+  config.kv_offloading_size = 0.01;
+  const auto engine = start();
+  for (const int expected : {0, 48}) {
+    for (const RequestId id : {0, 2, 4}) {
+      const Submission submission = ask(id, random_tokens(50, id), 5);
+      EXPECT_EQ(expect_unchanged(*engine, {submission})[id].num_cached_tokens, expected);
+    }
+  }
+  EXPECT_EQ(engine->stats().host_hits, 3 * 48);
+
+  std::vector<Submission> crowd(4);
+  for (int id = 0; id < 4; ++id) crowd[id] = ask(id, random_tokens(9 + 3 * id, 9 + id), 30);
+  const std::int64_t loads = engine->stats().host_loads;
+  expect_unchanged(*engine, crowd);
+  EXPECT_GT(engine->stats().host_loads, loads) << "preempted requests resume from the host";
+  EXPECT_EQ(engine->stats().held_host_pages, 0);
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Formats, Invariance,
     testing::Combine(each_device(),

@@ -90,12 +90,13 @@ TEST(PrefixTree, ANodeWithoutDataKeepsItsIdWhileItHasAChild) {
   const std::array<std::int32_t, 1> tokens = {1};
   const NodeId parent = tree.pin({.tokens = tokens});
   const NodeId child = tree.pin({.parent = parent, .tokens = tokens});
-  tree.set_page(child, 1, 42);
+  tree.set_page(child, Tier::device, 1, 42);
   for (const NodeId node : {parent, child}) tree.unpin(node);
   EXPECT_EQ(tree.find({.tokens = tokens}), parent);
-  EXPECT_EQ(tree.page(child, 0), absent);
-  EXPECT_EQ(tree.page(child, 1), 42);
-  tree.set_page(child, 1, absent);
+  EXPECT_EQ(tree.page(child, Tier::device, 0), absent);
+  EXPECT_EQ(tree.page(child, Tier::device, 1), 42);
+  EXPECT_EQ(tree.page(child, Tier::host, 1), absent);
+  tree.set_page(child, Tier::device, 1, absent);
   EXPECT_EQ(tree.size(), 0);
 }
 

@@ -111,6 +111,24 @@ TEST_P(RanksOn, LoadingCanBeInterrupted) {
                Interrupt);
 }
 
+TEST_P(RanksOn, APrefixFromTheHostGivesTheBitsOfOneOnTheDevice) {
+  EngineConfig config = sharded(device, 2, DType::e4m3);
+  config.num_pages = 8;
+  config.kv_offloading_size = 0.01;
+  Engine engine(tiny.spec, config, &tiny.checkpoint);
+  const auto answer = [&](RequestId id, int length) {
+    Submission submission = ask(id, length, 5);
+    submission.params.prompt_logprobs.reset();
+    return generate(engine, {submission})[id];
+  };
+  answer(0, 100);
+  const Answer from_device = answer(0, 100);
+  answer(1, 120);
+  expect_identical(answer(0, 100), from_device);
+  EXPECT_EQ(engine.stats().prefix_hits, 96);
+  EXPECT_EQ(engine.stats().host_hits, 96);
+}
+
 INSTANTIATE_TEST_SUITE_P(Devices, RanksOn, each_device(), device_label);
 
 TEST(Ranks, OnTheCpuNeitherChunksNorPreemptionChangeABit) {

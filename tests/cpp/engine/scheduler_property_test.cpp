@@ -76,7 +76,12 @@ class SchedulerProperty : public testing::Test {
     constexpr int count = 25;
     const Setup setup = random_setup(seed, has_groups);
     const int longest = setup.longest;
-    Simulator simulator(setup.config, setup.groups, one_in(3) ? between(0, 4) : PoolSize{}.spare);
+    const int spare = one_in(3) ? between(0, 4) : PoolSize{}.spare;
+    const bool has_host_tier = setup.config.enable_prefix_caching && !one_in(3);
+    const int host_frames = has_host_tier ? between(1, one_in(3) ? 12 : 200) : 0;
+    Simulator simulator(setup.config, setup.groups, spare, host_frames);
+    const int steps_per_batch = between(1, 4);
+    simulator.delay_transfers([&] { return !one_in(steps_per_batch); });
     simulator.delay_masks([&] { return one_in(2); });
     for (int id = 0; id < count; ++id) {
       simulator.add(random_submission(id, one_in(3) ? longest : std::min(longest, 8)));
@@ -99,6 +104,7 @@ class SchedulerProperty : public testing::Test {
     const Stats stats = simulator.stats();
     preemptions += stats.preemptions;
     (setup.groups.state_parts > 0 ? hits_with_states : hits) += stats.prefix_hits;
+    (setup.groups.state_parts > 0 ? host_hits_with_states : host_hits) += stats.host_hits;
     redraws += simulator.redraws();
   }
 
@@ -109,12 +115,15 @@ class SchedulerProperty : public testing::Test {
     }
     EXPECT_GT(preemptions, 1000);
     EXPECT_GT(hits, 1000);
+    EXPECT_GT(host_hits, 1000);
     EXPECT_GT(redraws, 1000);
   }
 
   std::int64_t preemptions = 0;
   std::int64_t hits = 0;
   std::int64_t hits_with_states = 0;
+  std::int64_t host_hits = 0;
+  std::int64_t host_hits_with_states = 0;
   std::int64_t redraws = 0;
 
  private:
@@ -128,6 +137,7 @@ TEST_F(SchedulerProperty, RandomArrivalsAbortsAndTinyPoolsChangeNoAnswer) {
 TEST_F(SchedulerProperty, NorDoTheyWithWindowsAndStates) {
   run(2000, /*has_groups=*/true);
   EXPECT_GT(hits_with_states, 1000);
+  EXPECT_GT(host_hits_with_states, 1000);
 }
 
 TEST_F(SchedulerProperty, AnEndlessStreamOfShortRequestsStarvesNoLongOne) {

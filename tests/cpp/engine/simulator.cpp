@@ -35,17 +35,22 @@ class AnyText final : public Grammar {
 
 }  // namespace
 
-Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int spare)
+Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int spare,
+                     int host_frames)
     : config_(config),
       groups_(std::move(groups)),
       capacity_(config, groups_, config.num_pages.value_or(0)),
       limits_{.vocab_size = vocab_size + 1,
               .max_model_len = config.max_model_len,
               .token_capacity = capacity_.max_tokens()},
-      scheduler_(config, groups_, {.frames = config.num_pages.value_or(0), .spare = spare}),
+      scheduler_(config, groups_, {.frames = config.num_pages.value_or(0), .spare = spare},
+                 host_frames),
       inputs_(device::open_cpu(), config, groups_),
       layers_(groups_, config.num_pages.value_or(0)),
-      saved_rows_(config.max_running()) {}
+      host_(device::open_cpu(), host_frames, layers_.plane().bytes),
+      saved_rows_(config.max_running()) {
+  host_.attach({layers_.plane()});
+}
 
 std::shared_ptr<const Grammar> Simulator::grammar() { return std::make_shared<AnyText>(); }
 
@@ -62,8 +67,10 @@ void Simulator::abort(RequestId id) {
 }
 
 const Step& Simulator::step() {
+  scheduler_.note_transfers(host_.count_finished());
   Step next = scheduler_.schedule();
   check_accounts(next);
+  transfer();
   const std::vector<std::uint64_t> rows = run_layers(next);
   commit();
   settle_masks(next, rows);
@@ -80,8 +87,14 @@ void Simulator::finish() {
     step();
   }
   EXPECT_EQ(stats().held_pages, 0);
+  EXPECT_EQ(stats().held_host_pages, 0);
 
-  CacheStore store = scheduler_.store();
+  PrefixTree tree = scheduler_.store().tree();
+  CacheStore host(scheduler_.host_store(), tree);
+  for (int frame = 0; frame < host_.size(); ++frame)
+    ASSERT_NE(host.allocate_page(0, absent), absent);
+  EXPECT_EQ(host.num_saved_states(), 0);
+  CacheStore store(scheduler_.store(), tree);
   for (int frame = 0; frame < config_.num_pages; ++frame) {
     const bool is_checked = frame % (1 + config_.num_pages.value_or(0) / 8) == 0;
     if (is_checked) check_saved_states(store);
@@ -108,6 +121,14 @@ std::vector<std::uint64_t> Simulator::run_layers(const Step& step) {
   }
   redraws_ += step.redraws;
   return rows;
+}
+
+void Simulator::transfer() {
+  if (auto batch = scheduler_.take_transfers(); !batch.empty())
+    batches_.push_back(std::move(batch));
+  for (; !batches_.empty() && !is_transfer_late_(); batches_.pop_front()) {
+    host_.queue(batches_.front(), {});
+  }
 }
 
 void Simulator::commit() {
@@ -193,6 +214,24 @@ void Simulator::check_accounts(const Step& step) const {
   EXPECT_EQ(now.running + now.waiting, live);
   EXPECT_LE(now.running, config_.max_num_seqs);
   EXPECT_LE(step.tokens + step.redraws, config_.token_budget());
+  check_host_accounts();
+}
+
+void Simulator::check_host_accounts() const {
+  const CacheStore& store = scheduler_.host_store();
+  std::set<FrameId> held;
+  for (const auto& [id, request] : requests_) {
+    const Holds& own = request->cache.on_host;
+    for (int group = 0; group < std::ssize(own.pages); ++group) {
+      for (const PageId page : own.pages[group]) held.insert(store.frame_of(group, page));
+    }
+    for (const StateId state : own.states) {
+      held.insert(store.frames_of(state).begin(), store.frames_of(state).end());
+    }
+  }
+  const Stats now = stats();
+  EXPECT_EQ(now.free_host_pages + now.cached_host_pages + now.held_host_pages, host_.size());
+  EXPECT_EQ(now.held_host_pages, std::ssize(held));
 }
 
 /// No state outlives a full page of its prefix.
@@ -206,8 +245,8 @@ void Simulator::check_saved_states(const CacheStore& store) const {
       key.tokens = std::span(request->tokens).subspan(first, size);
       key = {.parent = store.tree().find(key)};
       if (key.parent == absent) break;
-      has_prefix &= store.tree().page(key.parent, 0) != absent;
-      EXPECT_TRUE(has_prefix || store.tree().state(key.parent) == absent);
+      has_prefix &= store.page_at(key.parent, 0) != absent;
+      EXPECT_TRUE(has_prefix || store.state_at(key.parent) == absent);
     }
   }
 }

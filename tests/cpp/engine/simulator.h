@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <vector>
 
+#include "device/host_frames.h"
 #include "engine/answers.h"
 #include "engine/scheduler.h"
 #include "engine/stand_in.h"
@@ -21,7 +23,8 @@ class Simulator {
   static constexpr std::int32_t poison = vocab_size;
 
   /// `config.num_pages` must be set, and counts frames.
-  Simulator(const EngineConfig& config, model::CacheGroups groups, int spare = PoolSize{}.spare);
+  Simulator(const EngineConfig& config, model::CacheGroups groups, int spare = PoolSize{}.spare,
+            int host_frames = 0);
   /// With one full group.
   explicit Simulator(const EngineConfig& config) : Simulator(config, {config.page_size, {{}}}) {}
 
@@ -34,6 +37,8 @@ class Simulator {
   void time_steps(std::function<double(const Step&)> seconds) { seconds_ = std::move(seconds); }
   /// From now on, a mask that is not ready stays so for as long as `is_late` says yes.
   void delay_masks(std::function<bool()> is_late) { is_late_ = std::move(is_late); }
+  /// From now on, a batch of transfers is put off for as long as `is_late` says yes.
+  void delay_transfers(std::function<bool()> is_late) { is_transfer_late_ = std::move(is_late); }
   /// Schedules and runs a step, commits the one before, and checks the scheduler's accounts.
   const Step& step();
   /// Steps until nothing is left to do, and checks that all memory has come back.
@@ -49,10 +54,13 @@ class Simulator {
  private:
   /// Returns what the output head would get: one for each row of logits.
   std::vector<std::uint64_t> run_layers(const Step& step);
+  /// Queues the next batch, and makes those whose time has come.
+  void transfer();
   void commit();
   void settle_masks(Step& step, const std::vector<std::uint64_t>& rows);
   std::vector<ops::Sample> sample(const std::vector<std::uint64_t>& rows) const;
   void check_accounts(const Step& step) const;
+  void check_host_accounts() const;
   void check_saved_states(const CacheStore& store) const;
 
   EngineConfig config_;
@@ -62,6 +70,8 @@ class Simulator {
   Scheduler scheduler_;
   StepInputs inputs_;
   StandIn layers_;
+  device::HostFrames host_;
+  std::deque<std::vector<device::Transfer>> batches_;  ///< queued, and not yet made
   std::vector<std::uint64_t> saved_rows_;
   std::int64_t redraws_ = 0;
   Step in_flight_;
@@ -71,6 +81,7 @@ class Simulator {
   Answers answers_;
   std::function<double(const Step&)> seconds_;
   std::function<bool()> is_late_ = [] { return false; };
+  std::function<bool()> is_transfer_late_ = [] { return false; };
 };
 
 }  // namespace octavo::engine

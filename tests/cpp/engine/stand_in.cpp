@@ -1,6 +1,7 @@
 #include "engine/stand_in.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace octavo::engine {
@@ -24,14 +25,14 @@ std::uint64_t term(std::uint64_t slot, int position) { return random_bits(slot, 
 
 StandIn::StandIn(model::CacheGroups groups, int frames) : groups_(std::move(groups)) {
   for (const model::PageGroup& group : groups_.paged) {
-    frame_cells_ = std::max<std::size_t>(frame_cells_, group.pages_per_frame * groups_.page_size);
+    frame_cells_ = std::lcm(frame_cells_, group.pages_per_frame * groups_.page_size);
   }
   cells_.assign(frames * frame_cells_, 0xBAD);
 }
 
 std::uint64_t& StandIn::slot(int group, std::int64_t id) {
-  const int slots = groups_.paged[group].pages_per_frame * groups_.page_size;
-  return cells_.at(id / slots * frame_cells_ + id % slots);
+  const std::size_t page_cells = frame_cells_ / groups_.paged[group].pages_per_frame;
+  return cells_.at(id / groups_.page_size * page_cells + id % groups_.page_size);
 }
 
 std::vector<std::uint64_t> StandIn::run(const model::Inputs& inputs,

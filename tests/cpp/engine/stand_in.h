@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "device/packer.h"
 #include "engine/answers.h"
 #include "model/mixer.h"
 
@@ -18,6 +19,10 @@ class StandIn {
  public:
   /// A window must be at least 2.
   StandIn(model::CacheGroups groups, int frames);
+
+  device::Plane plane() {
+    return {reinterpret_cast<std::byte*>(cells_.data()), frame_cells_ * sizeof(std::uint64_t)};
+  }
 
   /// The row of each of a step's tokens.
   std::vector<std::uint64_t> run(const model::Inputs& inputs,
