@@ -167,7 +167,7 @@ def _announce(model: Model, source: Source) -> None:
         _log.info("ranks: %s", describe_ranks(options.tensor_parallel_size, source.device))
     _log.info("cache: %s", model.describe_cache())
     if info.num_host_pages:
-        _log.info("host tier: %s", _describe_host_tier(info))
+        _log.info("host tier: %s", _describe_host_tier(info, source))
     if options.max_model_len == "auto":
         _log.info("max_model_len: %d of the model's %d", model.max_model_len, source.max_model_len)
     if info.token_capacity < model.max_model_len:
@@ -180,9 +180,10 @@ def _announce(model: Model, source: Source) -> None:
         _log.info("trust_remote_code has no effect: no model's code is ever run")
 
 
-def _describe_host_tier(info: native.Info) -> str:
+def _describe_host_tier(info: native.Info, source: Source) -> str:
     size = _size(info.host_bytes)
-    if info.num_host_pages > info.num_pages:
+    evicts_early = source.device == "cpu" and source.options.num_gpu_blocks_override is None
+    if evicts_early or info.num_host_pages > info.num_pages:
         return size
     return f"{size}; it copies the cache and is no larger, so it may add few hits"
 

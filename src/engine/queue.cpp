@@ -82,6 +82,7 @@ bool Queue::choose_leader(Request& request, const Hit& hit) const {
   int least = std::min(skipped + least_saving_, usable);
   std::shared_ptr<Request> best;
   for (const auto& other : running_) {
+    if (other->cache.computed >= other->prompt_length) continue;
     if (other->priority > request.priority || other->cache_salt != request.cache_salt) continue;
     const auto prompt = std::span(other->tokens).first(other->prompt_length);
     const int shared = common_prefix(own, prompt, least) / page_size_ * page_size_;

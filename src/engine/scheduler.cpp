@@ -2,37 +2,12 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 
-#include "engine/buckets.h"
+#include "engine/prompt_shares.h"
 
 namespace octavo::engine {
-namespace {
 
 using State = Request::State;
-
-/// The least gets its tokens first. Where a follower waits, a prompt counts as ending.
-std::pair<std::int64_t, int> urgency(const std::shared_ptr<Request>& request) {
-  const int awaited = request->cache.landmarks.next_awaited(request->scheduled);
-  return {request->priority, std::min(request->length(), awaited) - request->scheduled};
-}
-
-/// Calls `give(request, tokens)`. The oldest prompt is sure of half of the budget, so it cannot
-/// starve. The rest goes in order, shortest first, so that none of them waits out a long one.
-template <class Prompts, class Give>
-void share_out(int budget, const Prompts& prompts, const Request& oldest, const Pager& pager,
-               Give give) {
-  const int reserved = std::min(pager.runnable(oldest), budget / 2);
-  int spare = budget - reserved;
-  for (const auto& request : prompts) {
-    const int sure = request.get() == &oldest ? reserved : 0;
-    const int extra = std::min(pager.runnable(*request) - sure, spare);
-    spare -= extra;
-    if (sure + extra > 0) give(request, sure + extra);
-  }
-}
-
-}  // namespace
 
 Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& groups, PoolSize size,
                      int host_frames)
@@ -86,8 +61,8 @@ void Scheduler::schedule_decodes(Step& step) {
   step.decodes = step.tokens;
 }
 
-Scheduler::Prompts Scheduler::running_prompts() const {
-  Prompts prompts;
+Queue::Requests Scheduler::running_prompts() const {
+  Queue::Requests prompts;
   for (const auto& request : queue_.running()) {
     if (request->state == State::prefilling) prompts.push_back(request);
   }
@@ -95,39 +70,9 @@ Scheduler::Prompts Scheduler::running_prompts() const {
 }
 
 void Scheduler::schedule_chunks(Step& step) {
-  Prompts prompts = running_prompts();
-  if (prompts.empty()) return;
-
-  const Request& oldest = *prompts.front();
-  std::ranges::stable_sort(prompts, {}, urgency);
-  share_out(prompt_budget(step, prompts, oldest), prompts, oldest, pager_,
-            [&](const auto& request, int tokens) { add_chunk(step, request, tokens); });
-}
-
-int Scheduler::prompt_budget(const Step& step, const Prompts& prompts,
-                             const Request& oldest) const {
-  // A redraw has no token, but its row counts: a step has no more rows than the budget.
-  int most = config_.token_budget() - step.tokens - step.redraws;
-  if (!pacer_ || step.decodes == 0) return most;
-  const Work decodes = Work::of(step);
-  const int least = std::min(Pacer::least_prompt_tokens, most);
-  int sure = least;
-  while (sure < most) {
-    const int middle = std::midpoint(most, sure);  // rounds up
-    Work work = decodes;
-    share_out(middle, prompts, oldest, pager_, [&](const auto& request, int tokens) {
-      work.add(request->scheduled, request->scheduled + tokens);
-    });
-    if (pacer_->affords(work)) {
-      sure = middle;
-    } else {
-      most = middle - 1;
-    }
+  for (const PromptShare& share : share_among(running_prompts(), step, config_, pager_, pacer_)) {
+    add_chunk(step, share.request, share.tokens);
   }
-  if (!config_.device.is_cuda()) return sure;
-  // Padding would take as long as tokens do.
-  const int unpadded = bucket_within(step.tokens + sure, config_.token_budget()) - step.tokens;
-  return unpadded >= least ? unpadded : sure;
 }
 
 void Scheduler::schedule_whole_prompts(Step& step, bool may_resume) {

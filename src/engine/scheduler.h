@@ -53,15 +53,11 @@ class Scheduler {
   const CacheStore& host_store() const { return pager_.host().store(); }
 
  private:
-  using Prompts = Queue::Requests;
-
   /// Gives every running request its pages too.
   void schedule_decodes(Step& step);
   /// In the queue's order.
-  Prompts running_prompts() const;
+  Queue::Requests running_prompts() const;
   void schedule_chunks(Step& step);
-  /// The tokens that the prompts may add to a step that has its decodes.
-  int prompt_budget(const Step& step, const Prompts& prompts, const Request& oldest) const;
   void schedule_whole_prompts(Step& step, bool may_resume);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
   /// For a request's first chunk, which starts at `begin`.

@@ -9,7 +9,8 @@ from running import ids, load, one_line_error, wait_until_idle
 
 from octavo import SamplingParams
 
-HYBRID = CONFIG | THREE_GROUPS | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+HYBRID = CONFIG | THREE_GROUPS | HEADS | {"linear_key_head_dim": 32, "linear_value_head_dim": 16}
 PARAMS = SamplingParams(seed=1, max_tokens=8, ignore_eos=True, logprobs=2)
 SMALL = {"num_gpu_blocks_override": 12, "max_num_seqs": 1, "kv_offloading_size": 0.01}
 
