@@ -52,7 +52,7 @@ void Queue::remove(const Request& request) {
 Request& Queue::demote_last() {
   Request& request = *running_.back();
   request.state = State::waiting;
-  request.wait.is_preempted = true;
+  request.wait.preempted_in = round_;
   insert_in_order(waiting_, std::move(running_.back()));
   running_.pop_back();
   return request;
@@ -97,7 +97,8 @@ bool Queue::choose_leader(Request& request, const Hit& hit) const {
   return true;
 }
 
-int Queue::count_in_the_way(std::int64_t step) {
+std::optional<int> Queue::begin_round(std::int64_t steps) {
+  ++round_;
   Kept kept;
   for (const auto& request : waiting_) {
     if (running_.empty() || running_.back()->order() < request->order()) break;
@@ -107,24 +108,26 @@ int Queue::count_in_the_way(std::int64_t step) {
 
     const int staying = std::min(pager_.most_beside(*request, hit, running_, kept.frames),
                                  max_running_ - kept.seats - 1);
-    if (staying < 0 || staying == std::ssize(running_)) break;
+    if (staying < 0) break;
+    if (staying == std::ssize(running_)) return 0;
     const Request& first_to_go = *running_[staying];
     if (first_to_go.order() < request->order()) break;
-    const std::int64_t due = request->wait.due.value_or(step + grace_steps_);
+    const std::int64_t due = request->wait.due.value_or(steps + grace_steps_);
     request->wait.due = due;
-    const bool must_go = step >= due || first_to_go.priority > request->priority;
-    return must_go ? static_cast<int>(running_.size()) - staying : 0;
+    if (steps < due && first_to_go.priority == request->priority) break;
+    return static_cast<int>(running_.size()) - staying;
   }
-  return 0;
+  return std::nullopt;
 }
 
-void Queue::admit(std::int64_t max_tokens, bool may_resume) {
+void Queue::admit(std::int64_t max_tokens) {
   Kept kept;
   int passed = 0;
   for (auto next = waiting_.begin();
        next != waiting_.end() && free_seats(kept) > 0 && passed < max_running_;) {
     Request& request = **next;
-    if (request.wait.is_preempted && !may_resume) return;
+    // One that was just preempted may have a token in flight, and must wait to learn it.
+    if (request.wait.preempted_in == round_) return;
     if (keep_for(request, kept)) {
       ++next;
       continue;
@@ -145,7 +148,7 @@ void Queue::admit(std::int64_t max_tokens, bool may_resume) {
         continue;
       }
     }
-    if (request.wait.is_preempted || request.wait.due) return;
+    if (request.wait.preempted_in || request.wait.due) return;
     ++passed;
     ++next;
   }

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <deque>
+#include <limits>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/config.h"
@@ -34,12 +36,13 @@ class Queue {
   /// Makes the last running request wait again. The caller takes back what it holds.
   Request& demote_last();
 
-  /// How many of the last running requests must be preempted now, so that the first waiting one
-  /// can start. `step` counts the steps so far.
-  int count_in_the_way(std::int64_t step);
-  /// Starts the requests that may start, with at most `max_tokens` to run among them. Unless
-  /// `may_resume`, it stops at the first that has been preempted.
-  void admit(std::int64_t max_tokens, bool may_resume);
+  /// Begins a round of scheduling, after so many `steps`. Returns a count if the first waiting
+  /// request is owed its start ahead of later ones that run: it fits once so many of the last have
+  /// been preempted. It must then be admitted before the others take new pages.
+  std::optional<int> begin_round(std::int64_t steps);
+  /// Starts the requests that may start, with at most `max_tokens` to run among them. Call it once
+  /// in a round.
+  void admit(std::int64_t max_tokens = std::numeric_limits<std::int64_t>::max());
 
  private:
   /// What is kept for the followers that are ahead of a request.
@@ -61,6 +64,7 @@ class Queue {
   /// A prompt that only begins like another follows it if that saves so many tokens.
   int least_saving_;
   std::int64_t arrivals_ = 0;
+  std::int64_t round_ = 0;
   Requests running_;
   std::deque<std::shared_ptr<Request>> waiting_;
 };

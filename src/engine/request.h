@@ -22,10 +22,10 @@ struct Request;
 
 /// What the `Queue` knows of a request while it waits.
 struct Wait {
-  bool is_preempted = false;
-  std::weak_ptr<const Request> leader = {};  ///< the running request that it follows, if any
-  int shared = 0;                            ///< the tokens that it waits for the leader to compute
-  int frames = 0;                            ///< what it needed when it last found no room
+  std::optional<std::int64_t> preempted_in = {};  ///< a round of scheduling
+  std::weak_ptr<const Request> leader = {};       ///< the running request that it follows, if any
+  int shared = 0;  ///< the tokens that it waits for the leader to compute
+  int frames = 0;  ///< what it needed when it last found no room
   /// The step from which the later requests in its way are preempted.
   std::optional<std::int64_t> due = {};
 };

@@ -1,7 +1,6 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "engine/prompt_shares.h"
 
@@ -22,16 +21,15 @@ void Scheduler::abort(Request& request) {
 Step Scheduler::schedule() {
   Step step;
   step.chunks.reserve(queue_.running().size());
-  // A request that was just preempted may have a token in flight, and must wait to learn it.
-  const std::int64_t earlier_preemptions = totals_.preemptions;
-  const auto may_resume = [&] { return totals_.preemptions == earlier_preemptions; };
-  for (int count = queue_.count_in_the_way(totals_.steps); count > 0; --count) preempt_last();
+  const std::optional<int> in_the_way = queue_.begin_round(totals_.steps);
+  for (int count = in_the_way.value_or(0); count > 0; --count) preempt_last();
   if (config_.enable_chunked_prefill) {
+    if (in_the_way) queue_.admit();
     schedule_decodes(step);
-    queue_.admit(std::numeric_limits<std::int64_t>::max(), may_resume());
+    if (!in_the_way) queue_.admit();
     schedule_chunks(step);
   } else {
-    schedule_whole_prompts(step, may_resume());
+    schedule_whole_prompts(step);
     if (step.empty()) schedule_decodes(step);
   }
   return step;
@@ -75,11 +73,11 @@ void Scheduler::schedule_chunks(Step& step) {
   }
 }
 
-void Scheduler::schedule_whole_prompts(Step& step, bool may_resume) {
+void Scheduler::schedule_whole_prompts(Step& step) {
   int budget = config_.token_budget();
   // These were admitted earlier, and have waited for a transfer.
   for (const auto& request : running_prompts()) budget -= request->remaining();
-  queue_.admit(budget, may_resume);
+  queue_.admit(budget);
   for (const auto& request : running_prompts()) {
     if (pager_.runnable(*request) > 0) add_chunk(step, request, request->remaining());
   }

@@ -58,7 +58,7 @@ class Scheduler {
   /// In the queue's order.
   Queue::Requests running_prompts() const;
   void schedule_chunks(Step& step);
-  void schedule_whole_prompts(Step& step, bool may_resume);
+  void schedule_whole_prompts(Step& step);
   void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
   /// For a request's first chunk, which starts at `begin`.
   void count_hit(Request& request, int begin);

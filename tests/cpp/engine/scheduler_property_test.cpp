@@ -153,7 +153,7 @@ TEST_F(SchedulerProperty, AnEndlessStreamOfShortRequestsStarvesNoLongOne) {
     RequestId id = 2;
     for (; simulator.state(1) == Request::State::waiting; ++id) {
       if (!simulator.answer(0).finish_reason) turn = simulator.stats().steps + 1;
-      ASSERT_LE(simulator.stats().steps, turn + setup.config.grace_steps + 1);
+      ASSERT_LE(simulator.stats().steps, turn + setup.config.grace_steps);
       ASSERT_LT(id, 1000);
       is_passed |= id > 2 && simulator.state(2) != Request::State::waiting;
       simulator.add(ask(id, 1, 30));
