@@ -32,18 +32,20 @@ def attend(
 class Requests:
     """Random Q, K and V for (query, key) lengths, also on shuffled pages among NaN."""
 
-    def __init__(self, device, lengths, dtype=torch.bfloat16, page_size=16, heads=6, kv_heads=2):
+    def __init__(
+        self, device, lengths, dtype=torch.bfloat16, page_size=16, heads=6, kv_heads=2, head_dim=64
+    ):
         torch.manual_seed(0)
         self.device = device
         self.queries, self.keys = (list(column) for column in zip(*lengths, strict=True))
-        self.q = torch.randn(sum(self.queries), heads, 64).bfloat16().to(device)
-        self.k, self.v = torch.randn(2, sum(self.keys), kv_heads, 64).to(dtype).to(device)
+        self.q = torch.randn(sum(self.queries), heads, head_dim).bfloat16().to(device)
+        self.k, self.v = torch.randn(2, sum(self.keys), kv_heads, head_dim).to(dtype).to(device)
 
         width = -(-max(self.keys) // page_size)
         self.table = torch.randperm(len(lengths) * width).view(-1, width).int()
         places = (self.table[..., None] * page_size + torch.arange(page_size)).flatten(1)
         self.slots = [row[:keys] for row, keys in zip(places, self.keys, strict=True)]
-        pool = torch.full((2, places.numel(), kv_heads, 64), math.nan)
+        pool = torch.full((2, places.numel(), kv_heads, head_dim), math.nan)
         pool[:, torch.cat(self.slots)] = torch.stack([self.k.cpu().float(), self.v.cpu().float()])
         self.k_pages, self.v_pages = pool.unflatten(1, (-1, page_size)).to(dtype).to(device)
 

@@ -1,7 +1,6 @@
 """`octavo.compat.flashinfer` against plain PyTorch. examples/flashinfer_batches.py compares it with
 FlashInfer itself."""
 
-import math
 import runpy
 import sys
 from pathlib import Path
@@ -9,36 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from oracle import Requests, assert_lse_near, assert_near
+from flashinfer_scene import DECODES, E4M3, E5M2, MIXED, SLOPES, Scene, replayable
+from oracle import assert_lse_near, assert_near
 
 from octavo.compat import flashinfer
-
-MIXED = [(1, 17), (33, 33), (1, 700), (20, 96), (3, 70)]
-DECODES = [(1, keys) for _, keys in MIXED]
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-
-
-class Scene(Requests):
-    def __init__(self, device, lengths=MIXED, dtype=E4M3, page_size=16):
-        super().__init__(device, lengths, dtype, page_size)
-        counts = [-(-keys // page_size) for keys in self.keys]
-        indices = torch.cat([row[:count] for row, count in zip(self.table, counts, strict=True)])
-        last = self.ints([(keys - 1) % page_size + 1 for keys in self.keys])
-        self.pages = (self.offsets(counts), indices.to(device), last)
-        self.shape = (6, 2, 64, page_size)
-        self.types = {"q_data_type": "bfloat16", "kv_data_type": dtype}
-        self.cache = (self.k_pages, self.v_pages)
-        self.workspace = torch.empty(1, device=device)
-
-    def prefill(self, layout="NHD", **options):
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self.workspace, layout)
-        wrapper.plan(self.offsets(self.queries), *self.pages, *self.shape, **self.types | options)
-        return wrapper
-
-    def check(self, results, **options):
-        out, lse = self.expected(**options)
-        assert_near(results[0], out)
-        assert_lse_near(results[1], lse / math.log(2))
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
@@ -124,7 +97,7 @@ def test_custom_mask_replaces_the_causal_one(device, packed):
 def test_alibi(device):
     scene = Scene(device)
     out = scene.prefill(causal=True, pos_encoding_mode="ALIBI").run(scene.q, scene.cache)
-    assert_near(out, scene.expected(slopes=[1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8])[0])
+    assert_near(out, scene.expected(slopes=SLOPES)[0])
 
 
 def test_fp8_queries_select_fast_math(device):
@@ -145,18 +118,10 @@ def test_graph_follows_each_plan(device):
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(scene.workspace, "NHD", True, *buffers)
     assert wrapper.is_cuda_graph_enabled
     wrapper.plan(qo_indptr, scene.offsets([1] * 5), indices, last, *scene.shape, **scene.types)
-    results = [wrapper.forward(scene.q, scene.cache, causal=True)]
-
-    def replay():
-        results[0] = wrapper.forward(scene.q, scene.cache, causal=True)
-
-    if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            replay()
-        replay = graph.replay
+    wrapper.forward(scene.q, scene.cache, causal=True)
+    replay = replayable(device, lambda: wrapper.forward(scene.q, scene.cache, causal=True))
     wrapper.plan(qo_indptr, *scene.pages, *scene.shape, **scene.types)
-    replay()
-    assert_near(results[0], scene.expected()[0])
+    assert_near(replay(), scene.expected()[0])
     with pytest.raises(ValueError, match="batch size is 5, not 4"):
         wrapper.plan(qo_indptr[:5], indptr[:5], indices, last[:4], *scene.shape, **scene.types)
     with pytest.raises(ValueError, match="max_query_tokens is 58"):
@@ -232,10 +197,18 @@ def test_merge(device, count):
     ("plan", "run", "error", "message"),
     [
         ({"pos_encoding_mode": "ROPE_LLAMA"}, {}, NotImplementedError, "ROPE_LLAMA"),
-        ({"pos_encoding_mode": "ALIBI"}, {}, NotImplementedError, "ALIBI must be causal"),
+        ({"pos_encoding_mode": "ALIBI", "logits_soft_cap": 9}, {}, NotImplementedError, "soft_cap"),
+        ({"pos_encoding_mode": "ALIBI"}, {"return_lse": True}, NotImplementedError, "return_lse"),
         ({"rope_theta": 1e4}, {}, NotImplementedError, "rope_theta"),
         ({"head_dim_vo": 32}, {}, NotImplementedError, "head_dim_vo"),
-        ({"fixed_split_size": 4}, {}, NotImplementedError, "fixed_split_size"),
+        ({"fixed_split_size": 0}, {}, ValueError, "fixed_split_size is 0"),
+        ({"use_token_head_sf": True}, {}, NotImplementedError, "use_token_head_sf"),
+        ({"v_sf_swizzled": True}, {}, NotImplementedError, "v_sf_swizzled"),
+        ({"has_sinks": True}, {}, ValueError, "no sinks, but plan's has_sinks is True"),
+        ({"has_sinks": False}, {"sinks": torch.ones(6)}, ValueError, "has_sinks is False"),
+        ({}, {"lse_base": "e"}, ValueError, "lse_base is 'e'"),
+        ({}, {"lse_layout": "NHD"}, ValueError, "lse_layout is 'NHD'"),
+        ({}, {"lse_layout": "HN", "lse": torch.ones(58, 6)}, ValueError, r"needs \[6, 58]"),
         ({"prefix_len_ptr": torch.zeros(5)}, {}, NotImplementedError, "prefix_len_ptr"),
         ({"q_data_type": E4M3}, {}, NotImplementedError, "o_data_type torch.float8_e4m3fn"),
         ({"kv_data_type": torch.uint8}, {}, ValueError, "keys and values are torch.uint8"),

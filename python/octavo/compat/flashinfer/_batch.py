@@ -50,6 +50,11 @@ class Batch:
         used = to_host(indices[: int(offsets[-1])], "plan: the page indices")
         return Batch(to_host(qo_indptr, "plan: qo_indptr"), lengths, offsets, used)
 
+    @staticmethod
+    def ragged(qo_indptr: Tensor, kv_indptr: Tensor) -> "Batch":
+        offsets = to_host(kv_indptr, "plan: kv_indptr")
+        return Batch(to_host(qo_indptr, "plan: qo_indptr"), offsets.diff(), offsets)
+
     def size(self) -> Limits:
         if len(self.query_offsets) == 0:
             raise ValueError("plan: qo_indptr is empty")
@@ -87,6 +92,15 @@ class Batch:
         rows = torch.nn.functional.pad(flat.flatten().bool(), (0, width)).unfold(0, width, 1)
         return rows[torch.tensor(starts, dtype=torch.int64, device=flat.device)]
 
+    def later_keys(self, device: torch.device) -> Tensor:
+        """A table like `mask_table`'s, true where the key is past the token's position."""
+        counts = self.query_offsets.diff()
+        if len(counts) != len(self.kv_lengths) or (counts < 0).any():
+            raise ValueError(f"plan: qo_indptr must hold {len(self.kv_lengths) + 1} rising offsets")
+        shifts = (self.kv_lengths - self.query_offsets[1:]).repeat_interleave(counts)
+        positions = shifts.to(device) + torch.arange(len(shifts), device=device)
+        return torch.arange(max([1, *self.kv_lengths.tolist()]), device=device) > positions[:, None]
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -112,10 +126,3 @@ def data_types(
             "must be equal and not FP8, or float8_e4m3fn with bfloat16 or float16"
         )
     return q, kv, out
-
-
-def alibi_slopes(heads: int) -> tuple[float, ...]:
-    """Those of the ALiBi paper: heads past a power of two take the steps of the next one's."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
-    return tuple(2 ** (-4 * step / whole) for step in steps)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from octavo.compat._arguments import refuse, to_host
 from octavo.compat.flashinfer._batch import Batch, Shape, data_types
-from octavo.compat.flashinfer._wrapper import Planner, Scale, Scoring, require_one_head_dim
+from octavo.compat.flashinfer._planner import Outputs, Planner, Scale
+from octavo.compat.flashinfer._step import Scoring
+from octavo.compat.flashinfer._wrapper import require_one_head_dim
 from octavo.compat.flashinfer.page import Layout, PagedCache, split_cache
 
 __all__ = ["BatchAttention"]
@@ -72,4 +74,4 @@ class BatchAttention(Planner):
             )
         self._rescore(dataclasses.replace(self._scoring, logits_soft_cap=logits_soft_cap or None))
         halves = split_cache(kv_cache, self._layout)
-        return self._run(q, halves, (None, k_scale, v_scale), out, lse, return_lse=True)
+        return self._run(q, halves, (None, k_scale, v_scale), Outputs(out, lse, return_lse=True))

@@ -1,157 +1,83 @@
-"""FlashInfer's wrapper for batches of decodes."""
+"""FlashInfer's calls for decodes."""
 
-import functools
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from octavo.compat._arguments import refuse
-from octavo.compat.flashinfer._batch import Batch, DType, Shape, data_types
-from octavo.compat.flashinfer._wrapper import Scale, Scoring, Wrapper, refuse_fixed_splits
-from octavo.compat.flashinfer.page import Layout, PagedCache, split_cache
+from octavo.compat.flashinfer._batch import DType
+from octavo.compat.flashinfer._batch_decode import BatchDecodeWithPagedKVCacheWrapper
+from octavo.compat.flashinfer._single import single_decode_with_kv_cache
+from octavo.compat.flashinfer.page import Layout
 
-__all__ = ["BatchDecodeWithPagedKVCacheWrapper"]
+__all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "fast_decode_plan",
+    "single_decode_with_kv_cache",
+]
 
 
-class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
+class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
     def __init__(
         self,
-        float_workspace_buffer: Tensor,
+        workspace_buffer: Tensor,
+        indptr_buffer: Tensor,
+        indices_buffer: Tensor,
+        last_page_len_buffer: Tensor,
         kv_layout: Layout = "NHD",
-        use_cuda_graph: bool = False,
         use_tensor_cores: bool = False,
-        paged_kv_indptr_buffer: Tensor | None = None,
-        paged_kv_indices_buffer: Tensor | None = None,
-        paged_kv_last_page_len_buffer: Tensor | None = None,
-        backend: str = "auto",
-        jit_args: list[Any] | None = None,
     ) -> None:
-        refuse(type(self).__name__, jit_args=jit_args)
-        buffers = (paged_kv_indptr_buffer, paged_kv_indices_buffer) if use_cuda_graph else None
-        super().__init__(float_workspace_buffer, kv_layout, backend, buffers)
-        self.use_tensor_cores = use_tensor_cores
+        buffers = (indptr_buffer, indices_buffer, last_page_len_buffer)
+        super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
 
-    def plan(
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    q_data_type: DType | None = None,
+    kv_data_type: DType | None = None,
+    data_type: DType | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    non_blocking: bool = True,
+    fixed_split_size: int | None = None,
+    disable_split_kv: bool = False,
+    q_len_per_req: int = 1,
+    global_override_indptr_cpu: Tensor | None = None,
+) -> None:
+    """Plans again after `self.plan`, whose types and mask stay unless they are given here.
+
+    `global_override_indptr_cpu` is read in place of `indptr`, and may be longer.
+    """
+    if self._step is None:
+        raise RuntimeError("fast_decode_plan: there is no plan yet; call the wrapper's plan first")
+    if global_override_indptr_cpu is not None:
+        indptr = global_override_indptr_cpu[: len(last_page_len) + 1]
+    before = self._step.shape
+    q_data_type = q_data_type or data_type or before.q_dtype
+    BatchDecodeWithPagedKVCacheWrapper.plan(  # engines put this function in place of `self.plan`
         self,
-        indptr: Tensor,
-        indices: Tensor,
-        last_page_len: Tensor,
-        num_qo_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        page_size: int,
-        pos_encoding_mode: str = "NONE",
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        q_data_type: DType | None = "float16",
-        kv_data_type: DType | None = None,
-        o_data_type: DType | None = None,
-        data_type: DType | None = None,
-        sm_scale: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-        non_blocking: bool = True,
-        block_tables: Tensor | None = None,
-        seq_lens: Tensor | None = None,
-        fixed_split_size: int | None = None,
-        disable_split_kv: bool = False,
-        q_len_per_req: int = 1,
-        *,
-        window_right: int = 0,
-    ) -> None:
-        refuse("plan", block_tables=block_tables, window_right=window_right)
-        refuse_fixed_splits(fixed_split_size)
-        if q_len_per_req < 1:
-            raise ValueError(f"plan: q_len_per_req is {q_len_per_req}")
-        qo_indptr = torch.arange(len(last_page_len) + 1, device="cpu") * q_len_per_req
-        types = data_types(q_data_type or data_type, kv_data_type or data_type, o_data_type)
-        self._plan(
-            Batch.paged(qo_indptr, indptr, indices, last_page_len, page_size, seq_lens),
-            Shape(num_qo_heads, num_kv_heads, head_dim, page_size, *types),
-            Scoring(
-                True,
-                pos_encoding_mode,
-                window_left,
-                logits_soft_cap,
-                sm_scale,
-                rope_scale,
-                rope_theta,
-            ),
-            disable_split_kv,
-        )
-        self._q_len_per_req = q_len_per_req
-
-    def run(
-        self,
-        q: Tensor,
-        paged_kv_cache: PagedCache,
-        *args: Any,
-        q_scale: Scale = None,
-        k_scale: Scale = None,
-        v_scale: Scale = None,
-        out: Tensor | None = None,
-        lse: Tensor | None = None,
-        return_lse: bool = False,
-        enable_pdl: bool | None = None,
-        window_left: int | None = None,
-        sinks: Tensor | None = None,
-        q_len_per_req: int | None = None,
-        skip_softmax_threshold_scale_factor: float | None = None,
-        kv_cache_sf: PagedCache | None = None,
-    ) -> Any:
-        refuse(
-            "run",
-            args=args,
-            skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
-            kv_cache_sf=kv_cache_sf,
-        )
-        self._current()
-        if q_len_per_req not in (None, self._q_len_per_req):
-            raise ValueError(
-                f"run: q_len_per_req is {q_len_per_req}, but plan's {self._q_len_per_req}"
-            )
-        halves = split_cache(paged_kv_cache, self._layout)
-        return self._run(
-            q, halves, (q_scale, k_scale, v_scale), out, lse, return_lse, window_left, sinks
-        )
-
-    def _forward(
-        self,
-        return_lse: bool,
-        q: Tensor,
-        paged_kv_cache: PagedCache,
-        pos_encoding_mode: str = "NONE",
-        q_scale: Scale = None,
-        k_scale: Scale = None,
-        v_scale: Scale = None,
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        sm_scale: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-    ) -> Any:
-        self._rescore(
-            Scoring(
-                True,
-                pos_encoding_mode,
-                window_left,
-                logits_soft_cap,
-                sm_scale,
-                rope_scale,
-                rope_theta,
-            )
-        )
-        return self.run(
-            q,
-            paged_kv_cache,
-            q_scale=q_scale,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            return_lse=return_lse,
-        )
-
-    begin_forward = plan
-    run_return_lse = functools.partialmethod(run, return_lse=True)
-    forward = functools.partialmethod(_forward, False)
-    forward_return_lse = functools.partialmethod(_forward, True)
+        *(indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size),
+        pos_encoding_mode=pos_encoding_mode,
+        window_left=window_left,
+        logits_soft_cap=logits_soft_cap,
+        q_data_type=q_data_type,
+        kv_data_type=kv_data_type or data_type or before.kv_dtype,
+        o_data_type=None if before.out_dtype == before.q_dtype else before.out_dtype,
+        sm_scale=sm_scale,
+        rope_scale=rope_scale,
+        rope_theta=rope_theta,
+        fixed_split_size=fixed_split_size,
+        disable_split_kv=disable_split_kv,
+        q_len_per_req=q_len_per_req,
+        is_causal=self._scoring.causal,
+        has_sinks=self._step.has_sinks,
+    )
