@@ -1,158 +1,70 @@
-"""FlashInfer's attention, called as engines call it. Its kernels compile at first use."""
+"""The ways in which FlashInfer can run a problem."""
 
 import functools
-import importlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
-
+from octavo.bench._attention.flashinfer_calls import Call, Calls
 from octavo.bench._attention.problem import Attempt, Group, Problem, Way
 
-_Call = Callable[[Sequence[torch.Tensor]], Any]
-_Planner = Callable[[Sequence[Group]], _Call]
-_WORKSPACE_BYTES = 512 << 20
+_Planner = Callable[[Sequence[Group]], Call]
+_MOST_DRAFT_TOKENS = 16
+_MOST_ROWS_IN_16_BITS = 32
+"""XQA verifies drafts in 16-bit math up to so many rows for each KV head, even on an FP8 cache."""
 
 
 def ways(problem: Problem, fp8_math: bool) -> dict[str, Way]:
-    """One call for the batch, or its decodes in a call of their own.
+    """One call for the batch, or its leading decodes or drafts in a call of their own.
 
     `fp8_math` adds the ways that round Q to FP8. That rounding is not timed.
     """
-    calls = _Calls(problem)
-    decodes = [group for group in problem.groups if group.requests.query_tokens == 1]
-    chunks = problem.groups[len(decodes) :]
+    calls = Calls(problem)
+    tokens = problem.groups[0].requests.query_tokens
+    short = list(itertools.takewhile(lambda g: g.requests.query_tokens == tokens, problem.groups))
+    chunks = problem.groups[len(short) :]
 
-    def apart(decode: _Planner, prefill: _Planner) -> Way:
-        return lambda: calls.attempt(decode(decodes), *([prefill(chunks)] if chunks else []))
+    def way(*parts: tuple[_Planner, Sequence[Group]]) -> Way:
+        def attempt() -> Attempt:
+            stacked = any(planner == calls.fmha_v2 for planner, _ in parts)
+            return calls.attempt(*(planner(groups) for planner, groups in parts), stacked=stacked)
 
-    def together(planner: _Planner) -> Way:
-        return lambda: calls.attempt(planner(problem.groups))
+        return attempt
 
-    found = {"BatchAttention": together(calls.batch_attention), "prefill": together(calls.prefill)}
-    scalar_decode = functools.partial(calls.decode, tensor_cores=False)
-    decoders: dict[str, _Planner] = {
-        "decode": calls.decode,
-        "decode without tensor cores": scalar_decode,
-    }
-    name, prefill = "prefill", functools.partial(calls.prefill, fp8=fp8_math)
-    if fp8_math:
-        name = "FP8 prefill"
-        found[name] = together(prefill)
-    if fp8_math or problem.cache[0].element_size() == 2:
-        decoders["XQA"] = calls.xqa
-    if decodes:
-        for first, decode in decoders.items():
-            found[f"{first} + {name}" if chunks else first] = apart(decode, prefill)
+    prefills = _prefills(calls, problem, fp8_math)
+    whole = {"BatchAttention": calls.batch_attention, "prefill": calls.prefill, **prefills}
+    found = {name: way((planner, problem.groups)) for name, planner in whole.items()}
+    for first, decode in _decoders(calls, problem, fp8_math).items():
+        if not chunks:
+            found[first] = way((decode, short))
+            continue
+        for second, prefill in prefills.items():
+            found[f"{first} + {second}"] = way((decode, short), (prefill, chunks))
     return found
 
 
-class _Calls:
-    """Plans calls for runs of a problem's groups. Each writes its rows of one output."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._library = importlib.import_module("flashinfer")
-        self._problem = problem
-        self._out = torch.empty_like(problem.q)
-        _, self._page_size, kv_heads, head_dim = problem.cache[0].shape
-        self._shape = (problem.q.shape[1], kv_heads, head_dim, self._page_size)
-
-    def attempt(self, *calls: _Call) -> Attempt:
-        def run(cache: Sequence[torch.Tensor]) -> None:
-            for call in calls:
-                call(cache)
-
-        def output() -> torch.Tensor:
-            out = self._out.clone()
-            self._out.fill_(torch.nan)  # the next attempt must write it all again
-            return out
-
-        return Attempt(self._problem.cache, run, output)
-
-    def batch_attention(self, groups: Sequence[Group]) -> _Call:
-        q, out = self._rows(groups)
-        heads, kv_heads, head_dim, page_size = self._shape
-        lengths = _each_request(groups, lambda group: group.requests.kv_tokens)
-        wrapper = self._library.BatchAttention("NHD")
-        wrapper.plan(
-            _query_offsets(groups),
-            *self._page_table(groups)[:2],
-            torch.tensor(lengths, dtype=torch.int32),
-            *(heads, kv_heads, head_dim, head_dim, page_size),
-            causal=True,
-            q_data_type=q.dtype,
-            kv_data_type=self._problem.cache[0].dtype,
-        )
-        return lambda cache: wrapper.run(q, tuple(cache), out=out)
-
-    def prefill(self, groups: Sequence[Group], fp8: bool = False) -> _Call:
-        q, out = self._rows(groups)
-        q = q.to(self._problem.cache[0].dtype) if fp8 else q
-        wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace(), "NHD")
-        wrapper.plan(
-            _query_offsets(groups),
-            *self._page_table(groups),
-            *self._shape,
-            causal=True,
-            q_data_type=q.dtype,
-            kv_data_type=self._problem.cache[0].dtype,
-            o_data_type=out.dtype,
-        )
-        return lambda cache: wrapper.run(q, tuple(cache), out=out)
-
-    def decode(self, groups: Sequence[Group], tensor_cores: bool = True) -> _Call:
-        q, out = self._rows(groups)
-        wrapper = self._library.BatchDecodeWithPagedKVCacheWrapper(
-            self._workspace(), "NHD", use_tensor_cores=tensor_cores
-        )
-        wrapper.plan(
-            *self._page_table(groups),
-            *self._shape,
-            q_data_type=q.dtype,
-            kv_data_type=self._problem.cache[0].dtype,
-        )
-        return lambda cache: wrapper.run(q, tuple(cache), out=out)
-
-    def xqa(self, groups: Sequence[Group]) -> _Call:
-        q, out = self._rows(groups)
-        lengths = _each_request(groups, lambda group: group.requests.kv_tokens)
-        width = max(group.pages.shape[1] for group in groups)
-        padded = [torch.nn.functional.pad(g.pages, (0, width - g.pages.shape[1])) for g in groups]
-        arguments = (
-            self._workspace(),
-            torch.cat(padded),
-            torch.tensor(lengths, dtype=torch.int32, device=q.device),
-            max(lengths),
-        )
-        return lambda cache: self._library.decode.xqa_batch_decode_with_kv_cache(
-            q, tuple(cache), *arguments, bmm1_scale=q.shape[-1] ** -0.5, out=out
-        )
-
-    def _rows(self, groups: Sequence[Group]) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = slice(groups[0].rows.start, groups[-1].rows.stop)
-        return self._problem.q[rows], self._out[rows]
-
-    def _workspace(self) -> torch.Tensor:
-        return self._out.new_zeros(_WORKSPACE_BYTES, dtype=torch.uint8)
-
-    def _page_table(self, groups: Sequence[Group]) -> list[torch.Tensor]:
-        """Each request's offset among the page ids, the ids, and the keys in its last page."""
-        last = _each_request(groups, lambda g: (g.requests.kv_tokens - 1) % self._page_size + 1)
-        return [
-            _offsets(_each_request(groups, lambda group: group.pages.shape[1])),
-            torch.cat([group.pages.flatten() for group in groups]),
-            torch.tensor(last, dtype=torch.int32),
-        ]
+def _prefills(calls: Calls, problem: Problem, fp8_math: bool) -> dict[str, _Planner]:
+    cache = problem.cache[0]
+    if fp8_math and cache.element_size() == 1:
+        return {
+            "FP8 prefill": functools.partial(calls.prefill, fp8=True),
+            "FP8 cuDNN": functools.partial(calls.prefill, fp8=True, backend="cudnn"),
+            "FP8 FMHA v2": calls.fmha_v2,
+        }
+    found: dict[str, _Planner] = {"prefill": calls.prefill}
+    if cache.dtype == problem.q.dtype:
+        found["FMHA v2"] = calls.fmha_v2
+    return found
 
 
-def _each_request(groups: Sequence[Group], value: Callable[[Group], int]) -> list[int]:
-    return [value(group) for group in groups for _ in range(group.requests.copies)]
-
-
-def _query_offsets(groups: Sequence[Group]) -> torch.Tensor:
-    return _offsets(_each_request(groups, lambda group: group.requests.query_tokens))
-
-
-def _offsets(sizes: Sequence[int]) -> torch.Tensor:
-    return torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32)
+def _decoders(calls: Calls, problem: Problem, fp8_math: bool) -> dict[str, _Planner]:
+    """For the requests that have as many query tokens as the first."""
+    tokens, cache = problem.groups[0].requests.query_tokens, problem.cache[0]
+    found: dict[str, _Planner] = {}
+    if tokens == 1:
+        found["decode"] = calls.decode
+        found["decode without tensor cores"] = functools.partial(calls.decode, tensor_cores=False)
+    rows = tokens * problem.q.shape[1] // cache.shape[2]
+    in_16_bits = cache.element_size() == 2 or (tokens > 1 and rows <= _MOST_ROWS_IN_16_BITS)
+    if tokens <= _MOST_DRAFT_TOKENS and (fp8_math or in_16_bits):
+        found["XQA"] = calls.xqa
+    return found
