@@ -143,7 +143,7 @@ def test_sweeps_are_saved_and_laid_over_each_other(server, tmp_path, capsys):
     assert capsys.readouterr().out.split() == tables.split()
     assert all(name in (tmp_path / "a.svg").read_text() for name in ("first", "second"))
 
-    first.write_text(json.dumps(json.loads(first.read_text()) | {"format_version": 2}))
+    first.write_text(json.dumps(json.loads(first.read_text()) | {"format_version": 3}))
     with one_line_error(ValueError, "first.json", "format_version"):
         results.load(first)
 

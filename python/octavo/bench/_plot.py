@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from octavo.bench._load import plot, results
+from octavo.bench._load.tables import table
 from octavo.bench._pictures import check_can_draw
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     loaded = [results.load(path) for path in args.results]
-    print("\n\n".join(map(results.table, loaded)))
+    print("\n\n".join(map(table, loaded)))
     if args.plot:
         check_can_draw(args.plot)
         plot.draw(loaded, args.plot)

@@ -17,17 +17,11 @@ from octavo._checkpoint.files import locate
 from octavo._cli.flags import count, json_object, positive
 from octavo._sockets import allow_many_sockets
 from octavo._text.tokenizer import Tokenizer
-from octavo.bench._load import client, plot, results, workloads
+from octavo.bench._load import client, plot, results, workload_flags, workloads
 from octavo.bench._load.summary import LATENCIES, summarise
+from octavo.bench._load.tables import table
 from octavo.bench._pictures import check_can_draw
 
-_LENGTHS = {
-    "input_len": "tokens in a prompt",
-    "output_len": "tokens to generate",
-    "prefix_len": "tokens with which every prompt begins",
-    "long_input_len": "disturbed: tokens in a long prompt",
-    "long_every": "disturbed: every Nth request is a long prompt",
-}
 _WARM_UP = workloads.Ask("Say hello.", 2)
 
 
@@ -41,14 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extra-body", type=json_object, default={}, metavar="JSON", help="null removes a field")
     add("--timeout", type=positive, default=600, metavar="S", help="a request's (default: 600)")
 
-    add = parser.add_argument_group("workload").add_argument
-    add("--workload", choices=(*workloads.SHAPES, "sharegpt"), default="random")
-    add("--dataset-path", type=Path, metavar="FILE", help="sharegpt: the conversations")
-    for name, meaning in _LENGTHS.items():
-        add(f"--{name.replace('_', '-')}", type=count, metavar="N", help=meaning)
-    add("--num-prompts", type=count, metavar="N", help="a level (default: 100)")
-    add("--seconds", type=positive, metavar="S", help="instead, S times its rate at each level")
-    add("--seed", type=int, default=0, metavar="N", help="of prompts and arrivals (default: 0)")
+    workload_flags.add_arguments(parser)
 
     add = parser.add_argument_group("load: several values make a sweep").add_argument
     add(
@@ -76,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    shape = _shape(args)
+    shape = workload_flags.shape_of(args)
     if args.seconds and (args.num_prompts or math.isinf(args.seconds * max(args.request_rate))):
         raise ValueError(
             "--seconds must be finite, with a finite --request-rate and no --num-prompts"
@@ -88,11 +75,7 @@ def run(args: argparse.Namespace) -> int:
         check_can_draw(args.plot)
     allow_many_sockets()
     target, tokenizer = _connect(args)
-    generator = random.Random(args.seed)
-    if shape is None:
-        asks = workloads.sharegpt(args.dataset_path, args.output_len, tokenizer, generator)
-    else:
-        asks = workloads.synthetic(shape, tokenizer, generator)
+    asks = workload_flags.asks_of(args, shape, tokenizer)
 
     (warm_up,) = uvloop.run(client.send_all(target, [_WARM_UP], [0], None, lambda: None))
     if warm_up.error:
@@ -115,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:  # After each level, so that an interrupted sweep keeps what it has.
             results.save(result, args.json)
 
-    print(results.table(result))
+    print(table(result))
     if args.plot:
         plot.draw([result], args.plot)
     errors = [point.first_error for point in result.points if point.failed]
@@ -132,31 +115,12 @@ def _measure(
     concurrency: int | None,
 ) -> results.Point:
     """Each level takes new prompts, or the prefix cache would favour the later ones."""
-    prompts = max(round(rate * args.seconds), 1) if args.seconds else args.num_prompts or 100
-    asks = list(itertools.islice(source, prompts))
+    asks = list(itertools.islice(source, workload_flags.asks_at(args, rate)))
     offsets = client.poisson_offsets(len(asks), rate, random.Random(args.seed))
-    with tqdm(desc=f"rate {rate:g}", total=len(asks), leave=False, disable=None) as bar:
+    requests = sum(1 + len(ask.follow_ups) for ask in asks)
+    with tqdm(desc=f"rate {rate:g}", total=requests, leave=False, disable=None) as bar:
         timings = uvloop.run(client.send_all(target, asks, offsets, concurrency, bar.update))
     return summarise(timings, rate, concurrency, dict(args.goodput))
-
-
-def _shape(args: argparse.Namespace) -> workloads.Shape | None:
-    """None for ShareGPT, where the file decides."""
-    given = {name: value for name in _LENGTHS if (value := getattr(args, name))}
-    usual = ("input_len", "output_len", "prefix_len")
-    allowed = {"sharegpt": ("output_len",), "disturbed": _LENGTHS}.get(args.workload, usual)
-    for name in given:
-        if name not in allowed:
-            flag = name.replace("_", "-")
-            raise ValueError(f"--{flag} does not apply to --workload {args.workload}; leave it out")
-    if (args.workload == "sharegpt") != (args.dataset_path is not None):
-        raise ValueError("--workload sharegpt and --dataset-path go together; give both or neither")
-    if args.workload == "sharegpt":
-        return None
-    shape = dataclasses.replace(workloads.SHAPES[args.workload], **given)
-    if shape.prefix_len > shape.input_len:
-        raise ValueError(f"--prefix-len is {shape.prefix_len}, more than --input-len; lower it")
-    return shape
 
 
 def _connect(args: argparse.Namespace) -> tuple[client.Target, Tokenizer]:

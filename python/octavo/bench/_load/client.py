@@ -1,7 +1,7 @@
 """Sending requests to an OpenAI-compatible server, and timing what comes back."""
 
 import asyncio
-import json
+import itertools
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
-import msgspec
 
+from octavo.bench._load.stream import read_reply
 from octavo.bench._load.workloads import Ask
 
 
@@ -38,6 +38,11 @@ class Timing:
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    turn: int = 0
+    """How many requests of its conversation came before it."""
+    cached_tokens: int | None = None
+    """Of `input_tokens`, if the server says."""
+    answer: str = ""
 
 
 async def list_models(target: Target) -> list[dict[str, Any]]:
@@ -69,21 +74,35 @@ async def send_all(
     concurrency: int | None,
     on_done: Callable[[], object],
 ) -> list[Timing]:
-    """A request's clock starts when it is sent, after any wait for `concurrency`."""
+    """A request's clock starts when it is sent, after any wait for `concurrency`.
+
+    A conversation holds no place while it pauses, and ends at its first failure.
+    """
     places = asyncio.Semaphore(concurrency or len(asks))
 
-    async def send(ask: Ask) -> Timing:
+    async def send(ask: Ask, said: Sequence[str]) -> Timing:
         async with places:
-            timing = await _send(session, target, ask)
+            timing = await _send(session, target, ask, said)
         on_done()
         return timing
+
+    async def converse(ask: Ask) -> list[Timing]:
+        said = [ask.prompt]
+        timings = [await send(ask, said)]
+        for follow_up in ask.follow_ups:
+            if timings[-1].error:
+                break
+            await asyncio.sleep(follow_up.pause)
+            said += [timings[-1].answer, follow_up.text]
+            timings.append(await send(ask, said))
+        return timings
 
     async with _session(target) as session:
         start, tasks = time.perf_counter(), []
         for ask, offset in zip(asks, offsets, strict=True):
             await asyncio.sleep(max(start + offset - time.perf_counter(), 0))
-            tasks.append(asyncio.create_task(send(ask)))
-        return await asyncio.gather(*tasks)
+            tasks.append(asyncio.create_task(converse(ask)))
+        return [timing for timings in await asyncio.gather(*tasks) for timing in timings]
 
 
 def _session(target: Target) -> aiohttp.ClientSession:
@@ -95,11 +114,15 @@ def _session(target: Target) -> aiohttp.ClientSession:
     )
 
 
-async def _send(session: aiohttp.ClientSession, target: Target, ask: Ask) -> Timing:
-    messages = [{"role": "user", "content": ask.prompt}]
+async def _send(
+    session: aiohttp.ClientSession, target: Target, ask: Ask, said: Sequence[str]
+) -> Timing:
+    """`said` holds the user's texts and the model's in turn."""
+    roles = itertools.cycle(("user", "assistant"))
+    messages = [{"role": next(roles), "content": text} for text in said]
     body = {
         "model": target.model,
-        **({"messages": messages} if target.chat else {"prompt": ask.prompt}),
+        **({"messages": messages} if target.chat else {"prompt": "".join(said)}),
         "max_tokens": ask.output_len,
         "temperature": 0,
         "ignore_eos": True,
@@ -108,58 +131,19 @@ async def _send(session: aiohttp.ClientSession, target: Target, ask: Ask) -> Tim
         **target.extra_body,
     }
     url = f"{target.base_url}/v1/{'chat/' if target.chat else ''}completions"
-    timing = Timing(ask, time.perf_counter())
+    timing = Timing(ask, time.perf_counter(), turn=len(said) // 2)
     try:
         given = {name: value for name, value in body.items() if value is not None}
         async with session.post(url, json=given) as response:
             await _check_status(response)
-            await _read_events(response, timing)
+            reply = await read_reply(response)
+        timing.answer, timing.arrivals = reply.text, reply.arrivals
+        timing.input_tokens, timing.output_tokens = reply.input_tokens, reply.output_tokens
+        timing.cached_tokens = reply.cached_tokens
     except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
         timing.error = _describe(error)
     timing.ended = time.perf_counter()
     return timing
-
-
-class _Choice(msgspec.Struct):
-    delta: dict[str, Any] | None = None
-    finish_reason: str | None = None
-
-    def is_role_alone(self) -> bool:
-        """Some servers send this before the first token exists."""
-        said = {name for name, value in (self.delta or {}).items() if value}
-        return said == {"role"} and not self.finish_reason
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-
-
-async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None:
-    is_finished, usage = False, None
-    async for line in response.content:
-        now, data = time.perf_counter(), line.removeprefix(b"data:").strip()
-        if not line.startswith(b"data:") or data == b"[DONE]":
-            continue
-        event = msgspec.json.decode(data, type=_Event)
-        if event.error is not None:
-            raise ValueError(f"the stream ended in an error: {json.dumps(event.error)[:300]}")
-        usage = event.usage or usage
-        for choice in event.choices or ():
-            is_finished = is_finished or bool(choice.finish_reason)
-            if not choice.is_role_alone():
-                timing.arrivals.append(now)
-    if not is_finished:
-        raise ValueError("the stream ended without a finish reason")
-    if usage is None:
-        raise ValueError("the stream had no usage, so its tokens cannot be counted")
-    timing.input_tokens, timing.output_tokens = usage.prompt_tokens, usage.completion_tokens
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:

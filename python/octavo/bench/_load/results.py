@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 
 from octavo._files import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)  # Version 1 lacks only `Point.conversations`.
 
 _Amount = Annotated[float, Meta(ge=0)]
 
@@ -22,6 +23,26 @@ class Spread(Struct):
     median: _Amount
     p99: _Amount
     max: _Amount
+
+
+class Turns(Struct, kw_only=True):
+    """The successful requests at some places in their conversations."""
+
+    completed: int
+    input_tokens: int
+    cached_percent: _Amount | None
+    """Of `input_tokens`. None if no reply counted cached tokens."""
+    ttft: Spread | None
+
+
+class Conversations(Struct):
+    by_turn: Annotated[list[Turns], Meta(min_length=1)]
+    later: Turns
+    """All but the first turns, together."""
+
+    @property
+    def first(self) -> Turns:
+        return self.by_turn[0]
 
 
 class Point(Struct, kw_only=True):
@@ -46,12 +67,11 @@ class Point(Struct, kw_only=True):
     tpot: Spread | None
     e2el: Spread | None
     disturbance_ttft: Spread | None
+    conversations: Conversations | None = None
+    """Of the agents workload."""
 
     def figure(self, field: str) -> float:
-        """By a name such as "goodput" or "ttft.p99". NaN if it was not measured."""
-        name, _, part = field.partition(".")
-        value = getattr(self, name)
-        return math.nan if value is None else float(getattr(value, part) if part else value)
+        return figure_of(self, field)
 
 
 class Result(Struct, kw_only=True):
@@ -59,6 +79,15 @@ class Result(Struct, kw_only=True):
     label: str
     settings: dict[str, Any]
     points: Annotated[list[Point], Meta(min_length=1)]
+
+
+def figure_of(figures: Point | Turns, field: str) -> float:
+    """By a name such as "goodput" or "ttft.p99". NaN if it was not measured."""
+    value: Any = figures
+    for name in field.split("."):
+        if (value := getattr(value, name)) is None:
+            return math.nan
+    return float(value)
 
 
 def save(result: Result, path: Path) -> None:
@@ -69,40 +98,8 @@ def load(path: Path) -> Result:
     try:
         values = json.loads(path.read_bytes())
         version = values.get("format_version") if isinstance(values, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"its format_version is {version!r}, not {FORMAT_VERSION}")
-        return msgspec.convert(values, Result)
+        if version not in _READABLE_VERSIONS:
+            raise ValueError(f"its format_version is {version!r}, not 1 to {FORMAT_VERSION}")
+        return msgspec.convert(values | {"format_version": FORMAT_VERSION}, Result)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a result of `octavo bench serve`: {error}") from None
-
-
-def table(result: Result) -> str:
-    latencies = [
-        ("TTFT p50", "ttft", "median"),
-        ("TTFT p99", "ttft", "p99"),
-        ("ITL p50", "itl", "median"),
-        ("ITL p99", "itl", "p99"),
-        ("ITL max", "itl", "max"),  # A rare stall hides from any percentile.
-    ]
-    if any(point.disturbance_ttft for point in result.points):
-        latencies.append(("long TTFT p50", "disturbance_ttft", "median"))
-    rows = [["rate", "clients", "ok", "failed", "req/s", "goodput", "out tok/s", "all tok/s"]]
-    rows[0] += [heading for heading, _, _ in latencies]
-    for point in result.points:
-        row = [
-            "inf" if point.request_rate is None else f"{point.request_rate:g}",
-            str(point.max_concurrency or "-"),
-            str(point.completed),
-            str(point.failed),
-            f"{point.requests_per_second:,.2f}",
-            f"{point.goodput:,.2f}",
-            f"{point.output_tokens_per_second:,.1f}",
-            f"{point.total_tokens_per_second:,.1f}",
-        ]
-        for _, name, statistic in latencies:
-            spread = getattr(point, name)
-            row.append(f"{getattr(spread, statistic):,.1f}" if spread else "-")
-        rows.append(row)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    return "\n".join([f"{result.label} (latencies in ms)", *lines])

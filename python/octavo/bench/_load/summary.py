@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from octavo.bench._load.client import Timing
-from octavo.bench._load.results import Point, Spread
+from octavo.bench._load.results import Conversations, Point, Spread, Turns
 
 # Each gives one request's values, in seconds.
 LATENCIES: Mapping[str, Callable[[Timing], list[float]]] = {
@@ -46,6 +46,28 @@ def summarise(
         tpot=_spread("tpot", steady),
         e2el=_spread("e2el", steady),
         disturbance_ttft=_spread("ttft", (timing for timing in done if timing.ask.is_disturbance)),
+        conversations=_conversations(done, 1 + max(len(t.ask.follow_ups) for t in timings)),
+    )
+
+
+def _conversations(done: Sequence[Timing], turns: int) -> Conversations | None:
+    if turns == 1:
+        return None
+    by_turn: list[list[Timing]] = [[] for _ in range(turns)]
+    for timing in done:
+        by_turn[timing.turn].append(timing)
+    return Conversations(list(map(_turns, by_turn)), _turns([t for t in done if t.turn > 0]))
+
+
+def _turns(timings: Sequence[Timing]) -> Turns:
+    """Some servers count cached tokens only when there are any."""
+    tokens = sum(timing.input_tokens for timing in timings)
+    cached = [timing.cached_tokens for timing in timings if timing.cached_tokens is not None]
+    return Turns(
+        completed=len(timings),
+        input_tokens=tokens,
+        cached_percent=100 * sum(cached) / tokens if cached and tokens else None,
+        ttft=_spread("ttft", timings),
     )
 
 

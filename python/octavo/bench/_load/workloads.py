@@ -21,8 +21,17 @@ _VOCABULARY = """
     new write our used me man too any day same right look think also around another came come work
 """
 WORDS = _VOCABULARY.split()
+_SPACED_WORDS = [f" {word}" for word in WORDS]
 # The usual filter for ShareGPT, in tokens.
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_EXCHANGE = 4, 1024, 2048
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """A later turn: after a pause of so many seconds, the conversation so far and then `text`."""
+
+    pause: float
+    text: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Ask:
     prompt: str
     output_len: int
     is_disturbance: bool = False
+    follow_ups: tuple[FollowUp, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,14 +62,18 @@ SHAPES = {
 }
 
 
+def made_up_text(tokens: int, tokenizer: Tokenizer, generator: random.Random) -> str:
+    """Common words in random order."""
+    draft = "".join(generator.choices(_SPACED_WORDS, k=tokens))
+    (ids,) = tokenizer.encode([draft], add_special_tokens=False)
+    return tokenizer.pieces(skip_special_tokens=True).text(ids[:tokens])
+
+
 def synthetic(shape: Shape, tokenizer: Tokenizer, generator: random.Random) -> Iterator[Ask]:
-    """Common words in random order, without end."""
-    words = [f" {word}" for word in WORDS]
-    pieces = tokenizer.pieces(skip_special_tokens=True)
+    """Made-up prompts, without end."""
 
     def text(tokens: int) -> str:
-        draft = "".join(generator.choices(words, k=tokens))
-        return pieces.text(tokenizer.encode([draft], add_special_tokens=False)[0][:tokens])
+        return made_up_text(tokens, tokenizer, generator)
 
     prefix = text(shape.prefix_len)
     for number in itertools.count(1):
