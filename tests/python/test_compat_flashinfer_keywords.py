@@ -17,8 +17,7 @@ Decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper
 
 LSE = {"lse_base": "log2", "lse_layout": "NH"}
 FORMATS = {"use_token_head_sf": False, "v_sf_swizzled": False, "has_sinks": None}
-# With their defaults: the constructor's, plan's and run's. Those that can be positional come last
-# among the positional arguments, in this order.
+# The constructor's, plan's and run's, in FlashInfer's order and with its defaults.
 KEYWORDS = {
     Paged: (
         {"variant_owns_mask": False, "max_total_num_rows": None, "batch_invariant": False},
