@@ -49,7 +49,7 @@ struct Batch {
   std::span<const std::int32_t> page_offsets;
   std::span<const std::int32_t> page_ids;
   /// Cascade: every request starts with the same this many pages, full and before its query
-  /// tokens, and they are read once for the whole batch. Needs `Limits::max_cascade_tokens`.
+  /// tokens, and a GPU reads them once for the whole batch. Needs `Limits::max_cascade_tokens`.
   int shared_pages = 0;
 };
 
@@ -77,6 +77,10 @@ struct DeviceBatch {
   TensorView page_offsets = {};  ///< [requests + 1], as in `Batch`
   TensorView table_rows = {};    ///< optional, [requests]: each request's row of a padded table
   TensorView kv_offsets = {};    ///< for ragged K and V, in place of pages: as in `RaggedBatch`
+  /// Cascade: optional, [requests]. A request's first so many pages are also the first of the
+  /// request before it. A GPU reads them once for such neighbours, where that pays. Needs
+  /// `Limits::max_cascade_tokens`.
+  TensorView common_pages = {};
 
   // The least that the tensors of each run will hold. The device checks the batch against these,
   // and `run` checks its tensors.
@@ -92,7 +96,9 @@ struct Limits {
   int max_requests = 4096;
   int max_query_tokens = 1 << 17;
   int max_page_ids = 1 << 20;  ///< summed over a host batch's requests
-  int max_cascade_tokens = 0;  ///< the query tokens of a batch that has `shared_pages`
+  /// The query tokens of a batch that has `shared_pages`. With `common_pages`, requests past
+  /// this many tokens share nothing.
+  int max_cascade_tokens = 0;
 };
 
 enum class Kernels : std::uint8_t {

@@ -124,6 +124,7 @@ typedef struct octavo_device_batch {
   octavo_tensor page_offsets;
   octavo_tensor table_rows;
   octavo_tensor kv_offsets;
+  octavo_tensor common_pages;
   int64_t num_pages;    /* 0 for the spec's */
   int32_t query_tokens; /* 0 if unknown */
   int32_t mask_columns;

@@ -159,8 +159,8 @@ class LockedAttention {
 
   void plan_on_device(nb::handle query_offsets, nb::handle kv_lengths, nb::handle page_ids,
                       nb::handle page_offsets, nb::handle table_rows, nb::handle kv_offsets,
-                      std::optional<std::int64_t> num_pages, std::optional<int> query_tokens,
-                      int mask_columns, std::uintptr_t stream) {
+                      nb::handle common_pages, std::optional<std::int64_t> num_pages,
+                      std::optional<int> query_tokens, int mask_columns, std::uintptr_t stream) {
     const auto borrow = [](nb::handle array, const char* name) {
       return borrow_optional(array, name, Access::read);
     };
@@ -170,6 +170,7 @@ class LockedAttention {
     const auto pages = borrow(page_offsets, "attention.plan_on_device: page_offsets");
     const auto rows = borrow(table_rows, "attention.plan_on_device: table_rows");
     const auto keys = borrow(kv_offsets, "attention.plan_on_device: kv_offsets");
+    const auto common = borrow(common_pages, "attention.plan_on_device: common_pages");
     const WithoutGil unlocked;
     const std::lock_guard lock(mutex_);
     attention_.plan_on_device({.query_offsets = queries,
@@ -178,6 +179,7 @@ class LockedAttention {
                                .page_offsets = pages,
                                .table_rows = rows,
                                .kv_offsets = keys,
+                               .common_pages = common,
                                .num_pages = num_pages,
                                .query_tokens = query_tokens,
                                .mask_columns = mask_columns},
@@ -291,8 +293,8 @@ void bind_attention(nb::module_ module) {
            "kv_offsets"_a.none(), "kv_lengths"_a.none(), "stream"_a)
       .def("plan_on_device", &LockedAttention::plan_on_device, "query_offsets"_a.none(),
            "kv_lengths"_a.none(), "page_ids"_a.none(), "page_offsets"_a.none(),
-           "table_rows"_a.none(), "kv_offsets"_a.none(), "num_pages"_a.none(),
-           "query_tokens"_a.none(), "mask_columns"_a, "stream"_a)
+           "table_rows"_a.none(), "kv_offsets"_a.none(), "common_pages"_a.none(),
+           "num_pages"_a.none(), "query_tokens"_a.none(), "mask_columns"_a, "stream"_a)
       .def("check", &LockedAttention::check)
       .def("run", &LockedAttention::run, "q"_a.none(), "cache"_a, "out"_a, "lse"_a.none(),
            "sinks"_a.none(), "mask"_a.none(), "softmax_scale"_a.none(), "allow_padding"_a,

@@ -173,7 +173,8 @@ class Attention:
         math: "fast" may multiply prompt chunks in FP8; `kernels` says if it does.
         kernels: "reference" runs plain double-precision loops on the CPU, to test against.
         max_requests, max_query_tokens, max_page_ids: the largest batch that `plan` accepts.
-        max_cascade_tokens: the most query tokens in a batch that has `shared_pages`.
+        max_cascade_tokens: the most query tokens in a batch that has `shared_pages`. With
+            `common_pages`, requests past this many tokens share nothing.
     """
 
     def __init__(
@@ -257,7 +258,7 @@ class Attention:
             kv_lengths: [requests]; the tokens in the cache, the query tokens included.
             page_offsets: [requests + 1]; where each request's pages start and end in `page_ids`.
             shared_pages: every request starts with the same this many pages, full and before its
-                query tokens, and they are read once for the whole batch.
+                query tokens, and a GPU reads them once for the whole batch.
         """
         return self._native.plan(
             query_offsets,
@@ -298,6 +299,7 @@ class Attention:
         page_offsets: Tensor | None = None,
         table_rows: Tensor | None = None,
         kv_offsets: Tensor | None = None,
+        common_pages: Tensor | None = None,
         num_pages: int | None = None,
         query_tokens: int | None = None,
         mask_columns: int = 0,
@@ -313,6 +315,8 @@ class Attention:
                 a request's last key, or wholly behind its window, are never read.
             table_rows: [requests], if request i does not have row i of the table.
             kv_offsets: for ragged K and V, in place of pages. `kv_lengths` is then optional.
+            common_pages: [requests]; a request's first so many pages are also the first of the
+                request before it. A GPU reads them once for such neighbours, where that pays.
             num_pages: the pages, or ragged rows, that each run's cache has at least. Needed if the
                 instance was made from a `CacheSpec` or from ragged K and V.
             query_tokens: the rows that each run's `q` has at least. Without it, a GPU leaves out
@@ -326,6 +330,7 @@ class Attention:
             page_offsets,
             table_rows,
             kv_offsets,
+            common_pages,
             None if num_pages is None else _int32("num_pages", num_pages),
             None if query_tokens is None else _int32("query_tokens", query_tokens),
             _int32("mask_columns", mask_columns),

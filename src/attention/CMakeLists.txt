@@ -1,5 +1,5 @@
 octavo_library(attention
-  attention.cpp backend.cpp cascade.cpp device_batch.cpp validate.cpp reference/backend.cpp)
+  attention.cpp backend.cpp device_batch.cpp validate.cpp reference/backend.cpp)
 target_link_libraries(octavo_attention PUBLIC octavo::device PRIVATE OpenMP::OpenMP_CXX)
 add_subdirectory(cpu)
 

@@ -45,22 +45,13 @@ MaskTable table_of(const TensorView& mask, CustomMask kind) {
 
 const char* unit_of(const CacheSpec& spec) { return spec.is_ragged() ? " rows" : " pages"; }
 
-}  // namespace
-
-std::unique_ptr<Backend> make_plain_backend(const CacheSpec& spec, const Options& options) {
+std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options) {
   if (options.kernels == Kernels::reference) return reference::make_backend(spec, options);
   return spec.device.is_cuda() ? cuda::make_backend(spec, options)
                                : cpu::make_backend(spec, options);
 }
 
-void merge_on_device(const Merge& merge, Stream stream) {
-  if (merge.merged.out.elements() == 0) return;
-  if (merge.merged.out.device.is_cuda()) {
-    cuda::merge(merge, stream);
-  } else {
-    cpu::merge(merge);
-  }
-}
+}  // namespace
 
 void append(const KvCache& cache, const TensorView& k, const TensorView& v, const TensorView& slots,
             Stream stream) {
@@ -76,15 +67,19 @@ void append(const KvCache& cache, const TensorView& k, const TensorView& v, cons
 
 void merge(std::span<const State> parts, const State& merged, Stream stream) {
   validate_merge(parts, merged);
-  merge_on_device({parts, merged}, stream);
+  if (merged.out.elements() == 0) return;
+  if (merged.out.device.is_cuda()) {
+    cuda::merge({parts, merged}, stream);
+  } else {
+    cpu::merge({parts, merged});
+  }
 }
 
 Attention::Attention(const CacheSpec& spec, const Options& options)
     : spec_(spec), options_(options) {
   validate_options(spec, options);
   if (spec.is_ragged()) options_.limits.max_page_ids = options.limits.max_requests;
-  backend_ = options.limits.max_cascade_tokens > 0 ? make_cascade_backend(spec, options_)
-                                                   : make_plain_backend(spec, options_);
+  backend_ = make_backend(spec, options_);
 }
 
 Attention::Attention(Attention&&) noexcept = default;

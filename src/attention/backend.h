@@ -42,21 +42,11 @@ class Backend {
   Fault fault_ = {};
 };
 
-/// The back end for the spec's device and the options' kernels. It knows nothing of shared pages.
-std::unique_ptr<Backend> make_plain_backend(const CacheSpec& spec, const Options& options);
-
-/// Two plain back ends, one for the shared pages and one for the rest, and a merge.
-std::unique_ptr<Backend> make_cascade_backend(const CacheSpec& spec, const Options& options);
-
 /// The checked arguments of `attention::merge`.
 struct Merge {
   std::span<const State> parts;
   const State& merged;
-  /// Optional, on the states' device: the tokens from this one on are left alone.
-  const std::int32_t* token_limit = nullptr;
 };
-
-void merge_on_device(const Merge& merge, Stream stream);
 
 namespace reference {
 std::unique_ptr<Backend> make_backend(const CacheSpec& spec, const Options& options);

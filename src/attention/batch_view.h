@@ -2,6 +2,7 @@
 
 // A batch's arrays as the planner reads and checks them. Plain code for host and device.
 
+#include <algorithm>
 #include <cstdint>
 
 #include "attention/mask.h"
@@ -27,6 +28,7 @@ struct Fault {
     row_room,        ///< or `bound` rows of ragged K and V
     mask_columns,    ///< `value` are needed, and there are `bound`
     page_id,         ///< it is `value`, in a cache of `bound` pages
+    common_pages,    ///< there are said to be `value`, but only `bound` are
   };
 
   Kind kind = Kind::none;
@@ -56,7 +58,9 @@ struct BatchView {
   const std::int32_t* kv_lengths = nullptr;  ///< may be null if ragged
   const std::int32_t* page_ids = nullptr;
   const std::int32_t* offsets = nullptr;
-  const std::int32_t* table_rows = nullptr;  ///< if null, request i has row i
+  const std::int32_t* table_rows = nullptr;    ///< if null, request i has row i
+  const std::int32_t* common_pages = nullptr;  ///< may be null
+  bool must_share = false;                     ///< those pages, whether that pays or not
   std::int64_t row_stride = 0;
   std::int64_t columns = 0;  ///< of a table
   std::int64_t extent = 0;   ///< a table's rows, a list's length, or the rows of ragged K and V
@@ -90,6 +94,9 @@ struct BatchView {
     if (end < begin) return {Kind::falling_offset, request, end, begin};
     if (end > query_tokens) return {Kind::query_tokens, request, end, query_tokens};
     if (end == begin) return {};
+    if (common_pages != nullptr && common_pages[request] < 0) {
+      return {Kind::common_pages, request, common_pages[request], 0};
+    }
     if (const Fault fault = check_place(request)) return fault;
 
     const int keys = keys_of(request);
@@ -113,6 +120,22 @@ struct BatchView {
     return {page_size.quotient(mask.visible(keys - tokens, keys).begin), pages_for(keys)};
   }
 
+  /// The keys that any request is said to have in common with the one before it, and that lie
+  /// before the query tokens of both. None if those go past the batch's first `most_tokens`.
+  OCTAVO_HOST_DEVICE int common_keys(int request, int most_tokens = max_length) const {
+    if (common_pages == nullptr || request == 0 || common_pages[request] <= 0) return 0;
+    if (query_offsets[request + 1] > most_tokens) return 0;
+    std::int64_t keys = std::int64_t{common_pages[request]} * page_size.value();
+    for (int i = request - 1; i <= request; ++i) {
+      if (check_lengths(i) || tokens_of(i) == 0) return 0;
+      keys = std::min<std::int64_t>(keys, std::max(keys_of(i) - tokens_of(i), 0));
+    }
+    return static_cast<int>(keys);
+  }
+  OCTAVO_HOST_DEVICE int common_columns(int request) const {
+    return pages_for(common_keys(request));
+  }
+
   OCTAVO_HOST_DEVICE bool is_page(std::int32_t id) const { return id >= 0 && id < num_pages; }
 
   /// The request's first fault, page ids included.
@@ -122,6 +145,10 @@ struct BatchView {
     for (int column = used.begin; column < used.end; ++column) {
       const std::int32_t id = pages_of(request)[column];
       if (!is_page(id)) return {Fault::Kind::page_id, request, id, num_pages};
+    }
+    for (int column = 0, end = common_columns(request); column < end; ++column) {
+      if (pages_of(request)[column] == pages_of(request - 1)[column]) continue;
+      return {Fault::Kind::common_pages, request, common_pages[request], column};
     }
     return {};
   }

@@ -100,6 +100,9 @@ std::string cause_of(const Fault& fault, const CacheSpec& spec) {
       return concat("needs ", value, " columns of the mask, but mask_columns is ", bound);
     case Kind::page_id:
       return concat("names page ", value, ", but the cache has ", bound, " pages");
+    case Kind::common_pages:
+      return concat("has ", value, " common_pages, but only ", bound,
+                    " are those of the request before it");
   }
   return "is sound";
 }
@@ -107,8 +110,6 @@ std::string cause_of(const Fault& fault, const CacheSpec& spec) {
 }  // namespace
 
 BatchView view_of(const DeviceBatch& batch, const CacheSpec& spec, const Options& options) {
-  require(options.limits.max_cascade_tokens == 0, operation,
-          "a cascade (max_cascade_tokens) is only planned on the host; call plan");
   BatchView view{.query_offsets = array_of("query_offsets", batch.query_offsets, 1, spec.device),
                  .mask = {options.causal, options.window}};
   const std::int64_t requests = batch.query_offsets.shape[0] - 1;
@@ -118,6 +119,11 @@ BatchView view_of(const DeviceBatch& batch, const CacheSpec& spec, const Options
   view.requests = static_cast<int>(requests);
   if (batch.kv_lengths || !spec.is_ragged()) {
     view.kv_lengths = per_request("kv_lengths", batch.kv_lengths, 0, view, spec.device);
+  }
+  if (batch.common_pages) {
+    require(options.limits.max_cascade_tokens > 0, operation,
+            "common_pages need a cascade, but max_cascade_tokens is 0");
+    view.common_pages = per_request("common_pages", batch.common_pages, 0, view, spec.device);
   }
   set_bounds(batch, spec, options, view);
   (spec.is_ragged() ? locate_rows : locate_pages)(batch, spec, view);

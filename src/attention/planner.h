@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "attention/batch_view.h"
+#include "attention/cascade.h"
 #include "attention/cutter.h"
 #include "attention/queue_writer.h"
 
@@ -18,22 +19,25 @@ struct PlannerScratch {
   std::int64_t* steps_before;  ///< the narrow tiles' prefix sums, then the wide tiles'
   Cut* cuts;                   ///< [queues + 1]
   int* queues_before;          ///< [queues + 1]
-  int* requests;               ///< of the narrow tiles, then of the wide ones
-  int* wide_tiles_before;      ///< [requests]
+  int* readers;                ///< of the narrow tiles, then of the wide ones
+  int* wide_tiles_before;      ///< for each request, and then for each one's run
+  Member* members;             ///< [requests], if there can be a cascade
 
   OCTAVO_HOST_DEVICE PlannerScratch(void* memory, const PlannerModel& model, const BatchView& batch)
       : steps_before(static_cast<std::int64_t*>(memory)) {
     const std::int64_t tiles = model.max_tiles(batch.requests, batch.query_tokens);
     cuts = reinterpret_cast<Cut*>(steps_before + tiles + 2);
     queues_before = reinterpret_cast<int*>(cuts + model.queues() + 1);
-    requests = queues_before + model.queues() + 1;
-    wide_tiles_before = requests + tiles;
+    readers = queues_before + model.queues() + 1;
+    wide_tiles_before = readers + tiles;
+    members = reinterpret_cast<Member*>(wide_tiles_before + std::ptrdiff_t{2} * batch.requests);
   }
 
   static std::size_t bytes(const PlannerModel& model, int requests, int query_tokens) {
     const std::int64_t tiles = model.max_tiles(requests, query_tokens);
+    const std::size_t each = 2 * sizeof(int) + (model.cascade_tokens > 0 ? sizeof(Member) : 0);
     return (tiles + 2) * sizeof(std::int64_t) + (model.queues() + 1) * (sizeof(Cut) + sizeof(int)) +
-           (tiles + requests) * sizeof(int);
+           tiles * sizeof(int) + requests * each;
   }
 };
 
@@ -77,6 +81,8 @@ class Planner {
   /// Leaves every queue empty if a request's lengths are malformed. It reads no page id.
   OCTAVO_HOST_DEVICE void plan() {
     threads_.for_each(model_.queues(), [&](int queue) { pieces_[queue] = Piece{}; });
+    has_runs_ = batch_.common_pages != nullptr &&
+                Cascade(threads_, model_, batch_, scratch_.members).find_runs();
     const Census census = list_narrow_tiles();
     if (census.malformed > 0) return;
     narrow_ = census.narrow;
@@ -104,62 +110,75 @@ class Planner {
     bool is_wide = false;
     Line line = {};
     Queues queues = {};
-    std::int16_t depth = 0;
+    std::uint8_t depth = 0;
   };
 
-  /// A request's rows fill wide tiles; what is left over is narrow if it is few enough.
-  OCTAVO_HOST_DEVICE int wide_rows_of(int rows) const {
-    const int left_over = rows < model_.wide.rows ? rows : rows % model_.wide.rows;
-    return left_over <= model_.narrow.rows ? rows - left_over : rows;
+  /// Readers are numbered: first the requests, and then the runs, most of which have no tokens.
+  OCTAVO_HOST_DEVICE int count_readers() const { return (has_runs_ ? 2 : 1) * batch_.requests; }
+
+  OCTAVO_HOST_DEVICE Readers readers_at(int index) const {
+    if (index >= batch_.requests) return scratch_.members[index - batch_.requests].run;
+    const int tokens = batch_.tokens_of(index);
+    if (tokens == 0) return {};
+    const int keys = batch_.keys_of(index);
+    return {.request = index,
+            .first_token = batch_.query_offsets[index],
+            .tokens = tokens,
+            .first_position = keys - tokens,
+            .keys = {has_runs_ ? scratch_.members[index].shared : 0, keys},
+            .level = Level::of_own_keys(has_runs_ ? scratch_.members[index].levels : 0)};
   }
 
-  OCTAVO_HOST_DEVICE Piece tile_at(int request, int first_row) const {
-    const int tokens = batch_.tokens_of(request);
-    const int keys = batch_.keys_of(request);
-    const int rows = std::min(model_.wide.rows, tokens * model_.group - first_row);
+  OCTAVO_HOST_DEVICE Piece tile_at(const Readers& readers, int first_row) const {
+    const int rows = std::min(model_.wide.rows, readers.tokens * model_.group - first_row);
     const auto seen_by = [&](int row) {
-      return batch_.mask.visible(keys - tokens + row / model_.group, keys);
+      return batch_.mask.visible(readers.first_position + row / model_.group, readers.keys.end);
     };
-    const int begin = seen_by(first_row).begin;
-    return {.page_ids = batch_.pages_of(request),
-            .first_token = batch_.query_offsets[request],
-            .first_position = keys - tokens,
+    const int begin = std::max(seen_by(first_row).begin, readers.keys.begin);
+    const int end = std::min(seen_by(first_row + rows - 1).end, readers.keys.end);
+    return {.page_ids = batch_.pages_of(readers.request),
+            .first_token = readers.first_token,
+            .first_position = readers.first_position,
             .first_row = first_row,
             .rows = rows,
-            .keys = {begin, std::max(begin, seen_by(first_row + rows - 1).end)}};
+            .keys = {begin, std::max(begin, end)},
+            .level = readers.level};
+  }
+
+  OCTAVO_HOST_DEVICE Piece narrow_tile_of(const Readers& readers) const {
+    return tile_at(readers, model_.wide_rows_of(readers.tokens * model_.group));
   }
 
   /// A tile of the first round, once it is listed.
   OCTAVO_HOST_DEVICE Piece listed_tile(bool is_wide, int tile) const {
-    const int request = scratch_.requests[is_wide ? narrow_.tiles + tile : tile];
-    return tile_at(request, is_wide
-                                ? (tile - scratch_.wide_tiles_before[request]) * model_.wide.rows
-                                : wide_rows_of(batch_.tokens_of(request) * model_.group));
+    const int index = scratch_.readers[is_wide ? narrow_.tiles + tile : tile];
+    const Readers readers = readers_at(index);
+    return tile_at(readers, is_wide ? (tile - scratch_.wide_tiles_before[index]) * model_.wide.rows
+                                    : model_.wide_rows_of(readers.tokens * model_.group));
   }
 
   OCTAVO_HOST_DEVICE Census list_narrow_tiles() const {
-    const auto count = [&](int request) {
-      if (batch_.check_lengths(request)) return Census{.malformed = 1};
-      const int rows = batch_.tokens_of(request) * model_.group;
-      const int wide_rows = wide_rows_of(rows);
-      Census own{.wide_tiles = static_cast<unsigned>(ceil_div(wide_rows, model_.wide.rows))};
-      if (wide_rows < rows) {
-        own.narrow = Survey::of_tile(model_.narrow.steps_of(tile_at(request, wide_rows)));
-      }
+    const auto count = [&](int index) {
+      if (index < batch_.requests && batch_.check_lengths(index)) return Census{.malformed = 1};
+      const Readers readers = readers_at(index);
+      const Tiles tiles = model_.tiles_of(readers.tokens);
+      Census own{.wide_tiles = static_cast<unsigned>(tiles.wide)};
+      if (tiles.narrow > 0)
+        own.narrow = Survey::of_tile(model_.narrow.steps_of(narrow_tile_of(readers)));
       return own;
     };
-    return threads_.scan(batch_.requests, count, [&](int request, Census before, Census own) {
-      scratch_.wide_tiles_before[request] = static_cast<int>(before.wide_tiles);
+    return threads_.scan(count_readers(), count, [&](int index, Census before, Census own) {
+      scratch_.wide_tiles_before[index] = static_cast<int>(before.wide_tiles);
       if (own.narrow.tiles == 0) return;
-      scratch_.requests[before.narrow.tiles] = request;
+      scratch_.readers[before.narrow.tiles] = index;
       store_sums(scratch_.steps_before, before.narrow, own.narrow);
     });
   }
 
   OCTAVO_HOST_DEVICE Survey list_wide_tiles(unsigned tiles) const {
     const auto measure = [&](int tile) {
-      const auto is_past = [&](int request) { return scratch_.wide_tiles_before[request] > tile; };
-      scratch_.requests[narrow_.tiles + tile] = first_where(1, batch_.requests, is_past) - 1;
+      const auto is_past = [&](int index) { return scratch_.wide_tiles_before[index] > tile; };
+      scratch_.readers[narrow_.tiles + tile] = first_where(1, count_readers(), is_past) - 1;
       return Survey::of_tile(model_.wide.steps_of(listed_tile(true, tile)));
     };
     return threads_.scan(static_cast<int>(tiles), measure, [&](int, Survey before, Survey own) {
@@ -240,6 +259,7 @@ class Planner {
   const BatchView& batch_;
   PlannerScratch scratch_;
   Piece* pieces_;
+  bool has_runs_ = false;
   Survey narrow_ = {};  ///< of one round
   Survey wide_ = {};
 };

@@ -34,6 +34,15 @@ struct Survey {
   }
 };
 
+struct Tiles {
+  int narrow = 0;
+  int wide = 0;
+
+  OCTAVO_HOST_DEVICE Tiles operator+(Tiles other) const {
+    return {narrow + other.narrow, wide + other.wide};
+  }
+};
+
 /// One way to share the teams.
 struct Share {
   int narrow_teams = 0;  ///< the last ones
@@ -54,22 +63,65 @@ struct PlannerModel {
   int kv_heads = 0;
   int group = 0;  ///< query heads for each KV head
   bool allow_splits = true;
+  int cascade_tokens = 0;  ///< only the batch's first so many query tokens can be in a cascade
   TileCost narrow = {};
   TileCost wide = {};
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
   float memory_latency = h100.memory_latency;
   Contention contention = h100.contention;
+  float join = h100.join;
 
   OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
   /// How often the batch's tiles are done, each time for other KV heads.
   OCTAVO_HOST_DEVICE constexpr int rounds() const { return kv_heads / team_size; }
 
+  /// Rows fill wide tiles; what is left over is narrow if it is few enough.
+  OCTAVO_HOST_DEVICE int wide_rows_of(int rows) const {
+    const int left_over = rows < wide.rows ? rows : rows % wide.rows;
+    return left_over <= narrow.rows ? rows - left_over : rows;
+  }
+  OCTAVO_HOST_DEVICE Tiles tiles_of(int tokens) const {
+    const int wide_rows = wide_rows_of(tokens * group);
+    return {.narrow = wide_rows < tokens * group ? 1 : 0, .wide = ceil_div(wide_rows, wide.rows)};
+  }
+
   /// The most tiles in one round of a batch within these limits.
   OCTAVO_HOST_DEVICE constexpr std::int64_t max_tiles(int requests, int query_tokens) const {
-    return requests + std::int64_t{query_tokens} * group / wide.rows;
+    const std::int64_t cascaded = std::min(query_tokens, cascade_tokens);
+    return requests + std::min<std::int64_t>(requests, cascaded) +
+           (query_tokens + Level::most * cascaded) * group / wide.rows;
   }
   constexpr std::int64_t max_pieces(int requests, int query_tokens) const {
     return queues() + max_tiles(requests, query_tokens) * rounds();
+  }
+
+  /// What tiles of so many keys add to a full device's time. Reads cost nothing, as is nearly true
+  /// of pages that many tiles read at once.
+  OCTAVO_HOST_DEVICE float time_of(Tiles tiles, int keys) const {
+    const auto work = [&](int count, const TileCost& cost) {
+      return static_cast<float>(count) * static_cast<float>(ceil_div(keys, cost.key_step)) *
+             cost.step;
+    };
+    return per_team(work(tiles.narrow, narrow) / static_cast<float>(narrow_queues) +
+                    work(tiles.wide, wide));
+  }
+
+  /// The same for one run of `tokens`, in place of the tiles that its requests have `apart`. A long
+  /// tile takes its time even on an idle device. The run bears its `weight` in the batch of that.
+  OCTAVO_HOST_DEVICE float time_together(int tokens, Tiles apart, int keys, float weight) const {
+    const Tiles tiles = tiles_of(tokens);
+    const auto overhead = [&](Tiles counted, float each_narrow, float each_wide) {
+      return per_team(static_cast<float>(counted.narrow) * each_narrow /
+                          static_cast<float>(narrow_queues) +
+                      static_cast<float>(counted.wide) * each_wide);
+    };
+    const float busy = time_of(tiles, keys) + overhead(tiles, narrow.start, wide.start) +
+                       overhead(tiles + apart, join, join);
+    const TileCost& cost = tiles.wide > 0 ? wide : narrow;
+    const float whole = static_cast<float>(ceil_div(keys, cost.key_step)) * cost.step;
+    const float soonest =
+        allow_splits ? std::min(whole, 2 * std::sqrt(whole * cost.partial)) : whole;
+    return std::max(busy, weight * soonest) + weight * join;
   }
 
   /// The share that gives the narrow tiles `count` teams. The surveys are of all rounds.
@@ -96,15 +148,20 @@ struct PlannerModel {
   /// Just enough reads in flight to fill the bus, or the narrow tiles' share of it. More would only
   /// queue, and a team's members would drift apart, so that memory no longer serves their heads in
   /// one run.
-  OCTAVO_HOST_DEVICE std::int16_t depth_for(const Survey& narrow_tiles, int queues,
+  OCTAVO_HOST_DEVICE std::uint8_t depth_for(const Survey& narrow_tiles, int queues,
                                             bool beside_wide) const {
     const float walkers =
         std::clamp(static_cast<float>(narrow_tiles.steps) / 4, 1.0F, static_cast<float>(queues));
     const float share = beside_wide ? static_cast<float>(contention.narrow_bus_share) : 1;
     const float wanted = share * memory_latency / memory_step;
-    std::int16_t depth = 1;
+    std::uint8_t depth = 1;
     while (depth < 64 && static_cast<float>(depth) * walkers < wanted) depth *= 2;
     return depth;
+  }
+
+  /// Of the work in one round.
+  OCTAVO_HOST_DEVICE float per_team(float work) const {
+    return work * static_cast<float>(rounds()) / static_cast<float>(teams);
   }
 };
 

@@ -17,6 +17,28 @@
 
 namespace octavo::attention {
 
+/// A tile's place in a cascade: none, a run of requests, or a request's own keys after some runs.
+class Level {
+ public:
+  static constexpr int most = 3;  ///< runs above one request
+
+  constexpr Level() = default;
+  OCTAVO_HOST_DEVICE static constexpr Level of_run(int runs_above) { return Level(runs_above + 1); }
+  OCTAVO_HOST_DEVICE static constexpr Level of_own_keys(int runs) { return Level(-runs); }
+
+  OCTAVO_HOST_DEVICE constexpr bool is_cascaded() const { return code_ != 0; }
+  OCTAVO_HOST_DEVICE constexpr bool is_run() const { return code_ > 0; }
+  /// Above a request's own keys.
+  OCTAVO_HOST_DEVICE constexpr int runs() const { return -code_; }
+  /// Among a row's results. That of its own keys is the first.
+  OCTAVO_HOST_DEVICE constexpr int index() const { return is_run() ? code_ : 0; }
+
+ private:
+  OCTAVO_HOST_DEVICE explicit constexpr Level(int code) : code_(static_cast<std::int8_t>(code)) {}
+
+  std::int8_t code_ = 0;
+};
+
 /// A tile, or one split of a tile.
 struct alignas(16) Piece {
   static constexpr std::int32_t none = -1;
@@ -30,7 +52,8 @@ struct alignas(16) Piece {
   std::int32_t rows = 0;            ///< 0 at the start of an empty queue
   KeyRange keys = {};
   std::int32_t next = none;  ///< in the queue
-  std::int16_t depth = 0;    ///< steps that a narrow tile keeps in flight: a power of two
+  std::uint8_t depth = 0;    ///< steps that a narrow tile keeps in flight: a power of two
+  Level level = {};
 
   // A tile's splits keep their results in consecutive partials of the workspace.
   std::int16_t splits = 1;

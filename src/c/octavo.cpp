@@ -157,6 +157,7 @@ attention::DeviceBatch from_c(const octavo_device_batch& batch) {
           .page_offsets = from_c(batch.page_offsets),
           .table_rows = from_c(batch.table_rows),
           .kv_offsets = from_c(batch.kv_offsets),
+          .common_pages = from_c(batch.common_pages),
           .num_pages = unless_zero(batch.num_pages),
           .query_tokens = unless_zero(batch.query_tokens),
           .mask_columns = batch.mask_columns};

@@ -45,8 +45,7 @@ void merge_row(const Merge& merge, std::int64_t token, std::int64_t head) {
 
 void merge(const Merge& merge) {
   const TensorView& out = merge.merged.out;
-  std::int64_t tokens = out.shape[0];
-  if (merge.token_limit != nullptr) tokens = std::min<std::int64_t>(tokens, *merge.token_limit);
+  const std::int64_t tokens = out.shape[0];
   const std::int64_t heads = out.shape[1];
   const std::int64_t width = std::ssize(merge.parts) * out.shape[2];
   visit_float(out.dtype, [&]<class T>(T) {

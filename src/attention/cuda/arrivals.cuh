@@ -1,13 +1,25 @@
 #pragma once
 
-// How the many splits of a long tile agree on who merges them.
+// How the parts of a result agree on who merges them.
 
 #include "device/cuda/ptx.cuh"
 
 namespace octavo::attention::cuda {
 
-/// A word in global memory that is 0 between launches. Its low half counts the splits that have
-/// arrived, and its high half has a bit for each share of the merge that was handed back.
+/// Adds to a word in global memory and returns what it held. What this thread has written or seen
+/// is visible to later arrivals, and what earlier ones had is visible to it.
+__device__ __forceinline__ unsigned add_arrival(unsigned* word, unsigned amount) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(word), "r"(amount)
+               : "memory");
+  return before;
+}
+
+/// For the many splits of a long tile: a word in global memory that is 0 between launches. Its low
+/// half counts the splits that have arrived, and its high half has a bit for each share of the
+/// merge that was handed back.
 class SharedMerge {
  public:
   static constexpr int max_shares = 16;
@@ -22,7 +34,7 @@ class SharedMerge {
   /// last, but not for long: it may need their multiprocessor to start at all. It then takes their
   /// shares too.
   __device__ __forceinline__ unsigned arrive(int shares) const {
-    const unsigned before = count();
+    const unsigned before = add_arrival(word_, 1);
     const int later = splits_ - 1 - arrived(before);
     if (later == 0) {
       asm volatile("st.release.gpu.global.u32 [%0], 0;" ::"l"(word_) : "memory");
@@ -43,15 +55,6 @@ class SharedMerge {
 
   __device__ __forceinline__ static int arrived(unsigned word) {
     return static_cast<int>(word % (1U << max_shares));
-  }
-
-  __device__ __forceinline__ unsigned count() const {
-    unsigned before;
-    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
-                 : "=r"(before)
-                 : "l"(word_)
-                 : "memory");
-    return before;
   }
 
   __device__ __forceinline__ unsigned read() const {

@@ -8,6 +8,7 @@
 #include "attention/cuda/device_planner.h"
 #include "attention/cuda/kernel.h"
 #include "attention/cuda/params.h"
+#include "attention/cuda/workspace.h"
 #include "attention/planner.h"
 #include "device/cuda/launch.h"
 #include "device/staging.h"
@@ -33,6 +34,7 @@ PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Optio
           .kv_heads = spec.num_kv_heads,
           .group = options.num_heads / spec.num_kv_heads,
           .allow_splits = options.allow_splits,
+          .cascade_tokens = options.limits.max_cascade_tokens,
           .narrow = kernel.narrow,
           .wide = kernel.wide,
           .memory_step = static_cast<float>(step_bytes / memory_bytes_per_ns(spec.device.index))};
@@ -86,29 +88,6 @@ device::Tensor upload(const device::Driver& driver, const std::vector<float>& va
   return tensor;
 }
 
-/// The memory behind `Partials`, for `count` tiles of `rows` rows.
-class PartialStore {
- public:
-  PartialStore(const device::Driver& driver, int count, int rows, int head_dim)
-      : values_(driver, DType::f32, {count, rows, head_dim}),
-        log_sums_(driver, DType::f32, {count, rows}),
-        arrivals_(driver, DType::i32, {count, max_tile_parts}) {
-    const auto stream = driver.make_stream();
-    driver.fill(arrivals_.data, 0, arrivals_.bytes(), *stream);
-    driver.synchronize(*stream);
-  }
-
-  Partials view() const {
-    return {values_.as<float>(), log_sums_.as<float>(), arrivals_.as<unsigned>()};
-  }
-  std::size_t bytes() const { return values_.bytes() + log_sums_.bytes() + arrivals_.bytes(); }
-
- private:
-  device::Tensor values_;
-  device::Tensor log_sums_;
-  device::Tensor arrivals_;
-};
-
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const CacheSpec& spec, const Options& options)
@@ -117,12 +96,14 @@ class CudaBackend final : public Backend {
         sink_kernel_(choose_kernel(spec, options.math, Scoring::general)),
         model_(make_model(kernel_, spec, options)),
         mask_{options.causal, options.window},
+        page_size_(spec.is_ragged() ? max_length : spec.page_size),
         team_stride_(team_stride(model_, spec.device.index)),
         work_list_(driver_, work_list_bytes(model_, options.limits)),
         device_planner_(*driver_, model_, options.limits.max_requests,
                         options.limits.max_query_tokens),
         narrow_(make_partials(model_.narrow_queues, kernel_.narrow)),
         wide_(make_partials(1, kernel_.wide)),
+        levels_(*driver_, model_.cascade_tokens, options.num_heads, spec.head_dim),
         soft_cap_(options.soft_cap),
         alibi_slopes_(upload(*driver_, options.alibi_slopes)) {
     const DeviceScope scope(spec.device.index);
@@ -136,7 +117,7 @@ class CudaBackend final : public Backend {
 
   std::size_t workspace_bytes() const override {
     return work_list_.size() + device_planner_.workspace_bytes() + narrow_.bytes() + wide_.bytes() +
-           (alibi_slopes_ ? alibi_slopes_.bytes() : 0);
+           levels_.bytes() + (alibi_slopes_ ? alibi_slopes_.bytes() : 0);
   }
 
   bool is_capturing(Stream stream) const override { return driver_->is_capturing(stream); }
@@ -149,6 +130,8 @@ class CudaBackend final : public Backend {
     const std::int64_t room = model_.max_pieces(requests, tokens);
     const auto page_ids = batch.page_ids.subspan(
         batch.page_offsets.front(), batch.page_offsets.back() - batch.page_offsets.front());
+    const std::vector<std::int32_t> common(batch.shared_pages > 0 ? requests : 0,
+                                           batch.shared_pages);
     // The planner reads no page id, so it is given the address of their copy on the device.
     const BatchView view{
         .requests = requests,
@@ -156,9 +139,11 @@ class CudaBackend final : public Backend {
         .kv_lengths = batch.kv_lengths.data(),
         .page_ids = reinterpret_cast<std::int32_t*>(pieces() + room) - batch.page_offsets.front(),
         .offsets = batch.page_offsets.data(),
+        .common_pages = common.empty() ? nullptr : common.data(),
+        .must_share = true,
         .extent = batch.page_offsets.back(),
         .mask = mask_,
-        .page_size = Divisor(max_length),  // the lengths are known to fit their pages
+        .page_size = page_size_,
         .query_tokens = tokens};
     scratch_.resize(ceil_div(PlannerScratch::bytes(model_, requests, tokens), sizeof(scratch_[0])));
     auto* staged = reinterpret_cast<Piece*>(work_list_.stage());
@@ -185,8 +170,7 @@ class CudaBackend final : public Backend {
     Params params{.pieces = pieces(),
                   .team_stride = team_stride_,
                   .q = Rows::of(call.q),
-                  .out = Rows::of(call.out),
-                  .lse = call.lse ? Rows::of(call.lse) : Rows{},
+                  .results = {Rows::of(call.out), call.lse ? Rows::of(call.lse) : Rows{}},
                   .dtype = call.out.dtype,
                   .fp8_queries = call.q.dtype == DType::e4m3,
                   .tokens = static_cast<int>(std::min<std::int64_t>(call.q.shape[0], INT32_MAX)),
@@ -198,6 +182,7 @@ class CudaBackend final : public Backend {
                   .cache = Pages::of("attention.run", call.cache),
                   .narrow = narrow_.view(),
                   .wide = wide_.view(),
+                  .levels = levels_.view(),
                   .stages = kernel_.stages};
     launch(call.sinks ? sink_kernel_ : kernel_, params, stream);
   }
@@ -225,6 +210,7 @@ class CudaBackend final : public Backend {
   Kernel sink_kernel_;  ///< for a run that is given sinks
   PlannerModel model_;
   Mask mask_;
+  Divisor page_size_;
   int team_stride_;
   device::StagedBuffer work_list_;     ///< the pieces, then a host batch's page ids
   std::vector<std::int64_t> scratch_;  ///< of the host's planner
@@ -232,6 +218,7 @@ class CudaBackend final : public Backend {
   bool follows_plan_kernel_ = false;  ///< the next run is the first after `plan_on_device`
   PartialStore narrow_;
   PartialStore wide_;
+  LevelStore levels_;
   float soft_cap_;
   device::Tensor alibi_slopes_;
   std::string name_;

@@ -60,6 +60,12 @@ __device__ __forceinline__ bool check_requests(const PlanParams& p) {
       for (int column = used.begin + checker % lanes; column < used.end; column += lanes) {
         is_sound &= batch.is_page(ids[column]);
       }
+      const int common = batch.common_columns(request);
+      const std::int32_t* neighbours = common > 0 ? batch.pages_of(request - 1) : ids;
+#pragma unroll ids_per_thread
+      for (int column = checker % lanes; column < common; column += lanes) {
+        is_sound &= ids[column] == neighbours[column];
+      }
     }
     if (!is_sound) {
       atomicMax(&p.tally->requests_from_fault, batch.requests - request);

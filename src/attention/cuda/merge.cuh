@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "attention/cuda/arrivals.cuh"
+#include "attention/cuda/join.cuh"
 #include "attention/cuda/layout.h"
 #include "attention/cuda/task.cuh"
 
@@ -138,18 +139,26 @@ class Delivery {
   }
 
   /// The last split of a tile to get here merges them all, in the order of their keys. To hide the
-  /// latency, a thread reads `Count` fours of `Batch` splits at once.
+  /// latency, a thread reads `Count` fours of `Batch` splits at once. Returns whether the tile's
+  /// results are now written, by this warpgroup.
   template <int Count, int Batch>
-  __device__ __forceinline__ void finish() const {
-    if (task_.piece.splits == 1 || !arrives_last()) return;
+  __device__ __forceinline__ bool finish() const {
+    if (task_.piece.splits == 1) return true;
+    if (!arrives_last()) return false;
     for_each_share<Count>([&](int row, int channel) {
       store_output<HeadDim>(row, channel, merge_splits<Count, Batch>(0, 1, row, channel));
     });
+    return true;
   }
 
-  /// The same for a tile of many splits, of which the last few each merge some channels. A warp
-  /// takes 32 channels of a row at a time, and its quarters take turns at the splits. `message` is
-  /// a word of shared memory that is no longer read.
+  /// Must follow a `finish` that returned true.
+  __device__ __forceinline__ void join() const {
+    if (task_.piece.level.is_cascaded()) join_levels<Rows>(task_);
+  }
+
+  /// `finish` for a tile of many splits, outside a cascade, of which the last few each merge some
+  /// channels. A warp takes 32 channels of a row at a time, and its quarters take turns at the
+  /// splits. `message` is a word of shared memory that is no longer read.
   __device__ __forceinline__ void finish_together(unsigned& message) const {
     constexpr int quarter = warp_size / 4;
     constexpr int row_runs = HeadDim / (4 * quarter);
@@ -241,11 +250,15 @@ class Delivery {
     const Params& params = task_.params;
     const Task::Place place = task_.place(row);
     if (!place.exists) return;
-    if (const auto& sinks = params.scores.sinks; Kind == Scoring::general && sinks.data) {
+    const Level level = task_.piece.level;
+    const auto& sinks = params.scores.sinks;
+    if (Kind == Scoring::general && sinks.data != nullptr && !level.is_run()) {
       state.add_sink(static_cast<const float*>(sinks.data)[sinks.offset(0, place.head)] * log2_e);
     }
-    auto* out = static_cast<std::uint16_t*>(params.out.data) +
-                params.out.offset(place.token, place.head) + channel;
+    const Results& results = level.is_cascaded() ? params.levels.results : params.results;
+    const int token = place.token + level.index() * params.levels.tokens;
+    auto* out = static_cast<std::uint16_t*>(results.out.data) +
+                results.out.offset(token, place.head) + channel;
     with_16_bit_type(params.dtype, [&](auto dtype) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
@@ -255,8 +268,8 @@ class Delivery {
           *reinterpret_cast<uint2*>(out + i * stride) = words;
       }
     });
-    if (channel == 0 && params.lse.data != nullptr) {
-      static_cast<float*>(params.lse.data)[params.lse.offset(place.token, place.head)] =
+    if (channel == 0 && results.lse.data != nullptr) {
+      static_cast<float*>(results.lse.data)[results.lse.offset(token, place.head)] =
           state.log_sum * (1 / log2_e);
     }
   }

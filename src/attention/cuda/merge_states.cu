@@ -31,7 +31,6 @@ struct MergeParams {
   int heads;
   int head_dim;
   DType dtype;
-  const std::int32_t* token_limit;
 };
 
 constexpr int warps = 4;
@@ -44,7 +43,7 @@ __global__ void __launch_bounds__(warps* warp_size)
   const int token = static_cast<int>(blockIdx.x);
   const int head = static_cast<int>(blockIdx.y * warps + threadIdx.y);
   const int lane = static_cast<int>(threadIdx.x);
-  if (head >= p.heads || (p.token_limit != nullptr && token >= *p.token_limit)) return;
+  if (head >= p.heads) return;
 
   const float lse = lane < p.count ? p.parts[lane].lse_at(token, head) : -INFINITY;
   float largest = fmaxf(lse, -FLT_MAX);
@@ -83,8 +82,7 @@ void merge(const Merge& merge, Stream stream) {
                      .count = 0,
                      .heads = static_cast<int>(out.shape[1]),
                      .head_dim = static_cast<int>(out.shape[2]),
-                     .dtype = out.dtype,
-                     .token_limit = merge.token_limit};
+                     .dtype = out.dtype};
   for (const State& part : merge.parts) params.parts[params.count++] = StateRows::of(part);
   const device::cuda::DeviceScope scope(out.device.index);
   const dim3 grid(static_cast<unsigned>(out.shape[0]), ceil_div(params.heads, warps));

@@ -72,12 +72,11 @@ struct NarrowTile {
       return merger.finish();
     });
     // Each way, a thread has 16 reads in flight.
-    if (task.piece.splits > most_serial_splits) {
+    if (task.piece.splits > most_serial_splits && !task.piece.level.is_cascaded()) {
       delivery.finish_together(shared.merge_shares);
-    } else if (task.piece.rows <= 4) {
-      delivery.template finish<1, 16>();
-    } else {
-      delivery.template finish<4, 4>();
+    } else if (task.piece.rows <= 4 ? delivery.template finish<1, 16>()
+                                    : delivery.template finish<4, 4>()) {
+      delivery.join();
     }
     sync_group();  // the results are read, and the next task may overwrite them
   }
@@ -237,7 +236,7 @@ struct NarrowTile {
     const int warp_ = warp_index();
     const WarpPlace<Slices> place_{warp_};
     /// The stages in use.
-    const int depth_ = min(min(task_.piece.depth, task_.params.stages.narrow), stages);
+    const int depth_ = min(min(int{task_.piece.depth}, task_.params.stages.narrow), stages);
     PageReader<typename Reader::Layout, warp_keys, Reuse::unlikely> pages_;
     Fragment queries_[slice_dim / 16];
   };

@@ -23,6 +23,18 @@ struct Rows {
   }
 };
 
+struct Results {
+  Rows out = {};
+  Rows lse = {};  ///< its data may be null
+};
+
+/// Where the levels of a cascade's rows wait for each other.
+struct Levels {
+  Results results = {};  ///< level i of token t stands as token i × tokens + t
+  int tokens = 0;
+  unsigned* arrivals = nullptr;  ///< laid out as one level of the LSE. 0 at rest
+};
+
 /// The most warpgroups that deliver the rows of one tile.
 constexpr int max_tile_parts = 2;
 
@@ -55,8 +67,7 @@ struct Params {
   const Piece* pieces = nullptr;
   int team_stride = 1;  ///< between the teams of neighbouring rows of the grid
   Rows q = {};
-  Rows out = {};
-  Rows lse = {};              ///< its data may be null
+  Results results = {};
   DType dtype = DType::bf16;  ///< of out, and of q unless `fp8_queries`
   bool fp8_queries = false;
   int tokens = 0;  ///< in q and out; a graph may be replayed under a plan that has more
@@ -67,6 +78,7 @@ struct Params {
   Pages cache = {};
   Partials narrow = {};
   Partials wide = {};
+  Levels levels = {};
   Stages stages = {};
 };
 

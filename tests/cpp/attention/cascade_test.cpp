@@ -1,8 +1,11 @@
 // Merging states by their LSE, and the cascade that is built on it.
 
+#include <gmock/gmock.h>
+
 #include <cmath>
 
 #include "attention/conformance.h"
+#include "attention/resident_batch.h"
 #include "core/check.h"
 #include "core/codec.h"
 
@@ -92,6 +95,65 @@ TEST_P(Cascade, WithHeadsOf512) {
 
 TEST_P(Cascade, WithACapSinksAndATree) {
   expect_reference(sharing({.soft_cap = 2, .sinks = {6, 0}, .custom_mask = CustomMask::tree}));
+}
+
+/// Two system prompts, each with some conversations, each with some completions. Pages are made
+/// common in the table alone, since any stored keys will do.
+void share_in_a_tree(const ResidentBatch& resident, int requests, int page_size) {
+  struct Branch {
+    int requests;
+    int keys;
+  };
+  for (int request = 1; request < requests; ++request) {
+    int common = 0;
+    for (const Branch branch : {Branch{48, 2000}, Branch{24, 6000}, Branch{3, 9000}}) {
+      if (request % branch.requests != 0) common = branch.keys / page_size;
+    }
+    for (int column = 0; column < common; ++column) {
+      resident.page_id(request, column) = resident.page_id(request - 1, column);
+    }
+    resident.common_pages.host.as<std::int32_t>()[request] = common;
+  }
+  resident.upload();
+}
+
+TEST_P(Cascade, NestedRunsInOneLaunchEqualThePlainCall) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU reads common pages once";
+  Case c{.heads = 16, .kv_heads = 4, .query = DType::f16, .cascade = true, .padding_rows = 1};
+  for (int i = 0; i < 96; ++i) c.requests.push_back({i % 7 == 0 ? 3 : 1, 9100 + 5 * i});
+  c.requests.push_back({300, 300});
+  const Problem problem(driver(), c);
+  const ResidentBatch resident(driver(), c, problem, Form::seats);
+  share_in_a_tree(resident, 96, c.page_size);
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  const auto solve = [&](const DeviceBatch& batch) {
+    attention.plan_on_device(batch);
+    problem.run(attention);
+    return problem.take_result();
+  };
+  DeviceBatch apart = resident.batch();
+  apart.common_pages = {};
+  const Result plain = solve(apart);
+  const Result shared = solve(resident.batch());
+  EXPECT_NO_THROW(attention.check());
+  EXPECT_TRUE(is_close(c, shared, plain));
+  EXPECT_FALSE(same_bits(shared.out, plain.out)) << "nothing was shared";
+  EXPECT_TRUE(same_bits(solve(resident.batch()).out, shared.out));
+}
+
+TEST_P(Cascade, PagesThatAreNotCommonAreReported) {
+  const Case c = sharing({});
+  const Problem problem(driver(), c);
+  const ResidentBatch resident(driver(), c, problem, Form::table);
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  resident.page_id(7, 33) = resident.page_id(7, 32);
+  resident.upload();
+  attention.plan_on_device(resident.batch());
+  problem.run(attention);
+  EXPECT_THAT(problem.take_result().out, testing::Each(testing::IsNan()));
+  EXPECT_THAT([&] { attention.check(); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr(
+                  "request 7 has 40 common_pages, but only 33 are those of the request before")));
 }
 
 TEST_P(Cascade, OneGraphServesAnyPrefixAndNeedsNoLse) {

@@ -164,7 +164,8 @@ Result Conformance::solve(const Case& c, const Route* route) const {
   Attention attention = make_attention(problem.cache().spec(), c.options());
   const std::uint64_t lot = random_bits(c.tokens(), problem.cache().k.elements() + c.window);
   std::optional<Result> by_device;
-  if (!c.cascade && (on_gpu() || lot % 2 == 1)) {
+  // The host obeys `shared_pages`, while the device shares what pays, so their bits may differ.
+  if (on_gpu() ? !c.cascade : lot % 2 == 1) {
     const ResidentBatch resident(driver(), c, problem, static_cast<Form>(lot % 3));
     attention.plan_on_device(resident.batch());
     problem.run(attention);

@@ -177,12 +177,7 @@ TEST_P(DevicePlan, RefusesWhatTheHostCanSee) {
   expect_refusal([](auto& b) { b.page_ids = b.page_ids.transpose(0, 1); }, "must be contiguous");
   expect_refusal([](auto& b) { b.kv_offsets = b.query_offsets; }, "the cache is paged");
   expect_refusal([](auto& b) { b.query_offsets.shape[0] = 5000; }, "max_requests is 4096");
-
-  Options cascade = c.options();
-  cascade.limits.max_cascade_tokens = 8;
-  attention = make_attention(spec, cascade);
-  expect_refusal([](auto& /*batch*/) {},
-                 "a cascade (max_cascade_tokens) is only planned on the host");
+  expect_refusal([](auto& b) { b.common_pages = b.kv_lengths; }, "max_cascade_tokens is 0");
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "attention/resident_batch.h"
 
 #include <algorithm>
+#include <span>
 
 namespace octavo::attention::test {
 namespace {
@@ -22,6 +23,19 @@ Mirror make_page_ids(const device::Driver& driver, const PageTable& table, Form 
   return {driver, DType::i32, {form == Form::seats ? 2 * requests : requests, columns + 1}};
 }
 
+std::vector<std::int32_t> count_common_pages(const PageTable& table) {
+  std::vector<std::int32_t> common(table.kv_lengths.size());
+  const auto pages_of = [&](std::size_t request) {
+    const int first = table.page_offsets[request];
+    return std::span(table.page_ids).subspan(first, table.page_offsets[request + 1] - first);
+  };
+  for (std::size_t i = 1; i < common.size(); ++i) {
+    const auto own = pages_of(i);
+    common[i] = static_cast<int>(std::ranges::mismatch(own, pages_of(i - 1)).in1 - own.begin());
+  }
+  return common;
+}
+
 }  // namespace
 
 ResidentBatch::ResidentBatch(const device::Driver& driver, const Case& c, const Problem& problem,
@@ -31,9 +45,11 @@ ResidentBatch::ResidentBatch(const device::Driver& driver, const Case& c, const 
       offsets(mirror_of(driver, problem.table().page_offsets)),
       table_rows(driver, DType::i32, {std::ssize(c.requests)}),
       page_ids(make_page_ids(driver, problem.table(), form)),
+      common_pages(mirror_of(driver, count_common_pages(problem.table()))),
       form_(form),
       is_ragged_(c.layout == Layout::ragged),
       has_lengths_(!is_ragged_ || c.page_size > 1),
+      is_cascade_(c.cascade),
       num_pages_(problem.cache().k.shape[0]),
       mask_columns_(static_cast<int>(problem.run_options().mask.shape[1])) {
   const PageTable& table = problem.table();
@@ -60,6 +76,7 @@ DeviceBatch ResidentBatch::batch() const {
                     .num_pages = num_pages_,
                     .mask_columns = mask_columns_};
   if (has_lengths_) batch.kv_lengths = kv_lengths.resident;
+  if (is_cascade_) batch.common_pages = common_pages.resident;
   if (is_ragged_) {
     batch.kv_offsets = offsets.resident;
   } else if (form_ == Form::list) {
@@ -73,7 +90,8 @@ DeviceBatch ResidentBatch::batch() const {
 }
 
 void ResidentBatch::upload() const {
-  for (const Mirror* array : {&query_offsets, &kv_lengths, &offsets, &table_rows, &page_ids}) {
+  for (const Mirror* array :
+       {&query_offsets, &kv_lengths, &offsets, &table_rows, &page_ids, &common_pages}) {
     array->upload();
   }
 }

@@ -31,11 +31,13 @@ class ResidentBatch {
   Mirror offsets;  ///< of pages, or of ragged rows
   Mirror table_rows;
   Mirror page_ids;
+  Mirror common_pages;  ///< all that neighbours have in common; given if the case is a cascade
 
  private:
   Form form_;
   bool is_ragged_;
   bool has_lengths_;
+  bool is_cascade_;
   std::int64_t num_pages_;
   int mask_columns_;
 };

@@ -233,7 +233,7 @@ class WideTile {
       }
       delivery.template put<slice_dim>(row_of(r), channel, state);
     }
-    delivery.template finish<slice_dim / 16, 256 / head_dim + 1>();
+    if (delivery.template finish<slice_dim / 16, 256 / head_dim + 1>()) delivery.join();
   }
 
   const Task& task_;

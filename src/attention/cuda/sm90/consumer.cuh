@@ -71,7 +71,7 @@ class Consumer {
       for (int i = 0; i < head_dim / 16; ++i) state.means[i] = four_channels(softmax.sums[r], i);
       delivery.put(row_of(r), first_delivered_channel(arranged, lane_index()), state);
     }
-    delivery.template finish<head_dim / 16, 256 / head_dim + 1>();
+    if (delivery.template finish<head_dim / 16, 256 / head_dim + 1>()) delivery.join();
   }
 
   /// Four consecutive channels of a row's i-th 16. The producer has arranged that for FP8; else
