@@ -85,11 +85,19 @@ def measure_cascade(requests: int, shared_keys: int, own_keys: int) -> None:
     plain.plan(*batch)
     cascade = Attention(caches[0], num_heads=HEADS, max_cascade_tokens=requests)
     cascade.plan(*batch, shared_pages=shared)
-    before, after = (device_microseconds(attention, q, caches) for attention in (plain, cascade))
+    chosen = Attention(caches[0], num_heads=HEADS, max_cascade_tokens=requests)
+    offsets, lengths, ids, common = (
+        torch.as_tensor(each).to("cuda", torch.int32)
+        for each in (steps, batch[1], table, [shared] * requests)
+    )
+    chosen.plan_on_device(offsets, lengths, ids, common_pages=common)
+    before, after, best = (
+        device_microseconds(each, q, caches) for each in (plain, cascade, chosen)
+    )
     expected, actual = (attention.run(q, caches[0]).float() for attention in (plain, cascade))
     print(
         f"{requests} decodes, {shared_keys} shared and {own_keys} own keys: plain {before:.1f} us, "
-        f"cascade {after:.1f} us, {before / after:.1f} times as fast, "
+        f"shared_pages {after:.1f} us, common_pages {best:.1f} us, "
         f"{(actual - expected).norm() / expected.norm():.2%} apart"
     )
 
@@ -99,4 +107,5 @@ if __name__ == "__main__":
     measure_host()
     measure_cascade(64, 16384, 256)
     measure_cascade(64, 16384, 2048)
+    measure_cascade(8, 32768, 256)
     measure_cascade(8, 1024, 256)
