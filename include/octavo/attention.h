@@ -132,6 +132,9 @@ struct Options {
   Math math = Math::exact;
   Kernels kernels = Kernels::automatic;
   Limits limits = {};
+  /// A token's result has the same bits in any batch and any chunk, on a GPU as it always has on
+  /// the CPU. A GPU then splits no keys and runs no cascade. It excludes `Math::fast`.
+  bool batch_invariant = false;
 };
 
 /// What `Attention::plan` decided. Tiles and splits are counted over all KV heads.

@@ -160,6 +160,11 @@ OCTAVO_API octavo_status octavo_attention_create(const octavo_cache_spec* spec,
                                                  const octavo_options* options,
                                                  octavo_attention** attention);
 
+/* The same, for an instance whose results have the same bits in any batch and any chunk. */
+OCTAVO_API octavo_status octavo_attention_create_batch_invariant(const octavo_cache_spec* spec,
+                                                                 const octavo_options* options,
+                                                                 octavo_attention** attention);
+
 /* Takes NULL too. */
 OCTAVO_API void octavo_attention_destroy(octavo_attention* attention);
 

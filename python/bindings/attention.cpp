@@ -232,7 +232,8 @@ void make_spec(CacheSpec* spec, std::optional<int> cuda_index, const std::string
 void make_attention(LockedAttention* self, const CacheSpec& spec, int num_heads, bool causal,
                     int window, float soft_cap, std::vector<float> alibi_slopes, int custom_mask,
                     bool allow_splits, bool fast, bool reference, int max_requests,
-                    int max_query_tokens, int max_page_ids, int max_cascade_tokens) {
+                    int max_query_tokens, int max_page_ids, int max_cascade_tokens,
+                    bool batch_invariant) {
   new (self) LockedAttention(
       spec, {.num_heads = num_heads,
              .causal = causal,
@@ -243,7 +244,8 @@ void make_attention(LockedAttention* self, const CacheSpec& spec, int num_heads,
              .allow_splits = allow_splits,
              .math = fast ? attention::Math::fast : attention::Math::exact,
              .kernels = reference ? attention::Kernels::reference : attention::Kernels::automatic,
-             .limits = {max_requests, max_query_tokens, max_page_ids, max_cascade_tokens}});
+             .limits = {max_requests, max_query_tokens, max_page_ids, max_cascade_tokens},
+             .batch_invariant = batch_invariant});
 }
 
 }  // namespace
@@ -286,7 +288,7 @@ void bind_attention(nb::module_ module) {
       .def("__init__", &make_attention, "spec"_a, "num_heads"_a, "causal"_a, "window"_a,
            "soft_cap"_a, "alibi_slopes"_a, "custom_mask"_a, "allow_splits"_a, "fast"_a,
            "reference"_a, "max_requests"_a, "max_query_tokens"_a, "max_page_ids"_a,
-           "max_cascade_tokens"_a)
+           "max_cascade_tokens"_a, "batch_invariant"_a)
       .def("plan", &LockedAttention::plan, "query_offsets"_a.none(), "kv_lengths"_a.none(),
            "page_offsets"_a.none(), "page_ids"_a.none(), "shared_pages"_a, "stream"_a)
       .def("plan_ragged", &LockedAttention::plan_ragged, "query_offsets"_a.none(),

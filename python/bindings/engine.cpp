@@ -114,6 +114,7 @@ void bind_inputs(nb::module_& module) {
       field("kv_offloading_size", &EngineConfig::kv_offloading_size),
       field("gpu_memory_utilization", &EngineConfig::gpu_memory_utilization),
       field("attention_math", &EngineConfig::attention_math),
+      field("batch_invariant", &EngineConfig::batch_invariant),
       field("enforce_eager", &EngineConfig::enforce_eager),
       field("tensor_parallel_size", &EngineConfig::tensor_parallel_size),
       field("ranks_share_gpu", &EngineConfig::ranks_share_gpu));

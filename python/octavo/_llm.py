@@ -38,7 +38,7 @@ class LLM:
       `hf_overrides`, `skip_tokenizer_init`, `max_model_len`, `trust_remote_code`, `quantization`;
     - sampling: `generation_config`, `override_generation_config`, `max_logprobs`, `seed`;
     - the device: `device`, `gpu_memory_utilization`, `enforce_eager`, `tensor_parallel_size`,
-      `attention_math`;
+      `attention_math`, `batch_invariant`;
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
       `kv_cache_dtype_skip_layers`, `kv_offloading_size`, and Octavo's own `kv_scales`;
     - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`, `scheduling_policy`,

@@ -140,6 +140,7 @@ def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
         kv_offloading_size=options.kv_offloading_size,
         gpu_memory_utilization=options.gpu_memory_utilization,
         attention_math=Math[options.attention_math],
+        batch_invariant=options.batch_invariant,
         enforce_eager=options.enforce_eager,
         tensor_parallel_size=options.tensor_parallel_size,
         ranks_share_gpu=share_one_gpu(),

@@ -73,6 +73,11 @@ class EngineOptions:
     attention_math: str = _option(
         "exact", "text", "fast may multiply prompt chunks in FP8", ("exact", "fast")
     )
+    batch_invariant: bool = _option(
+        False,
+        "flag",
+        "answers on a GPU have the same bits in any batch (or VLLM_BATCH_INVARIANT=1)",
+    )
     load_format: str = _option(
         "auto", "text", "dummy makes random weights", ("auto", "safetensors", "dummy")
     )
@@ -132,6 +137,8 @@ class EngineOptions:
             if name not in known:
                 judge_keyword(name, keywords[name], known)
         given = {name: keywords[name] for name in known if keywords.get(name) is not None}
+        if "batch_invariant" not in given:
+            given["batch_invariant"] = _is_set("VLLM_BATCH_INVARIANT")
         return cls(model, **{name: _checked(name, known[name], given[name]) for name in given})
 
     @classmethod
@@ -149,6 +156,10 @@ class EngineOptions:
             _checks.reject("max_logprobs", expected, self.max_logprobs)
         if self.tokenizer is not None and self.skip_tokenizer_init:
             raise ValueError("tokenizer and skip_tokenizer_init exclude each other; leave one out")
+
+
+def _is_set(variable: str) -> bool:
+    return _checks.choice(variable, os.environ.get(variable) or "0", ("0", "1")) == "1"
 
 
 def _checked(name: str, option: Option, value: object) -> Any:

@@ -175,6 +175,8 @@ class Attention:
         max_requests, max_query_tokens, max_page_ids: the largest batch that `plan` accepts.
         max_cascade_tokens: the most query tokens in a batch that has `shared_pages`. With
             `common_pages`, requests past this many tokens share nothing.
+        batch_invariant: a token's result has the same bits in any batch and any chunk, on a GPU as
+            it always has on the CPU. It excludes fast math.
     """
 
     def __init__(
@@ -194,6 +196,7 @@ class Attention:
         max_query_tokens: int = _native.MAX_QUERY_TOKENS,
         max_page_ids: int = _native.MAX_PAGE_IDS,
         max_cascade_tokens: int = 0,
+        batch_invariant: bool = False,
     ) -> None:
         if math not in ("exact", "fast"):
             raise ValueError(f"attention: math is {math!r}, not 'exact' or 'fast'")
@@ -224,6 +227,7 @@ class Attention:
             _int32("max_query_tokens", max_query_tokens),
             _int32("max_page_ids", max_page_ids),
             _int32("max_cascade_tokens", max_cascade_tokens),
+            bool(batch_invariant),
         )
         self._read_in_place: tuple[Tensor | None, ...] = ()
         self._handle: int = next(_handles)

@@ -81,7 +81,7 @@ class Planner {
   /// Leaves every queue empty if a request's lengths are malformed. It reads no page id.
   OCTAVO_HOST_DEVICE void plan() {
     threads_.for_each(model_.queues(), [&](int queue) { pieces_[queue] = Piece{}; });
-    has_runs_ = batch_.common_pages != nullptr &&
+    has_runs_ = batch_.common_pages != nullptr && model_.cascade_tokens > 0 &&
                 Cascade(threads_, model_, batch_, scratch_.members).find_runs();
     const Census census = list_narrow_tiles();
     if (census.malformed > 0) return;
@@ -134,7 +134,8 @@ class Planner {
     const auto seen_by = [&](int row) {
       return batch_.mask.visible(readers.first_position + row / model_.group, readers.keys.end);
     };
-    const int begin = std::max(seen_by(first_row).begin, readers.keys.begin);
+    int begin = std::max(seen_by(first_row).begin, readers.keys.begin);
+    if (model_.aligns_steps) begin -= begin % model_.wide.key_step;
     const int end = std::min(seen_by(first_row + rows - 1).end, readers.keys.end);
     return {.page_ids = batch_.pages_of(readers.request),
             .first_token = readers.first_token,

@@ -63,7 +63,8 @@ struct PlannerModel {
   int kv_heads = 0;
   int group = 0;  ///< query heads for each KV head
   bool allow_splits = true;
-  int cascade_tokens = 0;  ///< only the batch's first so many query tokens can be in a cascade
+  bool aligns_steps = false;  ///< a wide tile's steps start at multiples of its `key_step`
+  int cascade_tokens = 0;     ///< only the batch's first so many query tokens can be in a cascade
   TileCost narrow = {};
   TileCost wide = {};
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
@@ -74,6 +75,16 @@ struct PlannerModel {
   OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
   /// How often the batch's tiles are done, each time for other KV heads.
   OCTAVO_HOST_DEVICE constexpr int rounds() const { return kv_heads / team_size; }
+
+  /// For plans under which every row meets the same keys in the same steps, whatever its tile.
+  constexpr PlannerModel batch_invariant() const {
+    PlannerModel model = *this;
+    model.allow_splits = false;
+    model.aligns_steps = true;
+    model.cascade_tokens = 0;
+    model.narrow.rows = 0;
+    return model;
+  }
 
   /// Rows fill wide tiles; what is left over is narrow if it is few enough.
   OCTAVO_HOST_DEVICE int wide_rows_of(int rows) const {

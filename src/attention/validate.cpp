@@ -203,6 +203,8 @@ void validate_options(const CacheSpec& spec, const Options& options) {
           max_length / options.num_heads);
   require(options.kernels != Kernels::reference || !spec.device.is_cuda(),
           "attention: the reference kernels run on the CPU, but the cache is on ", spec.device);
+  require(!options.batch_invariant || options.math == Math::exact,
+          "attention: fast math depends on the batch, so batch_invariant needs exact math");
   check_scoring(options);
   check_cascade(spec, options);
 }

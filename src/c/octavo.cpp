@@ -215,6 +215,17 @@ octavo_status octavo_attention_create(const octavo_cache_spec* spec, const octav
   });
 }
 
+octavo_status octavo_attention_create_batch_invariant(const octavo_cache_spec* spec,
+                                                      const octavo_options* options,
+                                                      octavo_attention** attention) {
+  return guarded([&] {
+    given(attention, "attention") = nullptr;
+    auto invariant = read(options, "options");
+    invariant.batch_invariant = true;
+    *attention = new octavo_attention{{read(spec, "spec"), invariant}};
+  });
+}
+
 void octavo_attention_destroy(octavo_attention* attention) { delete attention; }
 
 octavo_status octavo_attention_plan(octavo_attention* attention, const octavo_batch* batch,

@@ -34,6 +34,8 @@ struct EngineConfig {
   /// The share of a GPU's total memory, or of the host's available memory, to use at most.
   double gpu_memory_utilization = 0.9;
   attention::Math attention_math = attention::Math::exact;
+  /// On a GPU too, a request's bits then depend on nothing but the request.
+  bool batch_invariant = false;
   /// A GPU queues each kernel itself, and captures no graphs. The answers are the same.
   bool enforce_eager = false;
   PrefixHash prefix_hash = hash_page;

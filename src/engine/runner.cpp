@@ -37,7 +37,8 @@ model::CacheOptions cache_options(const EngineConfig& config, const model::Cache
           .math = config.attention_math,
           .limits = {.max_requests = config.max_running(),
                      .max_query_tokens = config.token_budget(),
-                     .max_page_ids = static_cast<int>(page_ids)}};
+                     .max_page_ids = static_cast<int>(page_ids)},
+          .batch_invariant = config.batch_invariant};
 }
 
 }  // namespace
@@ -48,7 +49,7 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
     : config_(config),
       driver_(device::open(config.device)),
       stream_(driver_->make_stream()),
-      ops_(ops::make_ops(config.device, model.dtype, *stream_)),
+      ops_(ops::make_ops(config.device, model.dtype, *stream_, config.batch_invariant)),
       communicator_(communicator) {
   // Whatever can be refused without the weights is refused before they load. A cache of one frame
   // shows whether attention takes this shape, and how much workspace it needs.

@@ -77,7 +77,8 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout,
                                     .window = need.window,
                                     .soft_cap = need.soft_cap,
                                     .math = options.math,
-                                    .limits = options.limits};
+                                    .limits = options.limits,
+                                    .batch_invariant = options.batch_invariant};
       plans_.push_back({.attention = {view.spec(), kind}, .group = place.group});
     }
     layers_.push_back({.group = place.group,

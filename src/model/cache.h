@@ -51,6 +51,7 @@ struct CacheOptions {
   std::int64_t num_frames = 0;
   attention::Math math = attention::Math::exact;
   attention::Limits limits = {};
+  bool batch_invariant = false;
 };
 
 /// One shard's keys, values and states for every layer, and the attention over them. A page id

@@ -75,9 +75,10 @@ class MixtureOfExperts final : public Feed {
  public:
   MixtureOfExperts(const ExpertsSpec& spec, int hidden, Shard shard, WeightSource& source)
       : rule_(spec.rule), activation_(spec.activation), clamp_(spec.clamp) {
-    router_ = source.matrix(
-        spec.router,
-        {.sections = {{spec.experts}}, .columns = hidden, .holder = Holder::every_rank});
+    router_ = source.matrix(spec.router, {.sections = {{spec.experts}},
+                                          .columns = hidden,
+                                          .holder = Holder::every_rank,
+                                          .is_read_by_row = true});
     choice_bias_ = source.bias(spec.choice_bias, {{spec.experts}});
     const GatedLayouts layouts(hidden, spec.channels, shard, spec.experts);
     gate_up_ = source.matrix(spec.gate_up, layouts.gate_up);

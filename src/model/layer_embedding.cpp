@@ -9,8 +9,10 @@ LayerEmbedding::LayerEmbedding(const LayerEmbeddingSpec& spec, const ModelSpec& 
       projection_factor_(spec.projection_factor),
       norm_epsilon_(model.norm_epsilon) {
   const int all = width_ * static_cast<int>(model.layers.size());
-  table_ = source.matrix(
-      spec.table, {.sections = {{model.vocab_size}}, .columns = all, .holder = Holder::first_rank});
+  table_ = source.matrix(spec.table, {.sections = {{model.vocab_size}},
+                                      .columns = all,
+                                      .holder = Holder::first_rank,
+                                      .is_read_by_row = true});
   projection_ = source.matrix(
       spec.projection,
       {.sections = {{all}}, .columns = model.hidden_size, .holder = Holder::first_rank});

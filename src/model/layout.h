@@ -46,6 +46,7 @@ struct Layout {
   Range column_share = {0, columns};
   int experts = 1;
   Holder holder = Holder::shares;
+  bool is_read_by_row = false;  ///< as an embedding or a router is, and not only by GEMMs
 
   /// Of the rank's share.
   ops::MatrixShape shape() const {

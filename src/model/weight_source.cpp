@@ -74,6 +74,7 @@ std::unique_ptr<ops::Matrix> WeightSource::stored_matrix(const WeightSpec& spec,
     format = {.dtype = DType::e4m3, .input = {.rounding = spec.rounding}};
   }
   if (!maker_) return count(layout.shape(), format);
+  format.must_be_packed = packs_all() && !layout.is_read_by_row;
   const DType dtype = format.dtype == DType::e4m3 ? stored.dtype() : dtype_;
   const auto read = [&](std::int64_t first, std::int64_t rows, void* target) {
     stored.read(first, rows, dtype, target);
@@ -101,6 +102,7 @@ std::unique_ptr<ops::Matrix> WeightSource::random_matrix(const WeightSpec& spec,
     format = random_fp8_format(spec.rounding, layout);
   }
   if (!maker_) return count(layout.shape(), format);
+  format.must_be_packed = packs_all() && !layout.is_read_by_row;
   std::uint64_t& earlier = layout.holder == Holder::every_rank ? common_ : own_;
   const int share = layout.sections.front().share.begin + layout.column_share.begin;
   return maker_->random(layout.shape(), format,

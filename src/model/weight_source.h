@@ -37,6 +37,9 @@ class WeightSource {
   /// A vector of one element, which stays on the host. It is 1 if it is absent or random.
   float factor(const VectorSpec& spec) const;
 
+  /// Whether a matrix that is read by row cannot serve a GEMM too.
+  bool packs_all() const { return rank_ != nullptr && rank_->ops.needs_packed_weights(); }
+
   /// Of all so far. If they were only counted, that leaves out padding.
   std::size_t bytes() const { return bytes_; }
   /// The `Matrix::kind`s of the matrices that ranks share, and of any narrow one.

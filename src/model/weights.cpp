@@ -15,8 +15,13 @@ Weights assemble(const ModelSpec& model, Shard shard, WeightSource& source) {
   };
   Weights weights;
   if (shard.is_first()) {
-    weights.embedding = weights.head = source.matrix(model.embedding.table, table_layout(model));
-    if (model.head.table) weights.head = source.matrix(*model.head.table, table_layout(model));
+    Layout rows = table_layout(model);
+    rows.is_read_by_row = true;
+    weights.embedding = weights.head = source.matrix(model.embedding.table, rows);
+    if (model.head.table || source.packs_all()) {
+      weights.head =
+          source.matrix(model.head.table.value_or(model.embedding.table), table_layout(model));
+    }
     if (model.layer_embedding)
       weights.layer_embedding.emplace(*model.layer_embedding, model, source);
   }

@@ -96,6 +96,7 @@ struct DeltaRule {
   TensorView step_bias = {};    ///< [value_heads]
   TensorView gains = {};        ///< [value_dim]
   float norm_epsilon = 0;
+  bool is_sequential = false;  ///< a GPU takes even long chunks token by token
   DeltaRequests requests = {};
   TensorView blocks = {};  ///< float32 [blocks, `block_floats` or more]; rows are any stride apart
   TensorView out = {};     ///< [tokens, value_width]; rows of no request become zeros

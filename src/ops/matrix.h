@@ -34,6 +34,8 @@ struct WeightFormat {
   InputFormat input = {};  ///< that the checkpoint asks for; the device may take it plain instead
   /// If set, it alone describes the weights, and their input is plain.
   std::optional<NarrowFormat> narrow = {};
+  /// A GPU keeps it for its packed GEMM, and so it can be neither an embedding nor a router.
+  bool must_be_packed = false;
 
   std::int64_t groups(const MatrixShape& shape) const {
     return std::ssize(scales) / (shape.experts * ceil_div(shape.rows, block_rows));

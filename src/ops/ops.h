@@ -115,7 +115,7 @@ struct RoutedTokens {
 /// Tensors are dense, on that device, and of `activation_dtype()` unless stated. Callers are inside
 /// Octavo, so shapes are trusted; zero rows are allowed. No call leaves anything behind for
 /// another, except in its result and in hints that change no bits. On the CPU, a row's bits depend
-/// on neither the other rows nor the thread count.
+/// on neither the other rows nor the thread count. Nor do they on a GPU with `batch_invariant`.
 class Ops {
  public:
   virtual ~Ops() = default;
@@ -124,6 +124,9 @@ class Ops {
   virtual std::string name() const = 0;
   /// float32 on the CPU; the model's 16-bit type on a GPU.
   virtual DType activation_dtype() const = 0;
+
+  /// Whether these ops multiply only by matrices whose `WeightFormat::must_be_packed`.
+  virtual bool needs_packed_weights() const { return false; }
 
   /// Calls `step`, which queues many ops and attention runs. The CPU keeps its threads at hand.
   virtual void run_step(const std::function<void()>& step) { step(); }
@@ -216,10 +219,12 @@ class Ops {
 
 // `dtype`, BF16 or FP16, is the model's 16-bit type.
 std::unique_ptr<Ops> make_cpu_ops(DType dtype);
-std::unique_ptr<Ops> make_cuda_ops(int index, DType dtype, Stream stream);
+std::unique_ptr<Ops> make_cuda_ops(int index, DType dtype, Stream stream, bool batch_invariant);
 
-inline std::unique_ptr<Ops> make_ops(Device device, DType dtype, Stream stream) {
-  return device.is_cuda() ? make_cuda_ops(device.index, dtype, stream) : make_cpu_ops(dtype);
+inline std::unique_ptr<Ops> make_ops(Device device, DType dtype, Stream stream,
+                                     bool batch_invariant = false) {
+  return device.is_cuda() ? make_cuda_ops(device.index, dtype, stream, batch_invariant)
+                          : make_cpu_ops(dtype);
 }
 
 }  // namespace octavo::ops

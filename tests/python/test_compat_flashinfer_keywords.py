@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import operator
 
 import pytest
 import torch
@@ -107,19 +106,15 @@ def test_a_graph_wrapper_has_room_for_max_total_num_rows(device):
 @pytest.mark.parametrize(
     ("made", "planned"), [({"batch_invariant": True}, {}), ({}, {"fixed_split_size": 4})]
 )
-def test_invariance_holds_on_the_cpu_and_is_refused_on_a_gpu(device, kind, made, planned):
+def test_a_token_has_the_same_bits_in_a_batch_and_alone(device, kind, made, planned):
     scene = Scene(device, [(1, 700), (1, 17)] if kind is Decode else [(20, 700), (3, 70)])
-    if device != "cpu":
-        with pytest.raises(NotImplementedError, match=f"on a GPU.* {[*made, *planned][0]}"):
-            through(kind, scene, made, planned)
-        return
     together = through(kind, scene, made, planned)
     scene.check(together)
     last = scene.queries[0] - 1
-    alone = flashinfer.single_decode_with_kv_cache(
-        scene.q[last], scene.k[:700], scene.v[:700], return_lse=True
-    )
-    assert all(map(torch.equal, alone, map(operator.itemgetter(last), together)))
+    alone = Ragged(scene.workspace, **made)
+    alone.plan(scene.offsets([1]), scene.offsets([700]), *scene.shape[:3], **scene.types, **planned)
+    results = alone.run_return_lse(scene.q[last : last + 1], scene.k[:700], scene.v[:700])
+    assert all(torch.equal(one[0], all_[last]) for one, all_ in zip(results, together, strict=True))
 
 
 @pytest.mark.parametrize("kind", [Paged, Ragged])

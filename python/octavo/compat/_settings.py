@@ -35,6 +35,7 @@ class Settings:
     custom_mask: Literal["full"] | None = None
     allow_splits: bool = True
     math: Literal["exact", "fast"] = "exact"
+    batch_invariant: bool = False
 
     def make(self, spec: CacheSpec, limits: Limits) -> Attention:
         options = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -28,16 +28,18 @@ PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Optio
   const int team_size = choose_team_size(spec.num_kv_heads, blocks);
   const double step_bytes =
       2.0 * kernel.narrow.key_step * team_size * spec.head_dim * size_of(spec.dtype);
-  return {.teams = blocks / team_size,
-          .team_size = team_size,
-          .narrow_queues = kernel.threads / 128,
-          .kv_heads = spec.num_kv_heads,
-          .group = options.num_heads / spec.num_kv_heads,
-          .allow_splits = options.allow_splits,
-          .cascade_tokens = options.limits.max_cascade_tokens,
-          .narrow = kernel.narrow,
-          .wide = kernel.wide,
-          .memory_step = static_cast<float>(step_bytes / memory_bytes_per_ns(spec.device.index))};
+  const PlannerModel model{
+      .teams = blocks / team_size,
+      .team_size = team_size,
+      .narrow_queues = kernel.threads / 128,
+      .kv_heads = spec.num_kv_heads,
+      .group = options.num_heads / spec.num_kv_heads,
+      .allow_splits = options.allow_splits,
+      .cascade_tokens = options.limits.max_cascade_tokens,
+      .narrow = kernel.narrow,
+      .wide = kernel.wide,
+      .memory_step = static_cast<float>(step_bytes / memory_bytes_per_ns(spec.device.index))};
+  return options.batch_invariant ? model.batch_invariant() : model;
 }
 
 /// Blocks that start together tend to share a processing cluster (GPC), whose link to memory cannot
@@ -74,7 +76,8 @@ Plan summarise(const PlannerModel& model, const Piece* pieces) {
 
 Scoring scoring_of(const Options& options) {
   const bool plain = options.soft_cap == 0 && options.alibi_slopes.empty() &&
-                     options.custom_mask == CustomMask::none;
+                     options.custom_mask == CustomMask::none &&
+                     !(options.batch_invariant && options.window > 0);
   return plain ? Scoring::plain : Scoring::general;
 }
 

@@ -9,7 +9,10 @@ namespace octavo::attention::cuda {
 ///
 /// Lane l looks up key l, a step ahead of its use; then all lanes copy each row together. Keys
 /// past the piece's end and channels past the head's are never read: they arrive as zeros.
-template <class Layout, int Keys, Reuse Expected>
+///
+/// With `Scoring::general`, a piece may start behind its window, where pages may be gone. Those
+/// keys arrive as copies of the first stored one, and are masked.
+template <class Layout, int Keys, Reuse Expected, Scoring Kind = Scoring::plain>
 class PageReader {
  public:
   /// A lane copies the same unit of this many rows of each step.
@@ -41,7 +44,7 @@ class PageReader {
   /// Moves to the next step's keys; the first call, to the first step's.
   __device__ __forceinline__ void advance() {
     const Pages& cache = task_.params.cache;
-    const std::uint32_t place = cache.place(page_, cache.page_size.remainder(key_));
+    const std::uint32_t place = cache.place(page_, cache.page_size.remainder(stored(key_)));
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       places_[pass] = __shfl_sync(all_lanes, place, row_of(lane_, pass));
@@ -83,8 +86,12 @@ class PageReader {
     return half;
   }
 
+  __device__ __forceinline__ int stored(int key) const {
+    return Kind == Scoring::general ? max(key, first_stored_key_) : key;
+  }
+
   __device__ __forceinline__ const std::int32_t* page_id(int key) const {
-    return task_.piece.page_ids + task_.params.cache.page_size.quotient(key);
+    return task_.piece.page_ids + task_.params.cache.page_size.quotient(stored(key));
   }
 
   __device__ __forceinline__ void fetch_page() {
@@ -96,6 +103,7 @@ class PageReader {
   const unsigned lane_ = held_lane_index();
   const std::byte* const keys_ = own_unit(task_.params.cache.k);
   const std::byte* const values_ = own_unit(task_.params.cache.v);
+  const int first_stored_key_ = task_.first_stored_key();
   const int key_step_;
   int key_;  ///< that this lane looks up for the next step
   int page_ = 0;
@@ -104,10 +112,11 @@ class PageReader {
 };
 
 /// Has each thread of a warpgroup fetch one of a task's first keys, and its value, into L2.
-template <int RowBytes>
+template <int RowBytes, Scoring Kind>
 __device__ __forceinline__ void prefetch_first_keys(const Task& task) {
   const Pages& cache = task.params.cache;
-  const int key = task.piece.keys.begin + thread_index();
+  const int first = Kind == Scoring::general ? task.first_stored_key() : task.piece.keys.begin;
+  const int key = first + thread_index();
   if (key >= task.piece.keys.end) return;
   const int page = __ldg(task.piece.page_ids + cache.page_size.quotient(key));
   const std::uint64_t place = cache.place(page, cache.page_size.remainder(key));

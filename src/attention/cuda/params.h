@@ -46,7 +46,8 @@ struct Partials {
   unsigned* arrivals = nullptr;  ///< then [warpgroups]; a tile uses its first partial's. 0 at rest
 };
 
-/// Whether a kernel reads `ScoreOptions`. Their code alone would cost plain attention up to 7%.
+/// Whether a kernel reads `ScoreOptions`, and takes wide pieces that start behind a window. Their
+/// code alone would cost plain attention up to 7%.
 enum class Scoring : std::uint8_t { plain, general };
 
 struct ScoreOptions {

@@ -21,8 +21,8 @@ __device__ __forceinline__ Fragment pack_weights(const float (&weights)[Rows][Ke
 /// A thread's share of a running softmax: `Rows` rows, and `Channels` of their weighted sums of
 /// values. Lanes whose indices differ only in the bits `RowLanes` hold the same rows.
 ///
-/// A weight is 2^(score - base). The base moves only when a weight would leave FP16's range, so
-/// most steps neither talk to other lanes nor rescale the sums.
+/// A weight is 2^(score - base). A row's base moves only when one of its own weights would leave
+/// FP16's range, so most steps neither talk to other lanes nor rescale the sums.
 template <int Rows, int Channels, int RowLanes>
 struct Softmax {
   /// Log2 of the largest weight after a move. High, so that FP16 keeps weights 2^-30 as large.
@@ -57,7 +57,10 @@ struct Softmax {
     }
     if (__any_sync(all_lanes, too_high)) {
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) move_base(r, peaks[r]);
+      for (int r = 0; r < Rows; ++r) {
+        const float peak = largest_in_row(peaks[r]);
+        raise_base(r, peak - bases[r] > highest_peak ? peak - fresh_peak : lowest_base);
+      }
     }
 #pragma unroll
     for (int r = 0; r < Rows; ++r) totals[r] += exponentiate(products[r], r, bases[r], products[r]);
@@ -69,11 +72,17 @@ struct Softmax {
   __device__ __forceinline__ void weigh_hopefully(const float (&products)[Rows][Keys], bool first,
                                                   Keep keep) {
     float added[Rows];
+#pragma unroll
+    for (float& total : added) total = INFINITY;
 #pragma unroll 1
     for (bool moving = first;; moving = true) {
       if (moving) {
 #pragma unroll
-        for (int r = 0; r < Rows; ++r) move_base(r, peak_of(products, r));
+        for (int r = 0; r < Rows; ++r) {
+          const float peak = largest_in_row(peak_of(products, r));
+          const bool lost = largest_in_row(added[r]) > (1 << highest_peak);
+          raise_base(r, lost ? peak - fresh_peak : lowest_base);
+        }
       }
       float weights[Rows][Keys];
       bool too_high = false;
@@ -173,9 +182,8 @@ struct Softmax {
     return total;
   }
 
-  __device__ __forceinline__ void move_base(int r, float own_peak) {
-    const float peak = across_row(own_peak, [](float a, float b) { return fmaxf(a, b); });
-    raise_base(r, peak - fresh_peak);
+  __device__ __forceinline__ static float largest_in_row(float value) {
+    return across_row(value, [](float a, float b) { return fmaxf(a, b); });
   }
 
   __device__ __forceinline__ void raise_base(int r, float least) {

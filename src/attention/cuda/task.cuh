@@ -34,6 +34,9 @@ struct Task {
     return piece.first_position + params.group.quotient(piece.first_row + row);
   }
 
+  /// The first of the piece's keys whose page may be read.
+  __device__ __forceinline__ int first_stored_key() const { return visible(0).begin; }
+
   /// The piece's keys that a row may see.
   __device__ __forceinline__ KeyRange visible(int row) const {
     const KeyRange keys = params.mask.visible(position(row), piece.keys.end);

@@ -11,7 +11,8 @@ struct GemmCosts {
   /// choose from. A gate saves more than the other epilogues do.
   double least_gated_filling;
   double least_filling;
-  double least_block_filling;  ///< with block scales, for any epilogue
+  double least_block_filling;        ///< with block scales, for any epilogue
+  double least_filling_over_stream;  ///< to beat the streamed GEMM, where cuBLASLt is no choice
   /// Those others gain only once the output outgrows L2, which takes more waves than this.
   int least_waves;
   /// A gate makes the streamed GEMM's shares twice as large, so it needs enough waves of them.
@@ -33,6 +34,7 @@ struct GemmCosts {
 constexpr GemmCosts h100 = {.least_gated_filling = 0.8,
                             .least_filling = 0.9,
                             .least_block_filling = 0.7,
+                            .least_filling_over_stream = 0.5,
                             .least_waves = 3,
                             .least_gated_waves = 0.7,
                             .least_gated_expert_waves = 5,

@@ -5,13 +5,14 @@
 
 namespace octavo::ops::cuda {
 
-Gemms::Gemms(const device::Driver& driver, DType dtype, const Queue& queue)
+Gemms::Gemms(const device::Driver& driver, DType dtype, const Queue& queue, bool is_invariant)
     : dtype_(dtype),
       queue_(queue),
       cublas_(driver),
-      packed_(driver.device(), dtype, queue, cublas_) {
-  if (choose_generation(driver.device()) == Generation::hopper)
-    hopper_ = HopperGemms::make(driver.device(), queue, cublas_.scales_blocks());
+      packed_(driver.device(), dtype, queue, cublas_, is_invariant) {
+  if (choose_generation(driver.device()) != Generation::hopper) return;
+  hopper_ = is_invariant ? HopperGemms::make_invariant(driver.device(), queue)
+                         : HopperGemms::make(driver.device(), queue, cublas_.scales_blocks());
 }
 
 ScratchNeed Gemms::need(const Weights& weights, std::int64_t rows, bool is_grouped) const {
@@ -64,7 +65,7 @@ void Gemms::gated_linear(const Gemm& gemm, const Epilogue& epilogue,
              !hopper_->gates(gemm, out.format.rounding)) {
     const Result gate_up = linear(gemm, {.bias = epilogue.bias}, scratch);
     queue_.launch(out.elements, apply_gate, gate_up, gate, out);
-  } else if (out.format.rounding != Rounding::per_row) {
+  } else if (hopper_->gates_into(out.format.rounding)) {
     hopper_->gate(gemm, epilogue.activation, out);
   } else {
     // Until a row's scale is known, its values need more range than FP16 has.

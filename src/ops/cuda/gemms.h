@@ -12,8 +12,10 @@ namespace octavo::ops::cuda {
 /// Gives each GEMM to the fastest kernel that this GPU has for it.
 class Gemms {
  public:
-  /// On the current device, which must be `driver`'s. `dtype` is that of activations.
-  Gemms(const device::Driver& driver, DType dtype, const Queue& queue);
+  /// On the current device, which must be `driver`'s. `dtype` is that of activations. With
+  /// `is_invariant`, a row's bits do not depend on the others, unless it is left to cuBLASLt: that
+  /// is so for weights that are not packed, on any GPU but Hopper.
+  Gemms(const device::Driver& driver, DType dtype, const Queue& queue, bool is_invariant);
 
   /// What any call below takes from its scratch.
   ScratchNeed need(const Weights& weights, std::int64_t rows, bool is_grouped) const;

@@ -18,6 +18,8 @@ class HopperGemms {
   /// Unless `library_scales_blocks`, `multiply` never declines block scales either.
   static std::unique_ptr<HopperGemms> make(Device device, const Queue& queue,
                                            bool library_scales_blocks);
+  /// Its `multiply` declines nothing, and a row's bits do not depend on the others.
+  static std::unique_ptr<HopperGemms> make_invariant(Device device, const Queue& queue);
 
   virtual ~HopperGemms() = default;
 
@@ -32,7 +34,9 @@ class HopperGemms {
   virtual bool add(const Gemm& gemm, const TensorView& residual) const = 0;
   /// Whether `gate` takes the shape, where its output will be rounded so.
   virtual bool gates(const Gemm& gemm, Rounding rounding) const = 0;
-  /// As `Ops::gated_linear`. `out` is not rounded by row.
+  /// Whether `gate` itself rounds its output so.
+  virtual bool gates_into(Rounding rounding) const = 0;
+  /// As `Ops::gated_linear`.
   virtual void gate(const Gemm& gemm, Activation activation, const Operand& out) const = 0;
 };
 

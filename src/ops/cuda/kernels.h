@@ -1,7 +1,8 @@
 #pragma once
 
 // Launchers for the decoder's own kernels, on the current device. See `Ops` for what each does.
-// There is at least one row, widths are multiples of 8, and head sizes of 16.
+// There is at least one row, widths are multiples of 8, and head sizes of 16. With
+// `is_invariant`, the number of rows decides nothing that changes a bit.
 
 #include <cuda_runtime_api.h>
 
@@ -17,13 +18,13 @@ void fill_placeholders(const TensorView& tokens, const Sample* previous, cudaStr
 void gather_rows(const TensorView& x, const TensorView& rows, float factor, const TensorView& out,
                  cudaStream_t stream);
 /// It takes no `update_gains` or `residual_factor`.
-void norm(const Norm& args, const Operand& out, cudaStream_t stream);
+void norm(const Norm& args, const Operand& out, bool is_invariant, cudaStream_t stream);
 bool suits_sandwich_norm(const Norm& args);
 /// A norm with `update_gains`, in one pass.
 void sandwich_norm(const Norm& args, const Operand& out, cudaStream_t stream);
 void mean_squares(const Result& qkv, int q_width, int k_width, float factor, const TensorView& out,
                   cudaStream_t stream);
-void rope_append(const RopeAppend& args, cudaStream_t stream);
+void rope_append(const RopeAppend& args, bool is_invariant, cudaStream_t stream);
 void gate(const Gate& args, cudaStream_t stream);
 /// Each row of `gate_up` is its gate followed by its up.
 void apply_gate(const Result& gate_up, const GateRule& gate, const Operand& out,
@@ -35,6 +36,6 @@ void add_expert_biases(const TensorView& x, const Groups& groups, const float* b
 void convert_rows(const Result& x, const Operand& out, cudaStream_t stream);
 void apply_logit_rule(const TensorView& logits, const LogitRule& rule, cudaStream_t stream);
 void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
-            Sample* samples, cudaStream_t stream);
+            Sample* samples, bool is_invariant, cudaStream_t stream);
 
 }  // namespace octavo::ops::cuda

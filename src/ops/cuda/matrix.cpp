@@ -54,7 +54,7 @@ Generation choose_generation(Device device) {
 }
 
 Method choose_method(const MatrixShape& shape, const WeightFormat& format, Generation generation) {
-  if (format.narrow) return Method::packed;
+  if (format.narrow || format.must_be_packed) return Method::packed;
   if (format.dtype != DType::e4m3)
     return shape.experts > 1 && generation < Generation::hopper ? Method::packed : Method::plain;
   const Rounding rounding = format.input.rounding;

@@ -117,9 +117,9 @@ class CudaMatrixMaker final : public MatrixMaker {
     if (format.narrow) return load_narrow(shape, format, source);
     const device::Tensor elements = allocate(shape, format);
     if (format.dtype == DType::e4m3 && format.scales.empty()) {
-      return adopt(
-          shape, elements,
-          {.dtype = format.dtype, .scales = quantize(source, elements), .input = format.input});
+      WeightFormat found = format;
+      found.scales = quantize(source, elements);
+      return adopt(shape, elements, found);
     }
     for_each_run(shape.stacked_rows(), shape.columns * size_of(format.dtype),
                  [&](Lane& lane, std::int64_t first, std::int64_t count) {

@@ -183,12 +183,12 @@ __global__ void __launch_bounds__(row_threads)
 
 }  // namespace
 
-void norm(const Norm& args, const Operand& out, cudaStream_t stream) {
+void norm(const Norm& args, const Operand& out, bool is_invariant, cudaStream_t stream) {
   const Result& update = args.update;
   const bool has_mixture = update.mixture.outputs != nullptr;
   // Then one octet a thread already keeps many loads in flight, however many rows there are.
   const bool has_many_terms = has_mixture || update.splits > 0;
-  if (is_usual_norm(args) && (has_many_terms || !has_many_rows(out)) &&
+  if (is_usual_norm(args) && (has_many_terms || is_invariant || !has_many_rows(out)) &&
       out.width() <= quick_norm_threads * Octet::size) {
     if (!has_mixture) return launch_quick_norm<PendingResult>(args, out, stream);
     if (update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
@@ -198,7 +198,7 @@ void norm(const Norm& args, const Operand& out, cudaStream_t stream) {
                  : launch_quick_norm<PendingSharedMixture>(args, out, stream);
     }
   }
-  launch_whole_rows(out, out.rows() > most_wide_blocks && !has_many_terms,
+  launch_whole_rows(out, (is_invariant || out.rows() > most_wide_blocks) && !has_many_terms,
                     [&](auto kind, auto held, const Launch& launch) {
                       launch_early(is_usual_norm(args) && !has_mixture
                                        ? norm_kernel<kind.value, held.value, true>

@@ -54,15 +54,18 @@ Result mixture_of(const TensorView& outputs, const Experts& experts, const Routi
 
 class CudaOps final : public Ops {
  public:
-  CudaOps(std::shared_ptr<const device::Driver> driver, DType dtype, Stream stream)
+  CudaOps(std::shared_ptr<const device::Driver> driver, DType dtype, Stream stream,
+          bool batch_invariant)
       : driver_(std::move(driver)),
         dtype_(dtype),
+        is_invariant_(batch_invariant),
         queue_(driver_->device(), stream),
-        gemms_(*driver_, dtype, queue_),
+        gemms_(*driver_, dtype, queue_, batch_invariant),
         delta_(*driver_, stream) {}
 
   std::string name() const override { return "cuda cuBLASLt"; }
   DType activation_dtype() const override { return dtype_; }
+  bool needs_packed_weights() const override { return is_invariant_ && !is_hopper_; }
 
   ScratchNeed linear_need(const Matrix& weights, std::int64_t rows) const override {
     return gemm_need(weights, rows, false);
@@ -120,7 +123,7 @@ class CudaOps final : public Ops {
 
   void norm(const Norm& args, const Operand& out) override {
     if (suits_sandwich_norm(args)) return queue_.launch(out.elements, sandwich_norm, args, out);
-    queue_.launch(out.elements, cuda::norm, begin_norm(args), out);
+    queue_.launch(out.elements, cuda::norm, begin_norm(args), out, is_invariant_);
   }
 
   void mean_squares(const Result& qkv, int q_width, int k_width, float factor,
@@ -129,12 +132,16 @@ class CudaOps final : public Ops {
   }
 
   void rope_append(const RopeAppend& args) override {
-    queue_.launch(args.qkv.elements, cuda::rope_append, args);
+    queue_.launch(args.qkv.elements, cuda::rope_append, args, is_invariant_);
   }
 
   void gate(const Gate& args) override { queue_.launch(args.out, cuda::gate, args); }
 
-  void delta_rule(const DeltaRule& args, Scratch& scratch) override { delta_.run(args, scratch); }
+  void delta_rule(const DeltaRule& args, Scratch& scratch) override {
+    DeltaRule own = args;
+    own.is_sequential |= is_invariant_;
+    delta_.run(own, scratch);
+  }
 
   Result linear(const Operand& x, const Matrix& weights, const Epilogue& epilogue,
                 Scratch& scratch) override {
@@ -179,7 +186,8 @@ class CudaOps final : public Ops {
     const auto words = [&](std::int64_t height, std::int64_t width) {
       return scratch.tensor(DType::i32, height, width);
     };
-    const bool is_fused = is_hopper_ && norms_and_routes(tokens, static_cast<int>(count));
+    const bool is_fused =
+        is_hopper_ && !is_invariant_ && norms_and_routes(tokens, static_cast<int>(count));
     const Route args{.rule = experts.rule,
                      .experts = static_cast<int>(count),
                      .grouping = grouping,
@@ -260,7 +268,7 @@ class CudaOps final : public Ops {
 
   void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
               Sample* samples) override {
-    queue_.launch(logits, cuda::sample, logits, scratch, rules, samples);
+    queue_.launch(logits, cuda::sample, logits, scratch, rules, samples, is_invariant_);
   }
 
  private:
@@ -292,7 +300,7 @@ class CudaOps final : public Ops {
   /// It also clears `Route::totals`.
   void find_logits(const Route& args, const TensorView& x, const Matrix& router,
                    const TensorView& logits, Scratch& scratch) {
-    if (x.shape[0] <= h100.most_router_tokens || args.logit_bias != nullptr) {
+    if (x.shape[0] <= h100.most_router_tokens || args.logit_bias != nullptr || is_invariant_) {
       queue_.launch(x, find_router_logits, args, x, weights_of(router).elements, logits);
       return;
     }
@@ -309,6 +317,7 @@ class CudaOps final : public Ops {
 
   std::shared_ptr<const device::Driver> driver_;
   DType dtype_;
+  bool is_invariant_;
   Queue queue_;
   Gemms gemms_;
   delta::Rule delta_;
@@ -321,12 +330,12 @@ class CudaOps final : public Ops {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Ops> make_cuda_ops(int index, DType dtype, Stream stream) {
+std::unique_ptr<Ops> make_cuda_ops(int index, DType dtype, Stream stream, bool batch_invariant) {
   require(dtype == DType::bf16 || dtype == DType::f16,
           "ops: weights must be bfloat16 or float16, not ", dtype);
   auto driver = device::open_cuda(index);
   const device::cuda::DeviceScope scope(index);
-  return std::make_unique<cuda::CudaOps>(std::move(driver), dtype, stream);
+  return std::make_unique<cuda::CudaOps>(std::move(driver), dtype, stream, batch_invariant);
 }
 
 }  // namespace octavo::ops

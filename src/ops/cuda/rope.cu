@@ -258,7 +258,7 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
 
 }  // namespace
 
-void rope_append(const RopeAppend& args, cudaStream_t stream) {
+void rope_append(const RopeAppend& args, bool is_invariant, cudaStream_t stream) {
   const Pages cache = Pages::of("ops.rope", args.cache);
   const int skipped_columns = args.qkv.is_settled() ? args.gate_width : 0;
   const int heads = static_cast<int>(args.qkv.elements.shape[1] - skipped_columns) / cache.head_dim;
@@ -295,7 +295,8 @@ void rope_append(const RopeAppend& args, cudaStream_t stream) {
       is_bf16 ? rope_append_kernel<DType::bf16, true> : rope_append_kernel<DType::f16, true>;
   const auto many =
       is_bf16 ? rope_append_kernel<DType::bf16, false> : rope_append_kernel<DType::f16, false>;
-  launch_early(grid.x * grid.y <= most_few_blocks ? few : many, {grid, threads}, stream, params);
+  const bool has_few = !is_invariant && grid.x * grid.y <= most_few_blocks;
+  launch_early(has_few ? few : many, {grid, threads}, stream, params);
 }
 
 }  // namespace octavo::ops::cuda

@@ -189,12 +189,13 @@ __global__ void __launch_bounds__(sampler_threads)
 }  // namespace
 
 void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
-            Sample* samples, cudaStream_t stream) {
+            Sample* samples, bool is_invariant, cudaStream_t stream) {
   constexpr int blocks_at_once = 128;
   constexpr int least_slice = 4096;
   const auto rows = static_cast<unsigned>(logits.shape[0]);
   const auto vocabulary = static_cast<int>(logits.shape[1]);
-  int slices = std::min(blocks_at_once / static_cast<int>(rows), vocabulary / least_slice);
+  const int planned_rows = is_invariant ? 16 : static_cast<int>(rows);
+  int slices = std::min(blocks_at_once / planned_rows, vocabulary / least_slice);
   if (slices < 2) slices = 0;
   if (slices > 0)
     launch_early(survey_kernel, {dim3(rows, slices), sampler_threads}, stream, logits.as<float>(),

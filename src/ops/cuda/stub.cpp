@@ -7,7 +7,8 @@
 
 namespace octavo::ops {
 
-std::unique_ptr<Ops> make_cuda_ops(int /*index*/, DType /*dtype*/, Stream /*stream*/) {
+std::unique_ptr<Ops> make_cuda_ops(int /*index*/, DType /*dtype*/, Stream /*stream*/,
+                                   bool /*batch_invariant*/) {
   device::fail_without_cuda();
 }
 

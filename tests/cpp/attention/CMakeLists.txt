@@ -1,7 +1,7 @@
 octavo_test(attention
   SOURCES
     problem.cpp resident_batch.cpp conformance.cpp c_api_test.cpp device_plan_test.cpp
-    append_test.cpp cascade_test.cpp error_test.cpp fast_math_test.cpp isa_test.cpp mask_test.cpp
+    append_test.cpp cascade_test.cpp error_test.cpp fast_math_test.cpp invariance_test.cpp isa_test.cpp mask_test.cpp
     number_test.cpp property_test.cpp ragged_test.cpp sanitize_test.cpp score_test.cpp
     shape_test.cpp state_test.cpp
   LIBRARIES octavo::attention octavo_c_calls OpenMP::OpenMP_CXX)

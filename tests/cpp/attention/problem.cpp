@@ -102,7 +102,8 @@ Options Case::options() const {
           .custom_mask = custom_mask,
           .allow_splits = allow_splits,
           .math = math,
-          .limits = {.max_cascade_tokens = cascade ? std::max(tokens(), 1) : 0}};
+          .limits = {.max_cascade_tokens = cascade ? std::max(tokens(), 1) : 0},
+          .batch_invariant = batch_invariant};
 }
 
 PageTable PageTable::subset(int first, int count) const {

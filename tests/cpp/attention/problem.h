@@ -64,6 +64,7 @@ struct Case {
   bool cascade = false;  ///< whether the plan is told of them
   bool allow_splits = true;
   Math math = Math::exact;
+  bool batch_invariant = false;
   std::optional<float> softmax_scale = {};
   float k_scale = 1;
   float v_scale = 1;

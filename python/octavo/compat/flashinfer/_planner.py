@@ -56,6 +56,7 @@ class Planner:
         self._instances: dict[tuple[CacheSpec, Settings, Limits], Attention] = {}
         self._planned: set[Attention] = set()
         self._step: Step | None = None
+        self._is_invariant = False
 
     def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
         """There is nothing to compile."""
@@ -81,7 +82,8 @@ class Planner:
                 )
             limits = Limits(requests, tokens or max(size.max_query_tokens, 1), pages)
         mask = batch.mask_table(*masks).to(self.device) if has_mask else None
-        self._choose(Step(batch, shape, limits, not disable_split_kv, mask, has_sinks), scoring)
+        step = Step(batch, shape, limits, not disable_split_kv, self._is_invariant, mask, has_sinks)
+        self._choose(step, scoring)
         if self._graph_limits is not None:
             self._graph_limits = limits
             # A graph may hold any of the others, and its replay asks nobody.

@@ -38,6 +38,7 @@ class Step:
     shape: Shape
     limits: Limits
     allow_splits: bool
+    batch_invariant: bool
     mask: Tensor | None
     has_sinks: bool | None
     """What `plan` was promised of every run, if anything."""
@@ -47,6 +48,7 @@ class Step:
         refuse("plan", rope_scale=scoring.rope_scale, rope_theta=scoring.rope_theta)
         if mode not in ("NONE", "ALIBI"):
             raise NotImplementedError(f"plan: Octavo does not support pos_encoding_mode={mode!r}")
+        has_fp8_queries = self.shape.q_dtype == torch.float8_e4m3fn
         settings = Settings(
             num_heads=self.shape.num_heads,
             causal=scoring.causal and self.mask is None,  # a custom mask replaces the causal one
@@ -54,7 +56,8 @@ class Step:
             soft_cap=scoring.logits_soft_cap or 0.0,
             custom_mask=None if self.mask is None else "full",
             allow_splits=self.allow_splits,
-            math="fast" if self.shape.q_dtype == torch.float8_e4m3fn else "exact",
+            math="fast" if has_fp8_queries and not self.batch_invariant else "exact",
+            batch_invariant=self.batch_invariant,
         )
         return self._alibi(settings, device) if mode == "ALIBI" else [Pass(settings, self.mask)]
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from octavo.compat._arguments import refuse
 from octavo.compat._settings import Limits
 from octavo.compat.flashinfer._planner import Planner
 from octavo.compat.flashinfer.page import Layout
@@ -25,7 +24,7 @@ class Wrapper(Planner):
         """`graph_buffers` are those for an indptr and for the page indices."""
         super().__init__(workspace.device, kv_layout)
         require_backend(backend)
-        self._promise_invariance(type(self).__name__, batch_invariant=batch_invariant)
+        self._is_invariant = self._is_always_invariant = bool(batch_invariant)
         if max_total_num_rows is not None and (graph_buffers is None or max_total_num_rows < 1):
             raise ValueError(
                 f"max_total_num_rows is {max_total_num_rows}, but it must be positive, "
@@ -54,16 +53,11 @@ class Wrapper(Planner):
         """There is nothing to end."""
 
     def _fix_splits(self, fixed_split_size: int | None) -> None:
-        if fixed_split_size is None or fixed_split_size == -1:  # both leave it open
-            return
-        if fixed_split_size < 1:
+        """A fixed size is there to make results batch-invariant, so any size does that."""
+        size = -1 if fixed_split_size is None else fixed_split_size
+        if size < 1 and size != -1:
             raise ValueError(f"plan: fixed_split_size is {fixed_split_size}, not positive or -1")
-        self._promise_invariance("plan", fixed_split_size=fixed_split_size)
-
-    def _promise_invariance(self, operation: str, **arguments: Any) -> None:
-        """Results never depend on the batch on the CPU. On a GPU they do, by rounding."""
-        if self.device.type != "cpu":
-            refuse(f"{operation} on a GPU", **arguments)
+        self._is_invariant = self._is_always_invariant or size != -1
 
 
 def require_backend(backend: str) -> None:

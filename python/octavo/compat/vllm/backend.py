@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -78,7 +79,12 @@ class OctavoMetadataBuilder(AttentionMetadataBuilder):
     def _make_plans(self, causal: bool) -> dict[object, SharedPlan]:
         plans: dict[object, SharedPlan] = {}
         for impl in self._impls:
-            settings = replace(impl.settings, causal=causal, math=self._math)
+            settings = replace(
+                impl.settings,
+                causal=causal,
+                math=self._math,
+                batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            )
             if settings not in self._shared:
                 self._shared[settings] = SharedPlan(settings.make(self._spec, self._limits))
             plans[impl] = self._shared[settings]
@@ -127,6 +133,10 @@ class OctavoBackend(AttentionBackend):
 
     @classmethod
     def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod

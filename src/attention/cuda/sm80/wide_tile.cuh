@@ -240,7 +240,7 @@ class WideTile {
   Shared& shared_;
   const WarpPlace<slices> place_{warp_index()};
   int stage_ = stages - 1;  ///< of the latest step
-  PageReader<typename Slice::Layout, warp_keys, Reuse::likely> pages_;
+  PageReader<typename Slice::Layout, warp_keys, Reuse::likely, Kind> pages_;
 };
 
 }  // namespace octavo::attention::cuda::sm80

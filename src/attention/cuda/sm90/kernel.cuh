@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(groups* group_threads, 1)
   const PendingPiece narrow = open_queue(params, group);
   const PendingPiece wide = open_queue(params, groups);
   const Piece first = narrow.get().rows > 0 || group > 0 ? narrow.get() : wide.get();
-  if (first.rows > 0) prefetch_first_keys<Narrow::row_bytes>(Task::of(params, first));
+  if (first.rows > 0)
+    prefetch_first_keys<Narrow::row_bytes, Wide::scoring>(Task::of(params, first));
   // Idle blocks make room for the next kernel's. The first stays, or this one might end too soon.
   if (narrow.get().rows + wide.get().rows == 0 && blockIdx.x + blockIdx.y > 0) return;
   device::cuda::await_previous_kernel();

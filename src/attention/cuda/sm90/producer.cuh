@@ -160,7 +160,8 @@ class Producer {
 
  private:
   static constexpr int warp_keys = Tile::key_step / group_warps;
-  using Reader = PageReader<typename Tile::Keys::StoredLayout, warp_keys, Reuse::likely>;
+  using Reader =
+      PageReader<typename Tile::Keys::StoredLayout, warp_keys, Reuse::likely, Tile::scoring>;
 
   template <class CopyKeys, class CopyValues>
   __device__ __forceinline__ void step(CopyKeys copy_keys, CopyValues copy_values) {

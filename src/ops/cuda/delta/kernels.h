@@ -36,7 +36,12 @@ struct Prepared {
   Decays* decays;  ///< [value_heads, tokens]
 };
 
+OCTAVO_HOST_DEVICE inline bool is_short(const DeltaRule& args, int tokens) {
+  return tokens > 0 && (tokens <= most_short_tokens || args.is_sequential);
+}
+
 inline int most_long_requests(const DeltaRule& args) {
+  if (args.is_sequential) return 0;
   return static_cast<int>(
       std::min(args.requests.counts.shape[0], args.out.shape[0] / (most_short_tokens + 1)));
 }

@@ -1,5 +1,6 @@
 // The delta rule token by token, in float32, for decodes and other short chunks. A block holds one
-// value head's state in its registers, so the state is read once. It is written only when its journal has no room for the new updates.
+// value head's state in its registers, so the state is read once. It is written only when its
+// journal has no room for the new updates.
 
 #include "core/integer.h"
 #include "device/cuda/launch.h"
@@ -198,7 +199,7 @@ __device__ __forceinline__ void prefetch_later_head([[maybe_unused]] const Delta
   const int later = static_cast<int>(blockIdx.x) + lead;
   if (later >= request_count(args) * shape.value_heads) return;
   const Chunk chunk = Chunk::of(args.requests, later / shape.value_heads);
-  if (chunk.count == 0 || chunk.count > most_short_tokens || chunk.read < 0) return;
+  if (!is_short(args, chunk.count) || chunk.read < 0) return;
   const int head = later % shape.value_heads;
   const auto prefetch = [&](std::int64_t first, int floats) {
     device::cuda::prefetch_bulk(chunk.before(args.blocks) + first, floats * sizeof(float));
@@ -240,7 +241,7 @@ __global__ void __launch_bounds__(threads, 2)
   const int request = static_cast<int>(blockIdx.x / shape.value_heads);
   const int head = static_cast<int>(blockIdx.x % shape.value_heads);
   const Chunk chunk = Chunk::of(args.requests, request);
-  if (chunk.count == 0 || chunk.count > most_short_tokens) return;
+  if (!is_short(args, chunk.count)) return;
 
   // An earlier step wrote the block, so it can be read early.
   State state(shape, head, chunk.before(args.blocks));

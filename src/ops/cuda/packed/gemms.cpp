@@ -23,7 +23,8 @@ std::int64_t gathered_rows(const Weights& weights, std::int64_t rows) {
 
 }  // namespace
 
-PackedGemms::PackedGemms(Device device, DType dtype, const Queue& queue, CublasLt& cublas)
+PackedGemms::PackedGemms(Device device, DType dtype, const Queue& queue, CublasLt& cublas,
+                         bool is_invariant)
     : dtype_(dtype),
       queue_(queue),
       cublas_(cublas),
@@ -31,7 +32,8 @@ PackedGemms::PackedGemms(Device device, DType dtype, const Queue& queue, CublasL
       shared_bytes_(
           std::min(device::cuda::attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.index),
                    most_shared_bytes)),
-      is_hopper_(choose_generation(device) == Generation::hopper) {}
+      is_hopper_(choose_generation(device) == Generation::hopper),
+      is_invariant_(is_invariant) {}
 
 ScratchNeed PackedGemms::need(const Weights& weights, std::int64_t rows, bool is_grouped) const {
   const std::int64_t temporary_rows =
@@ -80,7 +82,7 @@ bool PackedGemms::has_wgmma(const Weights& weights) const {
 }
 
 bool PackedGemms::widens(const Weights& weights, std::int64_t rows, bool is_grouped) const {
-  return !is_grouped && !has_wgmma(weights) && rows > h100.most_mma_tokens;
+  return !is_grouped && !is_invariant_ && !has_wgmma(weights) && rows > h100.most_mma_tokens;
 }
 
 std::int64_t PackedGemms::most_partials(const Weights& weights, std::int64_t rows) const {
@@ -98,9 +100,10 @@ Job PackedGemms::plan(const Gemm& gemm, int most_splits) const {
                           .max_tokens = tiling.tokens};
     return Job{.gemm = gemm,
                .tiling = tiling,
-               .shares = Shares::of(gemm, cut, multiprocessors_, most_splits),
+               .shares = Shares::of(gemm, cut, multiprocessors_, is_invariant_ ? 1 : most_splits),
                .output = {},
-               .shared_bytes = shared_bytes_};
+               .shared_bytes = shared_bytes_,
+               .least_tokens = is_invariant_ ? few_tokens.tokens : 0};
   };
   const Job few = with(few_tokens);
   const std::int64_t tokens = gemm.groups.list != nullptr ? few.shares.height : gemm.x.rows();

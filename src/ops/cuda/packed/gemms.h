@@ -11,7 +11,8 @@ namespace octavo::ops::cuda::packed {
 /// time, for cuBLASLt. All else goes to our own kernel.
 class PackedGemms {
  public:
-  PackedGemms(Device device, DType dtype, const Queue& queue, CublasLt& cublas);
+  /// With `is_invariant`, nothing is widened or split, so every sum has one order.
+  PackedGemms(Device device, DType dtype, const Queue& queue, CublasLt& cublas, bool is_invariant);
 
   /// What the calls below take from their scratch.
   ScratchNeed need(const Weights& weights, std::int64_t rows, bool is_grouped) const;
@@ -41,6 +42,7 @@ class PackedGemms {
   int multiprocessors_;
   int shared_bytes_;  ///< that a block may take
   bool is_hopper_;
+  bool is_invariant_;
 };
 
 }  // namespace octavo::ops::cuda::packed

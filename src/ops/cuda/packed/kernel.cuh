@@ -34,7 +34,7 @@ __device__ __forceinline__ void consume(const Job& job, Ring<S> ring, int warp) 
     const TaskEpilogue<S> epilogue(job, task, warp, lane);
     Sums<S> sums = {};
     await_previous_kernel();
-    with_tokens<S>(task.tokens, [&](auto tokens) {
+    with_tokens<S>(max(task.tokens, job.least_tokens), [&](auto tokens) {
       Cores::template multiply<tokens.value>(ring, task.end - task.begin,
                                              job.gemm.weights.packed.layout, warp, lane, sums);
     });

@@ -45,6 +45,7 @@ struct Job {
   Shares shares;
   Output output;
   int shared_bytes;  ///< that a block may take
+  int least_tokens;  ///< that the cores take in place of fewer. Up to 8 are summed in another order
 };
 
 template <DType Math>

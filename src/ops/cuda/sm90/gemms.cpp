@@ -10,13 +10,6 @@ namespace {
 
 using namespace sm90;
 
-/// Whether the up rows start where a kernel can: with block scales, on a block's edge.
-bool has_whole_halves(const Gemm& gemm) {
-  return gemm.weights.outputs / 2 %
-             (gemm.weights.method == Method::block_scaled ? group_columns : 8) ==
-         0;
-}
-
 class Choice final : public HopperGemms {
  public:
   Choice(Device device, const Queue& queue, bool library_scales_blocks)
@@ -68,7 +61,7 @@ class Choice final : public HopperGemms {
       return false;
     if (suits_tiles(gemm, EpilogueKind::gate)) return true;
     // Rounding by row takes a pass of its own anyway, which may as well apply the gate.
-    if (!suits_stream(gemm) || !has_whole_halves(gemm) || rounding == Rounding::per_row)
+    if (!suits_stream(gemm) || !has_whole_halves(gemm.weights) || rounding == Rounding::per_row)
       return false;
     const Shares shares = gated_shares(gemm);
     const double least_waves =
@@ -76,11 +69,14 @@ class Choice final : public HopperGemms {
     return shares.count >= least_waves * multiprocessors_;
   }
 
+  bool gates_into(Rounding rounding) const override { return rounding != Rounding::per_row; }
+
   void gate(const Gemm& gemm, Activation activation, const Operand& out) const override {
     if (suits_tiles(gemm, EpilogueKind::gate)) {
       tiled(gemm, {.kind = EpilogueKind::gate, .activation = activation, .out = out});
     } else {
-      queue_.launch(out.elements, gate_streamed, gemm, gated_shares(gemm), activation, out);
+      queue_.launch(out.elements, gate_streamed, gemm, gated_shares(gemm), StreamedGate{activation},
+                    out);
     }
   }
 
@@ -110,7 +106,8 @@ class Choice final : public HopperGemms {
 
   bool suits_tiles(const Gemm& gemm, EpilogueKind kind) const {
     const bool has_blocks = gemm.weights.method == Method::block_scaled;
-    if (kind == EpilogueKind::gate ? !has_whole_halves(gemm) : gemm.weights.outputs % 8 != 0)
+    if (kind == EpilogueKind::gate ? !has_whole_halves(gemm.weights)
+                                   : gemm.weights.outputs % 8 != 0)
       return false;
     if (gemm.groups.list != nullptr) return gemm.groups.max_rows > Streamed::max_tokens;
     const auto tiles = Tiles::of(gemm, multiprocessors_);

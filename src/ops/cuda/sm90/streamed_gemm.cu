@@ -32,7 +32,7 @@ struct Params {
   Shares shares;
   Operand out;
   int outputs;  ///< its width
-  Activation activation;
+  StreamedGate gate;
 };
 
 template <int Tokens, bool HasBlocks, bool Gated>
@@ -91,17 +91,20 @@ __device__ __forceinline__ void feed(const Params& p, Ring& ring, Copy copy) {
   });
 }
 
-/// Four steps in flight from each block keep memory busy, and more would only queue. While the
-/// previous kernel runs, it keeps to two, or that one's few reads would wait behind them.
+/// Four steps in flight from each block keep memory busy, unless blocks are few, and more would
+/// only queue. While the previous kernel runs, it keeps to half, or that one's few reads would wait
+/// behind them.
 template <class Ring>
 __device__ __forceinline__ void feed_weights(const Params& p, Ring& ring) {
   Cursor<Ring::size> oldest;
   int started = 0;
   int landed = 0;
+  const int most = p.shares.blocks < 64 ? 8 : 4;
+  static_assert(Ring::size > 8);
   feed(p, ring, [&](const Task& task, int step, int stage) {
     const bool holds_back =
         started < Ring::size && !p.gemm.groups.are_new && !ring.has_input.has_ended(0);
-    if (started - landed == (holds_back ? 2 : 4)) {
+    if (started - landed == (holds_back ? most / 2 : most)) {
       ring.has_weights[oldest.stage].wait(oldest.lap);
       oldest = oldest.next();
       ++landed;
@@ -150,13 +153,9 @@ class Consumer {
     const OutputTile tile{task.split * p_.gemm.x.rows() + task.token, task.tokens, task.row,
                           p_.outputs - task.row, p_.outputs};
     if constexpr (Ring::is_gated) {
+      if (task.is_gate) return keep_gate(sums);
 #pragma unroll
-      for (int i = 0; i < 2 * columns; ++i) {
-        float& value = gated_[i % 2][i / 2];
-        value =
-            task.is_gate ? activate(p_.activation, sums[i % 2][i / 2]) : value * sums[i % 2][i / 2];
-      }
-      if (task.is_gate) return;
+      for (int i = 0; i < 2 * columns; ++i) gated_[i % 2][i / 2] *= sums[i % 2][i / 2];
       if (p_.out.format.rounding == Rounding::none)
         return store_sums(p_.out.elements, tile, gated_);
       store_codes(p_.out, tile, gated_, ring_.peaks[parity_ ^= 1]);
@@ -166,6 +165,21 @@ class Consumer {
   }
 
  private:
+  __device__ __forceinline__ void keep_gate(const Sums& sums) {
+    const auto keep = [&](auto activated) {
+#pragma unroll
+      for (int i = 0; i < 2 * columns; ++i) gated_[i % 2][i / 2] = activated(sums[i % 2][i / 2]);
+    };
+    const Activation activation = p_.gate.activation;
+    if (!p_.gate.is_rough) {
+      keep([&](float x) { return activate(activation, x); });
+    } else if (activation == Activation::silu) {
+      keep([](float x) { return activate_roughly<Activation::silu>(x); });
+    } else {
+      keep([](float x) { return activate_roughly<Activation::gelu_tanh>(x); });
+    }
+  }
+
   /// Queues the next step's products, and returns its stage.
   template <bool Add>
   __device__ __forceinline__ int start_next(Sums& sums) {
@@ -208,7 +222,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 2 * columns; ++i) {
       sums[i % 2][i / 2] =
-          sums[i % 2][i / 2] * (gemm.weights.factor * row_scales[i % 2]) * token_scales[i / 2];
+          sums[i % 2][i / 2] * (token_scales[i / 2] * gemm.weights.factor) * row_scales[i % 2];
     }
   }
 
@@ -323,7 +337,7 @@ void launch_for_tokens(const Params& params, int tokens, cudaStream_t stream) {
 }
 
 template <bool Gated>
-void launch(const Gemm& gemm, const Shares& shares, Activation activation, const Operand& out,
+void launch(const Gemm& gemm, const Shares& shares, StreamedGate gate, const Operand& out,
             cudaStream_t stream) {
   const int tokens = shares.height;
   const Params params{.x = {gemm.x.elements, tokens},
@@ -332,7 +346,7 @@ void launch(const Gemm& gemm, const Shares& shares, Activation activation, const
                       .shares = shares,
                       .out = out,
                       .outputs = gemm.weights.outputs / (Gated ? 2 : 1),
-                      .activation = activation};
+                      .gate = gate};
   if (gemm.weights.method == Method::block_scaled)
     return launch_for_tokens<DType::e4m3, true, Gated>(params, tokens, stream);
   switch (gemm.weights.elements.dtype) {
@@ -349,9 +363,9 @@ void multiply_streamed(const Gemm& gemm, const Shares& shares, const TensorView&
   launch<false>(gemm, shares, {}, {out}, stream);
 }
 
-void gate_streamed(const Gemm& gemm, const Shares& shares, Activation activation,
-                   const Operand& out, cudaStream_t stream) {
-  launch<true>(gemm, shares, activation, out, stream);
+void gate_streamed(const Gemm& gemm, const Shares& shares, StreamedGate gate, const Operand& out,
+                   cudaStream_t stream) {
+  launch<true>(gemm, shares, gate, out, stream);
 }
 
 }  // namespace octavo::ops::cuda::sm90

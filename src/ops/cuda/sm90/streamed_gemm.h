@@ -28,8 +28,13 @@ struct Streamed {
 void multiply_streamed(const Gemm& gemm, const Shares& shares, const TensorView& out,
                        CUstream_st* stream);
 
+struct StreamedGate {
+  Activation activation = Activation::silu;
+  bool is_rough = false;  ///< it is computed as the tiled GEMM's is
+};
+
 /// out = activation(gate) × up, without splits. `out` is not rounded by row.
-void gate_streamed(const Gemm& gemm, const Shares& shares, Activation activation,
-                   const Operand& out, CUstream_st* stream);
+void gate_streamed(const Gemm& gemm, const Shares& shares, StreamedGate gate, const Operand& out,
+                   CUstream_st* stream);
 
 }  // namespace octavo::ops::cuda::sm90

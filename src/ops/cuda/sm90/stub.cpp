@@ -17,6 +17,11 @@ std::unique_ptr<HopperGemms> HopperGemms::make(Device /*device*/, const Queue& /
   return nullptr;
 }
 
+std::unique_ptr<HopperGemms> HopperGemms::make_invariant(Device /*device*/,
+                                                         const Queue& /*queue*/) {
+  return nullptr;
+}
+
 bool norms_and_routes(const RoutedTokens& /*tokens*/, int /*experts*/) { return false; }
 
 void norm_and_route(const Route& /*args*/, const TensorView& /*router*/, CUstream_st* /*stream*/) {

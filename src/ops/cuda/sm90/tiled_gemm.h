@@ -70,6 +70,11 @@ struct Tiles {
   std::int64_t sums;
 };
 
+/// Whether the up rows start where a kernel can: with block scales, on a block's edge.
+inline bool has_whole_halves(const Weights& gate_up) {
+  return gate_up.outputs / 2 % (gate_up.method == Method::block_scaled ? group_columns : 8) == 0;
+}
+
 enum class EpilogueKind : std::uint8_t {
   store,  ///< out = the GEMM
   add,    ///< out += it, rounded to the type of `out`
