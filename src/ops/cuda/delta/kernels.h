@@ -36,7 +36,7 @@ struct Prepared {
   Decays* decays;  ///< [value_heads, tokens]
 };
 
-OCTAVO_HOST_DEVICE inline bool is_short(const DeltaRule& args, int tokens) {
+OCTAVO_HOST_DEVICE bool is_short(const DeltaRule& args, int tokens) {
   return tokens > 0 && (tokens <= most_short_tokens || args.is_sequential);
 }
 
