@@ -15,13 +15,16 @@ _Kind = Literal[
     "path", "file", "folder", "text", "count", "length", "integer", "share", "ms", "seconds",
     "gib", "flag", "object", "layers",
 ]  # fmt: skip
-# vLLM's names, and the format that each stands for.
-QUANTIZATIONS = {
-    **{name: name for name in ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4")},
-    **dict.fromkeys(("awq", "awq_marlin"), "awq"),
-    **dict.fromkeys(("gptq", "gptq_marlin"), "gptq"),
-    "modelopt_fp4": "modelopt",
-    **dict.fromkeys(("fp8_per_tensor", "fp8_per_channel"), "fp8"),
+# vLLM's names, and the formats that each stands for.
+QUANTIZATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("fp8", "fp8_per_tensor", "fp8_per_channel"), ("fp8",)),
+    **{name: (name,) for name in ("fbgemm_fp8", "compressed-tensors")},
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
+    **dict.fromkeys(("awq", "awq_marlin", "auto_awq"), ("awq",)),
+    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq",)),
+    **dict.fromkeys(("auto-round", "inc"), ("auto-round",)),
+    "moe_wna16": ("awq", "gptq"),
 }
 _LAYER_KINDS = ("sliding_window", "full_attention")
 

@@ -89,7 +89,7 @@ class Source:
         asked, stored = self.options.quantization, self.config.quantization
         if asked is None:
             return False
-        return QUANTIZATIONS[asked] == "fp8" or not (stored and stored.packings)
+        return "fp8" in QUANTIZATIONS[asked] or not (stored and stored.packings)
 
     def spec(self, *, quantize: bool = False) -> ModelSpec:
         """`quantize` asks for FP8 weights. What a quantised checkpoint left in 16 bits stays so."""
@@ -137,7 +137,7 @@ class Source:
 
     def _check_quantization(self) -> None:
         asked, stored = self.options.quantization, self.config.quantization
-        if asked is not None and QUANTIZATIONS[asked] not in ("fp8", stored and stored.method):
+        if asked is not None and {"fp8", stored and stored.method}.isdisjoint(QUANTIZATIONS[asked]):
             is_packed = stored and stored.packings
             self._refuse_quantization("leave it out" if is_packed else 'use "fp8", or leave it out')
 

@@ -9,7 +9,7 @@ from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer, write_j
 from families import CASES, save_family
 from fp8_checkpoints import edit_quantization, edit_tensors
 from library_checkpoints import pack_with_library, scheme
-from narrow_checkpoints import FORMATS, save_mxfp4_model, save_narrow_model, twin_of
+from narrow_checkpoints import FORMATS, SPARED, save_mxfp4_model, save_narrow_model, twin_of
 from running import complete, ids, one_line_error
 from safetensors.torch import load_file
 from test_fp8_loading import VARIANTS, answer, load_fp8
@@ -43,6 +43,10 @@ def describe(folder, **changes):
         edit_quantization(folder, **changes)
 
 
+def random_bytes(folder):
+    return load_fp8(folder, load_format="dummy")._model.engine.info().weight_bytes
+
+
 @pytest.mark.parametrize("form", [*FORMATS, "mxfp4"])
 def test_stored_and_random_weights_take_their_packed_size(make, form):
     folder, kinds = make(form), FORMATS[form].kinds if form in FORMATS else "bfloat16 and mxfp4"
@@ -57,16 +61,18 @@ def test_stored_and_random_weights_take_their_packed_size(make, form):
 @pytest.mark.parametrize(
     ("form", "names"),
     [
-        ("awq", ["awq", "awq_marlin"]),
-        ("gptq", ["gptq", "gptq_marlin"]),
-        ("nvfp4", ["modelopt", "modelopt_fp4"]),
+        ("awq", ["awq", "awq_marlin", "auto_awq", "moe_wna16"]),
+        ("gptq", ["gptq", "gptq_marlin", "auto_gptq", "moe_wna16"]),
+        ("nvfp4", ["modelopt", "modelopt_fp4", "modelopt_mixed"]),
+        ("mxfp4", ["mxfp4", "gpt_oss_mxfp4"]),
     ],
 )
 def test_the_option_may_name_the_format_and_no_other(make, form, names):
     folder = make(form)
+    expected = answer(folder)
     for name in names:
-        assert answer(folder, quantization=name) == answer(folder)
-    for name in ("fp8", "mxfp4"):
+        assert answer(folder, quantization=name) == expected
+    for name in ("fp8", "compressed-tensors", "inc"):
         with one_line_error(ValueError, name, f"{names[0]} format", "leave it out"):
             load_fp8(folder, quantization=name)
 
@@ -99,6 +105,49 @@ def test_the_format_may_be_in_its_librarys_own_file(make, form, file, content):
     edit_json(folder / "config.json", quantization_config=None)
     write_json(folder / file, content)
     assert answer(folder) == expected
+
+
+def _auto_round(packing, **settings):
+    usual = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "data_type": "int"}
+    return usual | {"packing_format": packing} | settings
+
+
+_WIDE = {"bits": 16, "data_type": "float"}
+# The path of o_proj wins over its pattern.
+_EXTRA = {
+    r".*down_proj.*": {"bits": 8, "group_size": 32},
+    r".*1\.self_attn.*": _WIDE,
+    r".*0\.self_attn\.o_proj.*": {"bits": 8},
+    "model.layers.0.self_attn.o_proj": {"bits": 4},
+    "lm_head": {"bits": 4, "group_size": None, "act_bits": 16, "rotation_config": None},
+}
+_ROWS = {"bits": 8, "group_size": -1, "sym": False}
+
+
+@pytest.mark.parametrize(
+    ("form", "config"),
+    [
+        ("gptq", _auto_round("auto_round:gptq")),
+        ("gptq-mixed", _auto_round("auto_round:auto_gptq", extra_config=_EXTRA)),
+        ("gptq-v2-8-bit-rows", _auto_round("auto_round", **_ROWS)),
+        ("gptq-v2-8-bit-rows", _auto_round("auto_round:gptqmodel", **_ROWS)),
+        ("awq", _auto_round("auto_round:auto_awq", group_size=128, extra_config={SPARED: _WIDE})),
+    ],
+)
+def test_autoround_describes_the_same_packings_in_its_own_way(make, form, config):
+    folder = make(form)
+    expected = answer(folder), random_bytes(folder)
+    edit_json(folder / "config.json", quantization_config=config)
+    assert (answer(folder), random_bytes(folder)) == expected
+    assert answer(folder, quantization="inc") == expected[0]
+
+
+def test_awq_may_have_dynamic_rules(make):
+    folder = make("awq")
+    expected = answer(folder), random_bytes(folder)
+    dynamic = {f"-:{SPARED}": {}, "+:.*proj": {"group_size": 128}}
+    describe(folder, group_size=32, modules_to_not_convert=None, dynamic=dynamic)
+    assert (answer(folder), random_bytes(folder)) == expected
 
 
 def test_modelopt_may_describe_itself_in_the_config(make):
@@ -231,6 +280,16 @@ def _group(inputs=None, **weights):
         ("awq", {"version": "GEMV"}, "GEMV"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("awq", {"group_size": 24}, "group_size = 24"),
+        ("awq", {"pack_dtype": "int8"}, "int8"),
+        ("awq", {"adapter": {"name": "lora"}}, "adapter"),
+        ("awq", {"spinquant_config": {"r4": True}}, "spinquant_config"),
+        ("gptq", {"rotation": "hadamard"}, "rotation"),
+        ("gptq", {"activation": {"method": "fp8"}}, "activation"),
+        ("gptq", _auto_round("auto_round:llm_compressor"), "llm_compressor"),
+        ("gptq", _auto_round("auto_round", data_type="nv_fp"), "nv_fp"),
+        ("gptq", _auto_round("auto_round", act_bits=8), "act_bits = 8"),
+        ("gptq", _auto_round("auto_round", rotation_config={"block_size": 32}), "rotation_config"),
+        ("gptq", _auto_round("auto_round", extra_config={"lm_head": {"bits": 2}}), "bits = 2"),
         ("gptq", {"bits": 3}, "bits = 3"),
         ("gptq", {"group_size": 0}, "group_size = 0"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),

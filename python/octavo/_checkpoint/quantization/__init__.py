@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from octavo._checkpoint.fields import Fields
+from octavo._checkpoint.quantization.auto_round import read_auto_round
 from octavo._checkpoint.quantization.awq import read_awq
 from octavo._checkpoint.quantization.compressed_tensors import read_compressed_tensors
 from octavo._checkpoint.quantization.fp8 import read_fp8
@@ -48,6 +49,8 @@ def _read(scheme: Fields, usual_method: str | None) -> Quantization | None:
             return read_awq(scheme)
         case "gptq":
             return read_gptq(scheme)
+        case "auto-round":
+            return read_auto_round(scheme)
         case "mxfp4":
             return read_mxfp4(scheme)
     scheme.refuse("quant_method", WAY_OUT)
