@@ -1,7 +1,9 @@
 """Packed folders: the forms that they come in, their size, and what is refused."""
 
+import itertools
 import json
 import math
+import time
 
 import pytest
 import torch
@@ -15,6 +17,8 @@ from safetensors.torch import load_file
 from test_fp8_loading import VARIANTS, answer, load_fp8
 
 from octavo._cache.scales import from_bounds
+from octavo._checkpoint.fields import Fields
+from octavo._checkpoint.quantization import read_quantization
 from octavo._cli import main
 from octavo._options import EngineOptions
 from octavo._source import Source
@@ -148,6 +152,32 @@ def test_awq_may_have_dynamic_rules(make):
     dynamic = {f"-:{SPARED}": {}, "+:.*proj": {"group_size": 128}}
     describe(folder, group_size=32, modules_to_not_convert=None, dynamic=dynamic)
     assert (answer(folder), random_bytes(folder)) == expected
+
+
+def _lists_of(paths):
+    weights = {"num_bits": 8, "group_size": 64}
+    return {
+        "auto-round": _auto_round("auto_round", extra_config=dict.fromkeys(paths, _ROWS)),
+        "modelopt": {"quant_algo": "MIXED_PRECISION"}
+        | {"quantized_layers": {path: {"quant_algo": "NVFP4"} for path in paths}},
+        "compressed-tensors": {"format": "pack-quantized"}
+        | {"config_groups": {"a": {"targets": paths, "weights": weights}}},
+    }
+
+
+@pytest.mark.parametrize("method", _lists_of([]))
+def test_a_config_may_list_every_expert(method):
+    """Qwen3-30B-A3B's. Each is looked up under three roots, of which one is listed."""
+    places = itertools.product(range(48), range(128), ("gate", "up", "down"))
+    paths = ["layers.{}.mlp.experts.{}.{}_proj".format(*place) for place in places]
+    config = _lists_of(["lm_head", *(f"model.{path}" for path in paths)])[method]
+    fields = Fields({"quantization_config": config | {"quant_method": method}}, "config.json")
+    start, roots = time.thread_time(), ("language_model.model", "model.language_model", "model")
+    found = read_quantization(fields, lambda _: Fields({}, ""))
+    listed = found.encoding_of(["lm_head"])
+    assert all(found.encoding_of([f"{root}.{path}" for root in roots]) == listed for path in paths)
+    assert found.encoding_of(["model.layers.0.mlp.experts.128.up_proj"]) != listed
+    assert time.thread_time() - start < 10
 
 
 def test_modelopt_may_describe_itself_in_the_config(make):

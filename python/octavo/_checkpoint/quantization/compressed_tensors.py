@@ -1,6 +1,5 @@
 """compressed-tensors: groups of modules, each in FP8, in packed integers or in FP4."""
 
-import re
 from collections.abc import Sequence
 
 from octavo._checkpoint.fields import Fields
@@ -11,6 +10,7 @@ from octavo._checkpoint.quantization.scheme import (
     Narrow,
     Quantization,
     Rule,
+    any_of,
     everywhere,
     group_columns,
     integer_code,
@@ -67,9 +67,9 @@ def _rules(scheme: Fields, groups: Sequence[tuple[Fields, Encoding]]) -> list[Ru
 def _targets(scheme: Fields, key: str, encoding: Encoding) -> list[Rule]:
     """One rule for all the paths in a list, and then one for each of its patterns."""
     entries = scheme.texts(key)
-    paths = "|".join(re.escape(entry) for entry in entries if not entry.startswith("re:"))
+    paths = any_of(entry for entry in entries if not entry.startswith("re:"))
     patterns = [entry[3:] for entry in entries if entry.startswith("re:")]
-    return [matching(scheme, pattern, encoding) for pattern in (f"({paths})$", *patterns)]
+    return [matching(scheme, pattern, encoding) for pattern in (f"{paths}$", *patterns)]
 
 
 def _encoding(group: Fields, packed_as: str) -> Encoding:

@@ -66,8 +66,21 @@ def everywhere(encoding: Encoding) -> Rule:
 
 def named(names: Iterable[str], encoding: Encoding) -> Rule:
     """For the modules with these paths or ends of paths, and all within them. `*` is any text."""
-    spelled = [re.escape(name.strip(".")).replace(r"\*", ".*") for name in names]
-    return Rule(re.compile(rf"(.*\.)?({'|'.join(spelled) or '(?!)'})(\.|$)"), encoding)
+    spelled = any_of(name.strip(".") for name in names)
+    return Rule(re.compile(rf"(.*\.)?{spelled}(\.|$)"), encoding)
+
+
+def any_of(paths: Iterable[str]) -> str:
+    """A pattern that branches at each dot, so it stays quick if a config lists every expert."""
+    tails: dict[str, list[str]] = {}
+    for path in paths:
+        head, dot, tail = path.partition(".")
+        tails.setdefault(head + dot, []).append(tail)
+    branches = [
+        re.escape(head).replace(r"\*", ".*") + (any_of(rest) if head.endswith(".") else "")
+        for head, rest in tails.items()
+    ]
+    return f"(?:{'|'.join(branches or ['(?!)'])})"
 
 
 def matching(scheme: Fields, pattern: str, encoding: Encoding) -> Rule:
