@@ -88,6 +88,15 @@ def test_start_up_says_that_nvfp4_keeps_wide_activations(make, caplog):
     assert "NVFP4 runs with activations of 16 bits" in caplog.text
 
 
+def test_mxfp4_keeps_wide_activations_too_and_says_so(wide, tmp_path, caplog):
+    for preset in ("MXFP4A16", "MXFP4"):
+        pack_with_library(wide, tmp_path / preset, [scheme(preset)])
+    expected = answer(tmp_path / "MXFP4A16")
+    assert "activations" not in caplog.text
+    assert answer(tmp_path / "MXFP4") == expected
+    assert "MXFP4 runs with activations of 16 bits" in caplog.text
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("form", ["gptq-mixed", "nvfp4-mixed"])
 def test_ordinary_variants_of_a_folder_give_the_same_answer(make, form, variant):

@@ -1,5 +1,6 @@
 """compressed-tensors: groups of modules, each in FP8, in packed integers or in FP4."""
 
+import logging
 from collections.abc import Sequence
 
 from octavo._checkpoint.fields import Fields
@@ -18,6 +19,8 @@ from octavo._checkpoint.quantization.scheme import (
     require_e4m3,
 )
 from octavo._core.spec import Code, CodeLayout, Factor, Packing, Rounding, ScaleType
+
+_log = logging.getLogger("octavo")
 
 # By format: the columns of a group, the type of its scale, and what the matrix's own scale does.
 _FP4 = {
@@ -90,8 +93,10 @@ def _encoding(group: Fields, packed_as: str) -> Encoding:
         weights.fail(
             f"{bits}-bit {kind} weights in the format {packed_as!r} are not supported; {WAY_OUT}"
         )
-    if inputs.values and packing.scale_type != ScaleType.e4m3:
+    if inputs.values and packing.code != Code.e2m1:
         group.refuse("input_activations", "these weights run with 16-bit activations")
+    if inputs.values and packing.scale_type == ScaleType.e8m0:
+        _log.info("MXFP4 runs with activations of 16 bits or more, though the checkpoint has fewer")
     # Early releases also saved the zero points of symmetric weights, unpacked.
     zero_points = "weight_zero_point" if packing.has_zero_points else ""
     return Narrow(
