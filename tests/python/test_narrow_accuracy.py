@@ -46,6 +46,7 @@ def make(wide, tmp_path_factory):
     changes = {
         "qwen3-moe": EXPERTS,
         "gpt-oss": {"intermediate_size": 96},
+        "mixtral": {},
         "glm-4": {},
         "phi-3-long": {},
     }
@@ -125,6 +126,11 @@ def test_experts(make, form, family, ranks, machine):
     assert worst_ratio(folder, start(folder, machine, tensor_parallel_size=ranks)) <= bound_on(
         machine
     )
+
+
+def test_mixtrals_experts_may_have_the_names_of_other_families(make):
+    folder = make("gptq", "mixtral")
+    assert worst_ratio(folder, start(folder)) <= bound_on("cpu")
 
 
 @pytest.mark.parametrize("family", ["glm-4", "phi-3-long"])

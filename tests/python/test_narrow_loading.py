@@ -11,7 +11,7 @@ from checkpoints import byte_level_tokenizer, edit_json, save_tokenizer, write_j
 from families import CASES, save_family
 from fp8_checkpoints import edit_quantization, edit_tensors
 from library_checkpoints import pack_with_library, scheme
-from narrow_checkpoints import FORMATS, SPARED, save_mxfp4_model, save_narrow_model, twin_of
+from narrow_checkpoints import FORMATS, SPARED, gptq, save_mxfp4_model, save_narrow_model, twin_of
 from running import complete, ids, one_line_error
 from safetensors.torch import load_file
 from test_fp8_loading import VARIANTS, answer, load_fp8
@@ -120,6 +120,21 @@ def test_the_format_may_be_in_its_librarys_own_file(make, form, file, content):
     assert answer(folder) == expected
 
 
+@pytest.mark.parametrize(
+    ("base_name", "file"),
+    [(None, "gptq_model-4bit-64g"), ("mine", "mine"), ("model", "gptq_model-4bit-64g")],
+)
+def test_autogptq_names_the_file_of_weights(make, base_name, file):
+    folder = make("gptq")
+    expected = answer(folder)
+    (folder / "model.safetensors").rename(folder / f"{file}.safetensors")
+    with one_line_error(FileNotFoundError, "has no model.safetensors"):
+        load_fp8(folder)
+    config = {"bits": 4, "group_size": 64, "model_file_base_name": base_name}
+    write_json(folder / "quantize_config.json", config)
+    assert answer(folder) == expected
+
+
 def _auto_round(packing, **settings):
     usual = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "data_type": "int"}
     return usual | {"packing_format": packing} | settings
@@ -215,6 +230,39 @@ def test_early_compressed_tensors_saved_zero_points_that_it_did_not_use(wide, tm
 def test_a_packed_head_is_used_though_the_config_ties_it(make):
     folder = make("gptq-mixed")
     assert answer(folder, hf_overrides={"tie_word_embeddings": True}) == answer(folder)
+
+
+def test_a_tied_table_may_be_stored_as_the_head(make):
+    folder, table = make("awq"), "model.embed_tokens.weight"
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    expected = answer(folder)
+    edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors.pop(table)}))
+    assert answer(folder) == expected
+    with one_line_error(ValueError, table):
+        load_fp8(folder, hf_overrides={"tie_word_embeddings": False})
+
+
+@pytest.mark.parametrize(
+    ("family", "module"),
+    [
+        ("mixtral", "model.layers.0.mlp.gate"),
+        ("qwen3-next", "model.layers.0.mlp.shared_expert_gate"),
+        ("gemma-3-vision", "model.language_model.embed_tokens"),
+    ],
+)
+def test_what_must_stay_wide_is_named_if_it_is_packed(tmp_path, family, module):
+    save_family(CASES[family], tmp_path / "wide", as_published=False)
+    form = FORMATS["gptq"]._replace(packers={f"{module}$|experts": gptq})
+    save_narrow_model(tmp_path / "wide", tmp_path / "packed", form)
+    with one_line_error(ValueError, f"{module} is packed", "16 bits"):
+        load_fp8(tmp_path / "packed")
+
+
+def test_the_experts_of_gpt_oss_must_be_stacked(tmp_path):
+    save_family(CASES["gpt-oss"], tmp_path / "wide")
+    save_narrow_model(tmp_path / "wide", tmp_path / "packed", FORMATS["gptq"])
+    with one_line_error(ValueError, "layers.0.mlp.experts", "a module each", "MXFP4"):
+        load_fp8(tmp_path / "packed")
 
 
 def test_wide_weights_under_a_packed_config_run_as_they_are(make):

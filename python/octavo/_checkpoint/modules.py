@@ -33,8 +33,9 @@ class Weights:
 
     @property
     def decoder(self) -> "Module":
-        found = (root for root in _ROOTS if f"{root}.embed_tokens.weight" in self.tensors)
-        return Module(self, next(found, "model"))
+        roots = (Module(self, root) for root in _ROOTS)
+        found = (at for at in roots if at.find("embed_tokens.weight") or at.find("norm.weight"))
+        return next(found, Module(self, "model"))
 
     @property
     def head(self) -> "Module":
@@ -73,7 +74,7 @@ class Module:
     def vector(
         self, *names: str, offset: float = 0, factor: float = 1, is_interleaved: bool = False
     ) -> VectorSpec:
-        tensors = [f"{self.path}.{name}" for name in names]
+        tensors = [self._unpacked(name) for name in names]
         return VectorSpec(
             tensors=tensors, offset=offset, factor=factor, is_interleaved=is_interleaved
         )
@@ -97,7 +98,7 @@ class Module:
 
     def wide(self) -> WeightSpec:
         """Its own weight, which is neither FP8 nor packed."""
-        return WeightSpec(tensors=[MatrixNames(values=f"{self.path}.weight")])
+        return WeightSpec(tensors=[MatrixNames(values=self._unpacked("weight"))])
 
     def as_stored(self, *children: str, is_interleaved: bool = False) -> WeightSpec:
         """Its own weight or its children's: not quantised on loading, nor their input rounded."""
@@ -105,6 +106,17 @@ class Module:
         paths = [f"{self.path}.{child}" for child in children] or [self.path]
         names = [f"{path}.weight" for path in paths]
         return Module(weights, self.path)._block(names, is_interleaved=is_interleaved)
+
+    def _unpacked(self, name: str) -> str:
+        """The full name of a tensor that Octavo reads only in 16 or 32 bits."""
+        tensor, packed = f"{self.path}.{name}", self.weights.packed
+        if packed and is_packed(self.weights.tensors, tensor, packed):
+            raise ValueError(
+                f"{tensor.removesuffix('.weight')} is packed, which is not supported for an "
+                "embedding, a router or a shared expert's gate; "
+                "use a checkpoint that leaves it in 16 bits"
+            )
+        return tensor
 
     def _block(
         self,

@@ -5,7 +5,6 @@ import math
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, NoReturn
 
-from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
 from octavo._core.model import File, StoredTensor
 
@@ -31,11 +30,10 @@ def is_wide_float(tensor: StoredTensor) -> bool:
 
 def open_weights(files: ModelFiles) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, sharded or not, by name."""
-    index_path = None if files.find(_SINGLE) else files.find(_INDEX)
-    if index_path is None:
-        return _open_file(files.require(_SINGLE, "convert its weights to safetensors"))
+    if single := _single_file(files):
+        return _open_file(single)
 
-    index = Fields.read(index_path).nested("weight_map")
+    index = files.fields(_INDEX).nested("weight_map")
     if not index.values:
         index.fail("no tensor is listed; download the file again")
     shards: dict[str, dict[str, StoredTensor]] = {}
@@ -54,10 +52,26 @@ def open_weights(files: ModelFiles) -> dict[str, StoredTensor]:
 
 def weight_files(files: ModelFiles) -> list[Path]:
     """Of a checkpoint that `open_weights` has accepted."""
-    if single := files.find(_SINGLE):
+    if single := _single_file(files):
         return [single]
     shards = set(files.fields(_INDEX).nested("weight_map").values.values())
     return [files.require(shard) for shard in sorted(shards)]
+
+
+def _single_file(files: ModelFiles) -> Path | None:
+    """None if the weights are in shards."""
+    if files.find(_SINGLE) is None and files.find(_INDEX):
+        return None
+    found = files.find(_SINGLE) or _autogptq_file(files)
+    return found or files.require(_SINGLE, "convert its weights to safetensors")
+
+
+def _autogptq_file(files: ModelFiles) -> Path | None:
+    """AutoGPTQ names its file after the format, unless its config has another name."""
+    scheme = files.fields("quantize_config.json")
+    usual = f"gptq_model-{scheme.get('bits')}bit-{scheme.get('group_size')}g"
+    names = (PurePosixPath(scheme.text("model_file_base_name", usual)).name, usual)
+    return next(filter(None, (files.find(f"{name}.safetensors") for name in names)), None)
 
 
 def _open_file(path: Path) -> dict[str, StoredTensor]:

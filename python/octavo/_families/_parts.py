@@ -12,6 +12,7 @@ _ACTIVATIONS = {
     "swish": spec.Activation.silu,
     "gelu_pytorch_tanh": spec.Activation.gelu_tanh,
 }
+_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
 # Random embeddings are too small to tell tokens apart once a few layers have been added to them,
 # so all of a request's tokens would choose the same experts. This lifts their deviation to 8.
 _RANDOM_EMBEDDING_FACTOR = 400
@@ -82,20 +83,28 @@ def experts(
     scoring: spec.Scoring = spec.Scoring.softmax,
     factor: float = 1,
     router: str = "gate",
-    each: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    own_names: tuple[str, str, str] = _EXPERT_PARTS,
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
     is_interleaved: bool = False,
     is_transposed: bool = False,
     **fields: Any,
 ) -> spec.ExpertsSpec:
-    """Stored as a module `each`, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s.
+    """Stored as a module each, or as two `stacked` tensors. `fields` are `ExpertsSpec`'s.
 
-    In stacks, gate and up may take turns, and each matrix may be [inputs, outputs].
+    A module's matrices have the family's `own_names` or, if a quantiser split the stacks, the usual
+    ones. In stacks, gate and up may take turns, and each matrix may be [inputs, outputs].
     """
     count_key = min(count_keys, key=lambda key: not config.has(key))
     count = config.integer(count_key, most=spec.MAX_EXPERTS)
     top_k = config.integer(top_k_key, most=min(count, spec.MAX_TOP_K))
-    if any((at / f"experts.0.{part}").has_weight() for part in each):
+    each = own_names if _has_expert(at, own_names) else _EXPERT_PARTS
+    if _has_expert(at, each):
+        if is_interleaved:
+            # Under the same names, some quantisers part gate from up, and some just halve the rows.
+            raise ValueError(
+                f"{at.path}.experts are stored as a module each, which is not supported for this "
+                "family; use a checkpoint that stacks them, in MXFP4 or in 16 bits"
+            )
         gate_up = at.linear(*(f"experts.{i}.{half}" for i in range(count) for half in each[:2]))
         down = at.linear(*(f"experts.{i}.{each[2]}" for i in range(count)))
     else:
@@ -113,6 +122,10 @@ def experts(
         down=down,
         **fields,
     )
+
+
+def _has_expert(at: Module, parts: Sequence[str]) -> bool:
+    return any((at / f"experts.0.{part}").has_weight() for part in parts)
 
 
 def pre_norm_layer(
@@ -150,15 +163,16 @@ def decoder(
     is_tied = config.flag("tie_word_embeddings") and not (
         weights.head.is_packed() or (config.has_vision and weights.head.has_weight())
     )
+    table = weights.decoder / "embed_tokens"
+    if is_tied and not table.has_weight() and weights.head.has_weight():
+        table = weights.head  # Of two tied tensors, some writers keep the first in the alphabet.
     return spec.ModelSpec(
         vocab_size=config.integer("vocab_size"),
         hidden_size=config.integer("hidden_size"),
         dtype=weights.dtype,
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         residual_factor=residual_factor,
-        embedding=spec.EmbeddingSpec(
-            table=(weights.decoder / "embed_tokens").wide(), factor=embedding_factor
-        ),
+        embedding=spec.EmbeddingSpec(table=table.wide(), factor=embedding_factor),
         ropes=ropes,
         layers=layers,
         head=spec.HeadSpec(

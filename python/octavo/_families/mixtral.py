@@ -16,10 +16,10 @@ def mixtral(config: Config, weights: Weights) -> ModelSpec:
     def layer(_: int, at: Module) -> LayerSpec:
         feed = experts(
             config,
-            at / ("mlp" if at.find("mlp.gate.weight") else "block_sparse_moe"),
+            at / ("mlp" if (at / "mlp.gate").has_weight() else "block_sparse_moe"),
             channels=config.integer("intermediate_size"),
             renormalizes=True,
-            each=("w1", "w3", "w2"),
+            own_names=("w1", "w3", "w2"),
         )
         return pre_norm_layer(at, attention(config, at, window=window), feed)
 
