@@ -1,5 +1,6 @@
 #include "device/staging.h"
 
+#include <bit>
 #include <utility>
 
 #include "core/check.h"
@@ -21,6 +22,19 @@ void StagedBuffer::upload(std::size_t bytes, Stream stream) {
   driver_->copy(device_.get(), turns_[next_].pinned.get(), bytes, stream);
   turns_[next_].copied->record(stream);
   next_ = (next_ + 1) % depth;
+}
+
+GrowingBuffer::GrowingBuffer(std::shared_ptr<const Driver> driver) : driver_(std::move(driver)) {
+  constexpr std::size_t initial_bytes = std::size_t{1} << 18;
+  buffer_ = std::make_unique<StagedBuffer>(driver_, initial_bytes);
+}
+
+StagedBuffer& GrowingBuffer::reserve(std::size_t bytes, Stream stream) {
+  if (bytes > size()) {
+    driver_->synchronize(stream);
+    buffer_ = std::make_unique<StagedBuffer>(driver_, std::bit_ceil(bytes));
+  }
+  return *buffer_;
 }
 
 }  // namespace octavo::device

@@ -39,4 +39,18 @@ class StagedBuffer {
   int next_ = 0;
 };
 
+/// A `StagedBuffer` for uploads that have no useful bound. Its address changes when it grows.
+class GrowingBuffer {
+ public:
+  explicit GrowingBuffer(std::shared_ptr<const Driver> driver);
+
+  std::size_t size() const { return buffer_->size(); }
+  /// To grow, it waits for the stream, whose work may be reading the old buffer.
+  StagedBuffer& reserve(std::size_t bytes, Stream stream);
+
+ private:
+  std::shared_ptr<const Driver> driver_;
+  std::unique_ptr<StagedBuffer> buffer_;
+};
+
 }  // namespace octavo::device

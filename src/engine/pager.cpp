@@ -67,6 +67,15 @@ bool Pager::add_pages(Request& request) {
   return held.covered > request.scheduled || can_wait;
 }
 
+void Pager::assign(Chunk& chunk) {
+  if (chunk.tokens() == 0) return;
+  if (state_parts_ > 0) pass_state_on(chunk);
+  Holdings& held = chunk.request->cache;
+  chunk.first_new_page = held.seated;
+  held.seated = std::max(held.seated, ceil_div(chunk.end, page_size_));
+  chunk.new_pages = held.seated - chunk.first_new_page;
+}
+
 void Pager::commit(Request& request, int computed) {
   Holdings& held = request.cache;
   const int before = std::exchange(held.computed, computed);
@@ -101,6 +110,7 @@ void Pager::enter_next_page(Request& request) {
 
 void Pager::share(Holdings& held, int group, int index, PageId page) {
   PageTable& table = held.tables[group];
+  held.seated = std::min(held.seated, index);
   store_.hold_page(group, page);
   host_.await_reading(held, store_.frame_of(group, page));
   if (index == std::ssize(table.pages)) {

@@ -64,11 +64,9 @@ class Pager {
     const int stop = cuts_chunks(request) ? request.cache.landmarks.next(request.scheduled) : end;
     return std::min(end, stop) - request.scheduled;
   }
-  /// Names the states that a new chunk reads and writes. It may end the chunk a little sooner, at a
-  /// place where its state can be saved.
-  void assign_states(Chunk& chunk) {
-    if (state_parts_ > 0 && chunk.tokens() > 0) pass_state_on(chunk);
-  }
+  /// Names the states that a new chunk reads and writes, and the pages that its seat lacks. It may
+  /// end the chunk a little sooner, at a place where its state can be saved.
+  void assign(Chunk& chunk);
   /// Notes that the first `computed` tokens have run: enters their full pages and saved states in
   /// the prefix tree, and gives back the pages that are now behind a window.
   void commit(Request& request, int computed);

@@ -58,7 +58,7 @@ Request::Request(Submission submission, const RequestLimits& limits)
 
 bool Request::expects_mask() const {
   if (!constraint) return true;
-  const bool is_token_in_flight = tokens.back() < 0;
+  const bool is_token_in_flight = tokens.back() == placeholder;
   return is_token_in_flight ? !constraint->is_slow() : constraint->is_ready();
 }
 

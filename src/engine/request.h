@@ -34,6 +34,8 @@ struct Wait {
 struct Request {
   enum class State : std::uint8_t { waiting, prefilling, decoding, finished };
 
+  static constexpr std::int32_t placeholder = -1;
+
   /// Throws `InvalidArgument`, naming the cause, if `submission` is malformed or can never run.
   Request(Submission submission, const RequestLimits& limits);
 
@@ -65,7 +67,7 @@ struct Request {
   Mask allowed;                            ///< empty allows all
   std::shared_ptr<Constraint> constraint;  ///< null without a grammar
 
-  /// The prompt, the output, and an `ops::placeholder` for each draw that is still in flight.
+  /// The prompt, the output, and a `placeholder` for each draw that is still in flight.
   std::vector<std::int32_t> tokens;
   State state = State::waiting;
   int scheduled = 0;  ///< tokens that are in the cache once the steps in flight have run
@@ -74,8 +76,8 @@ struct Request {
   /// Set if it did not fit even alone, because shared pages and states took more frames than its
   /// own would. From then on it neither uses nor fills the prefix tree, and so is sure to fit.
   bool is_solitary = false;
-  /// While a draw waits for a late mask: where the runner keeps the row to draw from.
-  std::optional<int> saved_row;
+  std::optional<int> seat;     ///< from its first chunk until it ends or is preempted
+  bool has_saved_row = false;  ///< a draw waits for a late mask, and its seat keeps its row
   std::optional<int> num_cached_tokens;  ///< set by the first chunk
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   std::chrono::duration<double> queued{};  ///< until the first chunk

@@ -1,11 +1,9 @@
 #include "engine/runner.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "core/check.h"
-#include "core/integer.h"
 #include "engine/capacity.h"
 #include "engine/memory_budget.h"
 
@@ -20,24 +18,12 @@ int slab_rows(const EngineConfig& config, int vocab_size) {
   return std::clamp(max_logits / vocab_size, 1, useful);
 }
 
-model::CacheOptions cache_options(const EngineConfig& config, const model::CacheGroups& groups,
-                                  int num_frames) {
-  std::int64_t longest = config.max_model_len;
-  if (config.num_pages) {
-    const auto frames =
-        std::min<std::int64_t>(frames_of_override(config, groups), std::numeric_limits<int>::max());
-    longest = std::min(longest, Capacity(config, groups, static_cast<int>(frames)).max_tokens());
-  }
-  // Requests that share a prefix each name its pages, so the total can exceed the pool.
-  const std::int64_t page_ids = ceil_div(longest, config.page_size) * config.max_running();
-  require(page_ids <= std::numeric_limits<int>::max() / 2, "engine: a step could name ", page_ids,
-          " pages; raise block_size, or lower max_num_seqs or max_model_len");
+model::CacheOptions cache_options(const EngineConfig& config, int num_frames) {
   return {.formats = config.cache_formats,
           .num_frames = num_frames,
           .math = config.attention_math,
-          .limits = {.max_requests = config.max_running(),
-                     .max_query_tokens = config.token_budget(),
-                     .max_page_ids = static_cast<int>(page_ids)},
+          .max_requests = config.max_running(),
+          .max_tokens = config.token_budget(),
           .batch_invariant = config.batch_invariant};
 }
 
@@ -62,8 +48,9 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
   const MemoryBudget budget(config, driver_->memory());
   communicator_.meet();  // ranks that share a device have all seen its memory unspent
   budget.check_weights(model::survey_weights(model, rank.shard(), checkpoint));
+  seats_ = std::make_unique<Seats>(*driver_, config, groups_);
   const std::size_t workspace =
-      model::Cache(needs, layout, cache_options(config, groups_, 1), *driver_).workspace_bytes();
+      model::Cache(needs, layout, cache_options(config, 1), *driver_).workspace_bytes();
 
   model::Weights weights = model::load_weights(model, rank, checkpoint, keep_going);
   try {
@@ -81,15 +68,14 @@ Runner::Runner(const model::ModelSpec& model, const EngineConfig& config,
 
   num_frames_ = static_cast<int>(communicator_.least(
       budget.count_frames(needs, decoder_->weight_bytes() + activation_bytes() + workspace)));
-  cache_ = std::make_unique<model::Cache>(needs, layout,
-                                          cache_options(config, groups_, num_frames_), *driver_);
+  cache_ =
+      std::make_unique<model::Cache>(needs, layout, cache_options(config, num_frames_), *driver_);
   if (host_) host_->attach(cache_->planes());
   if (config.device.is_cuda() && communicator_.size() > 1) {
     // NCCL connected when the group was made. This shows that its links work, outside a capture.
     communicator_.all_reduce(decoder_->states(), *stream_);
   }
   if (config.device.is_cuda() && !config.enforce_eager) {
-    prepare({});  // attention does not run without a plan
     layer_graphs_ = capture(&Runner::queue_layers, config.token_budget(), keep_going);
     finish_graphs_ = capture(&Runner::queue_finish, config.token_budget(), keep_going);
     if (has_sampler()) {
@@ -113,18 +99,16 @@ void Runner::allocate_sampler(int vocab_size) {
   const TensorView states = decoder_->states();
   saved_rows_ = device::Tensor(*driver_, states.dtype, {config_.max_running(), states.shape[1]});
   const std::size_t bytes = config_.token_budget() * sizeof(ops::Sample);
-  samples_ = driver_->allocate(bytes);
   for (Download& download : downloads_) {
     download = {.pinned = driver_->allocate_pinned(bytes), .done = driver_->make_event()};
   }
 }
 
 std::size_t Runner::activation_bytes() const {
-  const std::size_t common =
-      decoder_->activation_bytes() + inputs_->bytes() + (host_ ? host_->staging_bytes() : 0);
+  const std::size_t common = decoder_->activation_bytes() + seats_->bytes() + inputs_->bytes() +
+                             (host_ ? host_->staging_bytes() : 0);
   if (!has_sampler()) return common;
-  return common + logits_.bytes() + scratch_.bytes() + saved_rows_.bytes() +
-         config_.token_budget() * sizeof(ops::Sample);
+  return common + logits_.bytes() + scratch_.bytes() + saved_rows_.bytes();
 }
 
 Info Runner::info() const {
@@ -153,12 +137,11 @@ void Runner::prepare(const Step& step) {
   padded_rows_ = padded(step.rows, config_.token_budget());
   sampled_rows_ = padded(step.rows, logits_.shape[0]);
   padded_tokens_ = padded(step.tokens, config_.token_budget());
-  inputs_->upload(step, padded_tokens_, padded_rows_, *stream_);
-  cache_->plan(inputs_->batches(), *stream_);
+  inputs_->upload(step, padded_rows_, *stream_);
   redraws_.clear();
   if (step.redraws == 0) return;
   for (const Chunk& chunk : step.chunks) {
-    if (chunk.saved_row) redraws_.push_back({chunk.first_row, *chunk.saved_row});
+    if (chunk.tokens() == 0) redraws_.push_back({chunk.first_row, chunk.seat});
   }
 }
 
@@ -167,7 +150,9 @@ bool Runner::launch(const model::KeepGoing& keep_going,
   bool launched = false;
   ops_->run_step([&] {
     const auto all_go_on = [&] { return communicator_.all(keep_going()); };
-    if (padded_tokens_ > 0) {  // else the step only draws from saved rows
+    if (padded_tokens_ == 0) {  // the step only draws from saved rows
+      ops_->begin_step(seats_->step(inputs_->header(), 0));
+    } else {
       if (!queue(&Runner::queue_layers, layer_graphs_, padded_tokens_, all_go_on)) return;
       if (!queue(&Runner::queue_finish, finish_graphs_, padded_rows_, all_go_on)) return;
     }
@@ -186,15 +171,15 @@ bool Runner::launch(const model::KeepGoing& keep_going,
 
 void Runner::restore_rows() {
   for (const Redraw& redraw : redraws_) {
-    copy_row(decoder_->states().select(0, redraw.row), saved_rows_.select(0, redraw.saved_row));
+    copy_row(decoder_->states().select(0, redraw.row), saved_rows_.select(0, redraw.seat));
   }
 }
 
 void Runner::settle_draws(const Step& step) {
   inputs_->upload_masks(step, *stream_);
   for (const Chunk& chunk : step.chunks) {
-    if (!chunk.saved_row || chunk.draws) continue;
-    copy_row(saved_rows_.select(0, *chunk.saved_row),
+    if (!chunk.saves_row) continue;
+    copy_row(saved_rows_.select(0, chunk.seat),
              decoder_->states().select(0, chunk.first_row + chunk.scores));
   }
 }
@@ -223,34 +208,32 @@ bool Runner::queue(Stage stage, const Graphs& graphs, int count,
 }
 
 bool Runner::queue_layers(int tokens, const model::KeepGoing& keep_going) {
-  const model::Inputs inputs = inputs_->model_inputs(tokens);
-  if (has_sampler()) {
-    ops_->fill_placeholders(inputs.tokens, static_cast<const ops::Sample*>(samples_.get()));
-  }
-  return decoder_->forward(inputs, *cache_, keep_going);
+  ops_->begin_step(seats_->step(inputs_->header(), tokens));
+  return decoder_->forward(seats_->model_inputs(tokens), *cache_, keep_going);
 }
 
 bool Runner::queue_finish(int rows, const model::KeepGoing& /*keep_going*/) {
-  decoder_->finish(inputs_->rows(rows));
+  decoder_->finish(seats_->rows(rows));
   return true;
 }
 
 bool Runner::queue_sampler(int rows, const model::KeepGoing& keep_going) {
-  auto* samples = static_cast<ops::Sample*>(samples_.get());
   for (std::int64_t first = 0; first < rows; first += logits_.shape[0]) {
     if (!keep_going()) return false;
     const std::int64_t count = std::min(logits_.shape[0], rows - first);
     const TensorView logits = logits_.slice(0, 0, count);
     decoder_->project(decoder_->states().slice(0, first, count), logits);
-    ops_->sample(logits, scratch_.slice(0, 0, count), inputs_->rules() + first, samples + first);
+    ops_->sample(logits, scratch_.slice(0, 0, count), seats_->rules() + first,
+                 seats_->samples() + first);
   }
+  if (rows > 0) ops_->end_step(seats_->step(inputs_->header(), rows));
   return true;
 }
 
 void Runner::queue_download() {
   Download& download = downloads_[launched_++ % downloads_.size()];
   download.rows = rows_;
-  driver_->copy(download.pinned.get(), samples_.get(), download.rows * sizeof(ops::Sample),
+  driver_->copy(download.pinned.get(), seats_->samples(), download.rows * sizeof(ops::Sample),
                 *stream_);
   download.done->record(*stream_);
 }
@@ -258,6 +241,7 @@ void Runner::queue_download() {
 std::span<const ops::Sample> Runner::collect() {
   const Download& download = downloads_[collected_++ % downloads_.size()];
   download.done->wait();
+  cache_->check_plans();
   return {static_cast<const ops::Sample*>(download.pinned.get()), download.rows};
 }
 

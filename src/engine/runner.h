@@ -13,6 +13,7 @@
 #include "device/host_frames.h"
 #include "engine/buckets.h"
 #include "engine/config.h"
+#include "engine/seats.h"
 #include "engine/step.h"
 #include "engine/step_inputs.h"
 #include "model/decoder.h"
@@ -80,7 +81,7 @@ class Runner {
 
   struct Redraw {
     int row;
-    int saved_row;
+    int seat;
   };
 
   /// One of the next three: it queues the work of so many tokens or rows, unless it is cut short.
@@ -111,12 +112,11 @@ class Runner {
   int num_frames_ = 0;
   std::unique_ptr<model::Cache> cache_;
   std::unique_ptr<device::HostFrames> host_;  ///< null without a host tier
+  std::unique_ptr<Seats> seats_;
   std::unique_ptr<StepInputs> inputs_;
   device::Tensor logits_;  ///< one slab of rows
   device::Tensor scratch_;
-  device::Tensor saved_rows_;  ///< [running requests, hidden_size]: inputs of the output head
-  /// One `ops::Sample` a row. A step reads the last one's before it writes its own.
-  device::Allocation samples_;
+  device::Tensor saved_rows_;  ///< [seats, hidden_size]: inputs of the output head
   std::array<Download, 2> downloads_;
   std::unique_ptr<device::Event> layers_done_ = driver_->make_event();
   Graphs layer_graphs_;

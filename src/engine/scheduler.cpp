@@ -12,6 +12,7 @@ Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& group
                      int host_frames)
     : config_(config), pager_(config, groups, size, host_frames), queue_(config, pager_) {
   if (config.target_itl_ms) pacer_.emplace(*config.target_itl_ms / 1e3);
+  for (int seat = config.max_running() - 1; seat >= 0; --seat) free_seats_.push_back(seat);
 }
 
 void Scheduler::abort(Request& request) {
@@ -50,7 +51,7 @@ void Scheduler::schedule_decodes(Step& step) {
       request.is_solitary |= running.empty();
     }
     if (request.state != State::decoding) continue;
-    if (request.saved_row) {
+    if (request.has_saved_row) {
       add_chunk(step, running[i], 0);
     } else if (pager_.runnable(request) > 0) {
       add_chunk(step, running[i], 1);
@@ -85,26 +86,28 @@ void Scheduler::schedule_whole_prompts(Step& step) {
 
 void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
   const int begin = request->scheduled;
+  if (!request->seat) {
+    request->seat = free_seats_.back();
+    free_seats_.pop_back();
+  }
   Chunk& chunk = step.chunks.emplace_back();
   chunk.request = request;
+  chunk.seat = *request->seat;
+  chunk.is_decode = request->state == State::decoding;
   chunk.begin = begin;
   chunk.end = begin + tokens;
   chunk.first_row = step.rows;
   chunk.first_scored = request->scored;
-  chunk.saved_row = request->saved_row;
-  pager_.assign_states(chunk);
+  pager_.assign(chunk);
   chunk.scores = std::max(0, std::min(chunk.end, request->to_score) - request->scored);
   chunk.draws = chunk.end == request->length();
   step.tokens += chunk.tokens();
   step.rows += chunk.rows();
   request->scheduled = chunk.end;
   request->scored += chunk.scores;
-  if (tokens == 0) {
-    ++step.redraws;
-    free_saved_row(*request);  // the runner reads it before this step can save another there
-  }
+  if (std::exchange(request->has_saved_row, false)) ++step.redraws;
   if (chunk.draws) {
-    request->tokens.push_back(ops::placeholder(step.rows - 1));
+    request->tokens.push_back(Request::placeholder);
     request->state = State::decoding;
   }
   if (!request->num_cached_tokens) count_hit(*request, begin);
@@ -127,12 +130,9 @@ void Scheduler::preempt_last() {
 
 void Scheduler::release(Request& request) {
   pager_.release(request);
-  free_saved_row(request);
-}
-
-void Scheduler::free_saved_row(Request& request) {
-  if (request.saved_row) free_saved_rows_.push_back(*request.saved_row);
-  request.saved_row.reset();
+  if (request.seat) free_seats_.push_back(*request.seat);
+  request.seat.reset();
+  request.has_saved_row = false;
 }
 
 void Scheduler::settle_masks(Step& step) {
@@ -148,9 +148,7 @@ void Scheduler::settle_masks(Step& step) {
 }
 
 void Scheduler::postpone_draw(Chunk& chunk) {
-  if (free_saved_rows_.empty()) free_saved_rows_.push_back(num_saved_rows_++);
-  chunk.saved_row = chunk.request->saved_row = free_saved_rows_.back();
-  free_saved_rows_.pop_back();
+  chunk.saves_row = chunk.request->has_saved_row = true;
   chunk.draws = false;
   chunk.request->tokens.pop_back();
 }

@@ -66,17 +66,15 @@ class Scheduler {
   /// the token again would advance a state twice.
   void postpone_draw(Chunk& chunk);
   void preempt_last();
-  /// Takes back its pages, states and saved row.
+  /// Takes back its pages, states and seat.
   void release(Request& request);
-  void free_saved_row(Request& request);
   void report(Request& request, Event event);
 
   EngineConfig config_;
   Pager pager_;
   Queue queue_;
   std::optional<Pacer> pacer_;
-  std::vector<int> free_saved_rows_;  ///< a running request has at most one
-  int num_saved_rows_ = 0;            ///< used so far
+  std::vector<int> free_seats_;
   std::vector<Event> events_;
   Stats totals_;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,15 +16,18 @@ namespace octavo::engine {
 /// one for position `end - 1` if it `draws`. A chunk of no tokens draws from a saved row.
 struct Chunk {
   std::shared_ptr<Request> request;
+  int seat = 0;
+  bool is_decode = false;  ///< the device knows its token, and the host may not yet
   int begin = 0;
   int end = 0;
   int first_row = 0;
   int first_scored = 0;
   int scores = 0;
   bool draws = false;
-  /// Where its last row is kept: from this step on if its mask was late, or until this step if it
-  /// has no tokens.
-  std::optional<int> saved_row = {};
+  bool saves_row = false;  ///< its mask was late, so its seat keeps its last row for a later step
+  // The entries of its page tables that its seat lacks.
+  int first_new_page = 0;
+  int new_pages = 0;
   // A frame for each part of the state, until the step is prepared. None is read for zeros.
   std::span<const FrameId> state_read = {};
   std::span<const FrameId> state_written = {};

@@ -73,11 +73,14 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout,
         {format.dtype, need.heads, kv_heads, need.head_dim, need.window, need.soft_cap},
         plans_.size());
     if (is_new) {
+      const attention::Limits limits{.max_requests = options.max_requests,
+                                     .max_query_tokens = options.max_tokens,
+                                     .max_page_ids = 1};  // the tables are read in place
       const attention::Options kind{.num_heads = need.heads,
                                     .window = need.window,
                                     .soft_cap = need.soft_cap,
                                     .math = options.math,
-                                    .limits = options.limits,
+                                    .limits = limits,
                                     .batch_invariant = options.batch_invariant};
       plans_.push_back({.attention = {view.spec(), kind}, .group = place.group});
     }
@@ -92,8 +95,19 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout,
   driver.synchronize(*stream);
 }
 
-void Cache::plan(std::span<const attention::Batch> batches, Stream stream) {
-  for (Plan& plan : plans_) plan.attention.plan(batches[plan.group], stream);
+void Cache::plan(const PagedBatch& batch, int tokens, Stream stream) {
+  for (Plan& plan : plans_) {
+    plan.attention.plan_on_device({.query_offsets = batch.query_offsets,
+                                   .kv_lengths = batch.kv_lengths,
+                                   .page_ids = batch.tables.select(0, plan.group),
+                                   .table_rows = batch.table_rows,
+                                   .query_tokens = tokens},
+                                  stream);
+  }
+}
+
+void Cache::check_plans() {
+  for (Plan& plan : plans_) plan.attention.check();
 }
 
 void Cache::attend(int layer, const TensorView& q, const TensorView& out, const TensorView& sinks,

@@ -15,6 +15,14 @@
 
 namespace octavo::model {
 
+/// What attention must know of a step's requests, as in `attention::DeviceBatch`.
+struct PagedBatch {
+  TensorView query_offsets = {};
+  TensorView kv_lengths = {};
+  TensorView table_rows = {};  ///< optional
+  TensorView tables = {};      ///< [groups of pages, rows, columns]
+};
+
 /// What recurrent layers must know of a step's requests. All are int32, on the device. There may be
 /// more entries than requests: the rest have a count of 0, and must touch nothing.
 struct StateInputs {
@@ -50,7 +58,8 @@ struct CacheOptions {
   std::vector<CacheFormat> formats = {};  ///< [layers]
   std::int64_t num_frames = 0;
   attention::Math math = attention::Math::exact;
-  attention::Limits limits = {};
+  int max_requests = 1;  ///< in a step
+  int max_tokens = 1;    ///< likewise
   bool batch_invariant = false;
 };
 
@@ -61,8 +70,10 @@ class Cache {
   Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout, const CacheOptions& options,
         const device::Driver& driver);
 
-  /// Plans a step, once for each kind of layer. There is a batch for each group of pages.
-  void plan(std::span<const attention::Batch> batches, Stream stream);
+  /// Queues the plan of a step of at most so many tokens, once for each kind of layer.
+  void plan(const PagedBatch& batch, int tokens, Stream stream);
+  /// Throws if the device has found a batch malformed. It does not wait for the device.
+  void check_plans();
   /// `q` and `out` are [tokens, heads, head_dim]. Rows past the plan's are padding. `sinks` are
   /// optional, and as in `attention::RunOptions`.
   void attend(int layer, const TensorView& q, const TensorView& out, const TensorView& sinks,

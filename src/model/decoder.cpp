@@ -68,6 +68,7 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
 
 bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going) {
   const std::int64_t tokens = inputs.tokens.shape[0];
+  cache.plan(inputs.batch, static_cast<int>(tokens), rank_.stream);
   Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots.select(0, 0)};
   if (layer_embeddings_) flow.layer_embeddings = layer_embeddings_.slice(0, 0, tokens);
   embed(inputs.tokens, flow);

@@ -24,9 +24,8 @@ class Decoder {
  public:
   Decoder(const ModelSpec& model, Weights weights, const Rank& rank, const DecoderLimits& limits);
 
-  /// Appends the tokens to every layer of `cache`, which must be planned for them, and stops once
-  /// the last one has mixed them. Returns false if `keep_going`, which is asked before each layer,
-  /// cut it short.
+  /// Plans attention, appends the tokens to every layer of `cache`, and stops once the last one has
+  /// mixed them. Returns false if `keep_going`, which is asked before each layer, cut it short.
   bool forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going);
   /// Runs the rest of the last layer, which no other token depends on, for only the int32 `rows` of
   /// that `forward`; a negative one is padding. Their outputs become the first rows of `states`. It

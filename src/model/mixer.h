@@ -17,6 +17,7 @@ struct Inputs {
   TensorView positions = {};  ///< int32 [tokens]
   /// int64 [groups of pages, tokens]; negative for a padding row, which writes nothing
   TensorView slots = {};
+  PagedBatch batch = {};
   StateInputs states = {};  ///< absent if no layer has a state
 };
 

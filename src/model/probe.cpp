@@ -1,6 +1,7 @@
 #include "model/probe.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iterator>
 #include <numeric>
@@ -85,15 +86,14 @@ Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFo
   length_ = static_cast<int>(tokens.size());
   const CacheLayout layout(needs_, formats, page_size, max_length_);
   const int num_pages = ceil_div(length_, page_size);
-  const auto groups = std::ssize(layout.groups.paged);
   const int parts = layout.groups.state_parts;
   // The state takes the first frames. Each group then keeps every page, in frames of its own.
   int frames = parts;
-  std::vector<std::vector<std::int32_t>> pages;
+  std::vector<std::int32_t> pages;  // [groups, num_pages]
   std::vector<std::int64_t> slot_ids;
   for (const PageGroup& group : layout.groups.paged) {
     const int first = frames * group.pages_per_frame;
-    pages.push_back(count_from(first, num_pages));
+    std::ranges::copy(count_from(first, num_pages), std::back_inserter(pages));
     std::ranges::copy(count_from(std::int64_t{first} * page_size, length_),
                       std::back_inserter(slot_ids));
     frames += ceil_div(num_pages, group.pages_per_frame);
@@ -101,37 +101,33 @@ Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFo
   first_pages_.clear();
   for (std::size_t layer = 0; layer < needs_.size(); ++layer) {
     const bool has_pages = std::holds_alternative<KvNeed>(needs_[layer]);
-    first_pages_.push_back(has_pages ? pages[layout.layers[layer].group].front() : 0);
+    first_pages_.push_back(has_pages ? pages[layout.layers[layer].group * num_pages] : 0);
   }
   cache_.reset();
   cache_ = std::make_unique<Cache>(
       needs_, layout,
-      CacheOptions{
-          .formats = formats,
-          .num_frames = frames,
-          .math = math,
-          .limits = {.max_requests = 1, .max_query_tokens = chunk_, .max_page_ids = num_pages}},
+      CacheOptions{.formats = formats, .num_frames = frames, .math = math, .max_tokens = chunk_},
       *driver_);
 
   const device::Tensor ids = upload(tokens);
   const device::Tensor positions = upload<std::int32_t>(count_from(0, length_));
   const device::Tensor slots = upload<std::int64_t>(slot_ids);
+  const device::Tensor tables = upload<std::int32_t>(pages);
   Trace trace{
       .states = {*driver_, ops_->activation_dtype(), {length_, decoder_->states().shape[1]}},
       .kernels = cache_->kernels()};
   for (int first = 0; first < length_; first += chunk_) {
     const int count = std::min(chunk_, length_ - first);
-    const std::int32_t query_offsets[] = {0, count};
-    const std::int32_t kv_lengths[] = {first + count};
-    const std::int32_t page_offsets[] = {0, ceil_div(first + count, page_size)};
-    std::vector<attention::Batch> batches(groups, {query_offsets, kv_lengths, page_offsets, {}});
-    for (int group = 0; group < groups; ++group) batches[group].page_ids = pages[group];
-    cache_->plan(batches, *stream_);
+    const device::Tensor query_offsets = upload<std::int32_t>(std::array{0, count});
+    const device::Tensor kv_lengths = upload<std::int32_t>(std::array{first + count});
     const device::Tensor state = upload<std::int32_t>(lone_state(parts, first, count));
     ops_->run_step([&] {
       const Inputs inputs{.tokens = ids.slice(0, first, count),
                           .positions = positions.slice(0, first, count),
                           .slots = slots.split_last(length_).slice(1, first, count),
+                          .batch = {.query_offsets = query_offsets,
+                                    .kv_lengths = kv_lengths,
+                                    .tables = tables.split_last(num_pages).split_last(num_pages)},
                           .states = StateInputs::of(state.split_last(1))};
       decoder_->forward(inputs, *cache_, [] { return true; });
       const TensorView every_row = positions.slice(0, 0, count);
@@ -139,6 +135,7 @@ Trace Probe::run(std::span<const std::int32_t> tokens, const std::vector<CacheFo
       ops_->gather_rows(decoder_->states(), every_row, trace.states.slice(0, first, count));
     });
     driver_->synchronize(*stream_);
+    cache_->check_plans();
     require<Error>(keep_going_(), "probe: interrupted");
   }
   return trace;

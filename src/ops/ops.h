@@ -16,6 +16,8 @@
 
 namespace octavo::ops {
 
+struct SeatedStep;  // in ops/seats.h
+
 /// What a gated GEMM applies to its gate.
 enum class Activation : std::uint8_t {
   silu,
@@ -140,11 +142,16 @@ class Ops {
   virtual ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const = 0;
   virtual ScratchNeed delta_need(const DeltaShape& shape, std::int64_t tokens) const = 0;
 
+  // A step's first and last, as in ops/seat_updates.h.
+
+  /// Updates the seats from the uploaded chunks, and derives the step's arrays. On a GPU, the next
+  /// kernel must not start early; those after it may then read the arrays before they wait.
+  virtual void begin_step(const SeatedStep& step) = 0;
+  /// Puts the samples in their seats.
+  virtual void end_step(const SeatedStep& step) = 0;
+
   // Passes over rows.
 
-  /// Replaces each `placeholder(i)` in int32 `tokens` by `previous[i].token`, or by 0 if that
-  /// failed.
-  virtual void fill_placeholders(const TensorView& tokens, const Sample* previous) = 0;
   /// out[t] = factor × table[tokens[t]], for int32 `tokens` and a 16-bit table.
   virtual void embed(const Matrix& table, const TensorView& tokens, float factor,
                      const TensorView& out) = 0;
@@ -164,8 +171,8 @@ class Ops {
   virtual void gate(const Gate& args) = 0;
 
   /// On the CPU, a request's bits do not depend on how its tokens are cut into calls either.
-  /// A GPU reads the requests and their blocks while earlier kernels still run. So the host must
-  /// have copied the requests, and only a call before that copy may have written the blocks.
+  /// A GPU reads the requests and their blocks while earlier kernels still run. So the requests
+  /// must come from the host or from `begin_step`, and the blocks from a call before that.
   virtual void delta_rule(const DeltaRule& args, Scratch& scratch) = 0;
 
   // GEMMs. Each `x` has the format that `weights.input()` names.

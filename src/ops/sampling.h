@@ -64,16 +64,6 @@ struct Sample {
   float top_logprobs[max_top_logprobs];
 };
 
-/// Stands, among a step's input tokens, for sample `row` of the step before. Its own inverse.
-OCTAVO_HOST_DEVICE constexpr std::int32_t placeholder(std::int32_t row) { return -1 - row; }
-
-/// `token` itself, or the sampled token that it stands for.
-OCTAVO_HOST_DEVICE std::int32_t resolve_placeholder(std::int32_t token, const Sample* previous) {
-  if (token >= 0) return token;
-  const std::int32_t sampled = previous[placeholder(token)].token;
-  return sampled == Sample::failed ? 0 : sampled;
-}
-
 OCTAVO_HOST_DEVICE float edited_logit(float logit, const TokenEdit& edit, const SampleRule& rule) {
   logit += edit.bias;
   if (edit.in_prompt || edit.output_count > 0) {

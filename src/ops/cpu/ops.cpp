@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <span>
 
 #include "core/check.h"
 #include "core/codec.h"
@@ -16,6 +15,7 @@
 #include "ops/cpu/gemm.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/packed_matrix.h"
+#include "ops/seat_updates.h"
 
 namespace octavo::ops {
 namespace cpu {
@@ -50,10 +50,13 @@ class CpuOps final : public Ops {
     return DeltaOps::need(shape, tokens);
   }
 
-  void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
-    for (std::int32_t& token : std::span(tokens.as<std::int32_t>(), tokens.shape[0])) {
-      token = resolve_placeholder(token, previous);
-    }
+  void begin_step(const SeatedStep& step) override {
+    for (int i = 0; i < step.header->chunks; ++i) begin_chunk(LoneThread{}, step, i);
+    pad_step(LoneThread{}, step);
+  }
+
+  void end_step(const SeatedStep& step) override {
+    for (int i = 0; i < step.header->chunks; ++i) end_chunk(LoneThread{}, step, i);
   }
 
   void embed(const Matrix& table, const TensorView& tokens, float factor,

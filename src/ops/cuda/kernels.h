@@ -14,7 +14,8 @@ namespace octavo::ops::cuda {
 
 void fill_random(const TensorView& matrix, float deviation, std::uint64_t seed,
                  cudaStream_t stream);
-void fill_placeholders(const TensorView& tokens, const Sample* previous, cudaStream_t stream);
+void begin_step(const SeatedStep& step, cudaStream_t stream);
+void end_step(const SeatedStep& step, cudaStream_t stream);
 void gather_rows(const TensorView& x, const TensorView& rows, float factor, const TensorView& out,
                  cudaStream_t stream);
 /// It takes no `update_gains` or `residual_factor`.

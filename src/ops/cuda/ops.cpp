@@ -92,9 +92,8 @@ class CudaOps final : public Ops {
     return delta::Rule::need(shape, tokens);
   }
 
-  void fill_placeholders(const TensorView& tokens, const Sample* previous) override {
-    queue_.launch(tokens, cuda::fill_placeholders, tokens, previous);
-  }
+  void begin_step(const SeatedStep& step) override { queue_.call(cuda::begin_step, step); }
+  void end_step(const SeatedStep& step) override { queue_.call(cuda::end_step, step); }
 
   void embed(const Matrix& table, const TensorView& tokens, float factor,
              const TensorView& out) override {

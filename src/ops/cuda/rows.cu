@@ -19,11 +19,6 @@ __global__ void fill_random_kernel(void* matrix, DType dtype, int width, float d
   dtype == DType::e4m3 ? octet.store_e4m3(matrix, index) : octet.store(matrix, dtype, index);
 }
 
-__global__ void fill_placeholders_kernel(std::int32_t* tokens, int count, const Sample* previous) {
-  const auto i = static_cast<int>(blockIdx.x * row_threads + threadIdx.x);
-  if (i < count) tokens[i] = resolve_placeholder(tokens[i], previous);
-}
-
 __global__ void gather_rows_kernel(const uint4* x, DType dtype, const std::int32_t* rows, int width,
                                    float factor, uint4* out) {
   await_inputs();
@@ -104,12 +99,6 @@ void fill_random(const TensorView& matrix, float deviation, std::uint64_t seed,
                  cudaStream_t stream) {
   fill_random_kernel<<<grid_over(matrix).grid, row_threads, 0, stream>>>(
       matrix.data, matrix.dtype, width_of(matrix), deviation, seed);
-}
-
-void fill_placeholders(const TensorView& tokens, const Sample* previous, cudaStream_t stream) {
-  const auto count = static_cast<int>(tokens.shape[0]);
-  fill_placeholders_kernel<<<ceil_div(count, row_threads), row_threads, 0, stream>>>(
-      tokens.as<std::int32_t>(), count, previous);
 }
 
 void gather_rows(const TensorView& x, const TensorView& rows, float factor, const TensorView& out,

@@ -22,6 +22,12 @@ constexpr int num_pages = 4;
 
 bool always() { return true; }
 
+struct Batch {
+  Tokens query_offsets;
+  Tokens kv_lengths;
+  Tokens pages;  ///< as many for each request
+};
+
 /// One shard of a model, with a small cache, fed by hand.
 class Rig {
  public:
@@ -38,9 +44,7 @@ class Rig {
         formats_(TinyModel::num_layers, {cache_dtype}),
         // The length of 1 puts all layers in one group, whatever their windows.
         cache_(needs_, {needs_, formats_, page_size, /*max_length=*/1},
-               {.formats = formats_,
-                .num_frames = num_pages,
-                .limits = {.max_requests = 4, .max_query_tokens = 64, .max_page_ids = num_pages}},
+               {.formats = formats_, .num_frames = num_pages, .max_requests = 4, .max_tokens = 64},
                *driver_) {
     for (int layer = 0; layer < TinyModel::num_layers; ++layer) {
       driver_->fill(cache_.layer(layer).k.data, 0x11, cache_.bytes() / TinyModel::num_layers,
@@ -49,18 +53,25 @@ class Rig {
   }
 
   /// The logits of `rows`, or of all the batch's tokens. Inputs past those are padding.
-  std::vector<float> step(const attention::Batch& batch, const Tokens& tokens,
-                          const Tokens& positions, const std::vector<std::int64_t>& slots,
-                          Tokens rows = {}) {
+  std::vector<float> step(const Batch& batch, const Tokens& tokens, const Tokens& positions,
+                          const std::vector<std::int64_t>& slots, Tokens rows = {}) {
     if (rows.empty()) {
       rows.resize(batch.query_offsets.back());
       std::iota(rows.begin(), rows.end(), 0);
     }
     const std::array on_device = {upload(tokens), upload(positions), upload(slots), upload(rows)};
     const device::Tensor logits(*driver_, DType::f32, {std::ssize(rows), vocab_size_});
-    cache_.plan({&batch, 1}, *stream_);
-    decoder_.forward({on_device[0], on_device[1], on_device[2].split_last(std::ssize(slots))},
-                     cache_, always);
+    const std::array requests = {upload(batch.query_offsets), upload(batch.kv_lengths),
+                                 upload(batch.pages)};
+    const std::int64_t columns = std::ssize(batch.pages) / std::ssize(batch.kv_lengths);
+    decoder_.forward(
+        {.tokens = on_device[0],
+         .positions = on_device[1],
+         .slots = on_device[2].split_last(std::ssize(slots)),
+         .batch = {.query_offsets = requests[0],
+                   .kv_lengths = requests[1],
+                   .tables = requests[2].split_last(std::ssize(batch.pages)).split_last(columns)}},
+        cache_, always);
     decoder_.finish(on_device[3]);
     decoder_.project(decoder_.states().slice(0, 0, std::ssize(rows)), logits);
     return download<float>(logits.data, logits.elements());
@@ -71,8 +82,8 @@ class Rig {
     const auto length = static_cast<int>(prompt.size());
     Tokens positions(length);
     std::iota(positions.begin(), positions.end(), 0);
-    return step({Tokens{0, length}, Tokens{length}, Tokens{0, 4}, Tokens{0, 1, 2, 3}}, prompt,
-                positions, {positions.begin(), positions.end()}, rows);
+    return step({Tokens{0, length}, Tokens{length}, Tokens{0, 1, 2, 3}}, prompt, positions,
+                {positions.begin(), positions.end()}, rows);
   }
 
   model::Counters::Pair experts_reached() const {
@@ -123,7 +134,7 @@ TEST_P(DecoderOn, APaddingRowOfNaNLeavesThePoolAndItsNeighboursUnchanged) {
   const Tokens offsets = {0, 1, 2, 3};
   const Tokens lengths = {1, 1, 1};
   const Tokens pages = {1, 2, 3};
-  const attention::Batch batch{offsets, lengths, offsets, pages};
+  const Batch batch{offsets, lengths, pages};
   Rig plain(tiny.spec, &tiny.checkpoint, device, sole, DType::e4m3);
   Rig padded(tiny.spec, &tiny.checkpoint, device, sole, DType::e4m3);
   // Both have four rows, so that a GPU picks the same kernels for them.
@@ -144,8 +155,7 @@ TEST_P(DecoderOn, PaddingReachesNoExpert) {
   Rig rig(tiny.spec, &tiny.checkpoint, device, sole);
   const Tokens offsets = {0, 1};
   const Tokens one = {1};
-  rig.step({offsets, one, offsets, one}, {5, 6, 7, 8}, {0, 0, 0, 0}, {16, -1, -1, -1},
-           {0, -1, -1, -1});
+  rig.step({offsets, one, one}, {5, 6, 7, 8}, {0, 0, 0, 0}, {16, -1, -1, -1}, {0, -1, -1, -1});
   EXPECT_THAT(rig.experts_reached(), testing::ElementsAre(4, 2)) << "2 experts in each of 2 layers";
 }
 

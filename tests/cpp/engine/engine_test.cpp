@@ -88,6 +88,25 @@ TEST_P(EngineOn, EditsMayOutgrowTheirBufferWhileAStepIsInFlight) {
   EXPECT_EQ(answers[1].tokens, Tokens(3, 30000));
 }
 
+TEST_P(EngineOn, CachedPagesMayOutgrowAStepsUpload) {
+  config.page_size = 1;
+  config.num_pages = 1024;
+  config.max_model_len = 512;
+  config.max_num_seqs = 256;
+  const auto engine = start();
+  Submission submission = ask(0, 400, 1);
+  submission.params.logprobs = 0;
+  submission.params.temperature = 0;
+  const float expected = generate(*engine, {submission})[0].logprobs.at(0).logprob;
+  std::vector<Submission> crowd(256, submission);
+  for (std::size_t id = 0; id < crowd.size(); ++id) crowd[id].id = id;
+  for (const auto& [id, answer] : generate(*engine, crowd)) {
+    EXPECT_EQ(answer.num_cached_tokens, 399);
+    EXPECT_NEAR(answer.logprobs.at(0).logprob, expected, device.is_cuda() ? 0.22 : 0);
+  }
+  EXPECT_EQ(engine->stats().steps, 3) << "the crowd starts in one step";
+}
+
 TEST_P(EngineOn, OneRequestsNaNEndsThatRequestAlone) {
   constexpr int poison = 99;
   tiny.values("embedding")[poison * tiny.spec.hidden_size] = NAN;

@@ -168,6 +168,17 @@ TEST(Scheduler, AnAbortAtAnyStepReturnsEveryPage) {
   }
 }
 
+TEST(Scheduler, ASeatIsSentEachPageOnce) {
+  Simulator simulator(pool(3000, 512));
+  simulator.add(ask(1, 40'000, 100));
+  int sent = 0;
+  while (!simulator.answer(1).finish_reason) {
+    for (const Chunk& chunk : simulator.step().chunks) sent += chunk.new_pages;
+  }
+  EXPECT_EQ(sent, ceil_div(40'099, 16));
+  expect_right(simulator, {1});
+}
+
 TEST(Scheduler, AFailedRowEndsItsRequestAlone) {
   Simulator simulator(pool(20, 64));
   simulator.add(ask(1, 10, 10));

@@ -33,6 +33,12 @@ class AnyText final : public Grammar {
   Mask mask_ = Mask(ceil_div(Simulator::vocab_size + 1, 32), ~0U);
 };
 
+/// The simulator's `num_pages` counts frames, and so would make the seats' tables too short.
+EngineConfig without_pages(EngineConfig config) {
+  config.num_pages.reset();
+  return config;
+}
+
 }  // namespace
 
 Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int spare,
@@ -45,6 +51,7 @@ Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int 
               .token_capacity = capacity_.max_tokens()},
       scheduler_(config, groups_, {.frames = config.num_pages.value_or(0), .spare = spare},
                  host_frames),
+      seats_(*device::open_cpu(), without_pages(config), groups_),
       inputs_(device::open_cpu(), config, groups_),
       layers_(groups_, config.num_pages.value_or(0)),
       host_(device::open_cpu(), host_frames, layers_.plane().bytes),
@@ -105,19 +112,19 @@ void Simulator::finish() {
 }
 
 std::vector<std::uint64_t> Simulator::run_layers(const Step& step) {
-  inputs_.upload(step, step.tokens, step.rows, {});
-  const model::Inputs inputs = inputs_.model_inputs(step.tokens);
+  inputs_.upload(step, step.rows, {});
+  ops_->begin_step(seats_.step(inputs_.header(), step.tokens));
+  const model::Inputs inputs = seats_.model_inputs(step.tokens);
   const std::span tokens(inputs.tokens.as<std::int32_t>(), step.tokens);
-  for (std::int32_t& token : tokens) token = ops::resolve_placeholder(token, samples_.data());
-  const std::vector<std::uint64_t> by_token = layers_.run(inputs, inputs_.batches());
+  const std::vector<std::uint64_t> by_token = layers_.run(inputs);
 
   std::vector<std::uint64_t> rows(step.rows);
   for (int row = 0; row < step.rows; ++row) {
-    const int i = inputs_.rows(step.rows).as<std::int32_t>()[row];
+    const int i = seats_.rows(step.rows).as<std::int32_t>()[row];
     if (i >= 0) rows[row] = tokens[i] == poison ? poisoned_row : by_token.at(i);
   }
   for (const Chunk& chunk : step.chunks) {
-    if (chunk.saved_row) rows[chunk.first_row] = saved_rows_.at(*chunk.saved_row);
+    if (chunk.tokens() == 0) rows[chunk.first_row] = saved_rows_.at(chunk.seat);
   }
   redraws_ += step.redraws;
   return rows;
@@ -147,21 +154,21 @@ void Simulator::settle_masks(Step& step, const std::vector<std::uint64_t>& rows)
   }
   scheduler_.settle_masks(step);
   for (const Chunk& chunk : step.chunks) {
-    if (!chunk.saved_row || chunk.draws) continue;
-    saved_rows_.at(*chunk.saved_row) = rows[chunk.first_row + chunk.scores];
+    if (chunk.saves_row) saved_rows_.at(chunk.seat) = rows[chunk.first_row + chunk.scores];
   }
 }
 
-std::vector<ops::Sample> Simulator::sample(const std::vector<std::uint64_t>& rows) const {
-  std::vector<ops::Sample> samples(rows.size());
+std::vector<ops::Sample> Simulator::sample(const std::vector<std::uint64_t>& rows) {
+  const std::span samples(seats_.samples(), rows.size());
   for (std::size_t row = 0; row < rows.size(); ++row) {
-    const ops::SampleRule& rule = inputs_.rules()[row];
+    const ops::SampleRule& rule = seats_.rules()[row];
     samples[row].token =
         rule.given_token >= 0 ? rule.given_token : draw(rows[row], rule.seed, rule.position);
     samples[row].logprob = logprob(rows[row]);
     if (rows[row] == poisoned_row) samples[row].token = ops::Sample::failed;
   }
-  return samples;
+  ops_->end_step(seats_.step(inputs_.header(), 0));
+  return {samples.begin(), samples.end()};
 }
 
 Answer Simulator::expected(RequestId id) const {

@@ -10,6 +10,7 @@
 #include "device/host_frames.h"
 #include "engine/answers.h"
 #include "engine/scheduler.h"
+#include "engine/seats.h"
 #include "engine/stand_in.h"
 #include "engine/step_inputs.h"
 
@@ -58,7 +59,7 @@ class Simulator {
   void transfer();
   void commit();
   void settle_masks(Step& step, const std::vector<std::uint64_t>& rows);
-  std::vector<ops::Sample> sample(const std::vector<std::uint64_t>& rows) const;
+  std::vector<ops::Sample> sample(const std::vector<std::uint64_t>& rows);
   void check_accounts(const Step& step) const;
   void check_host_accounts() const;
   void check_saved_states(const CacheStore& store) const;
@@ -68,6 +69,8 @@ class Simulator {
   Capacity capacity_;
   RequestLimits limits_;
   Scheduler scheduler_;
+  std::unique_ptr<ops::Ops> ops_ = ops::make_cpu_ops(DType::bf16);
+  Seats seats_;
   StepInputs inputs_;
   StandIn layers_;
   device::HostFrames host_;

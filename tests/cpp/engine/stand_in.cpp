@@ -35,35 +35,38 @@ std::uint64_t& StandIn::slot(int group, std::int64_t id) {
   return cells_.at(id / groups_.page_size * page_cells + id % groups_.page_size);
 }
 
-std::vector<std::uint64_t> StandIn::run(const model::Inputs& inputs,
-                                        std::span<const attention::Batch> batches) {
+std::vector<std::uint64_t> StandIn::run(const model::Inputs& inputs) {
   std::vector<std::uint64_t> rows(inputs.tokens.shape[0]);
   if (rows.empty()) return rows;
   for (int part = 0; part < groups_.state_parts; ++part) recur(part, inputs, rows);
-  for (int group = 0; group < std::ssize(batches); ++group) {
-    attend(group, inputs, batches[group], rows);
+  for (int group = 0; group < std::ssize(groups_.paged); ++group) {
+    attend(group, inputs, rows);
   }
   return rows;
 }
 
-void StandIn::attend(int group, const model::Inputs& inputs, const attention::Batch& batch,
-                     std::vector<std::uint64_t>& rows) {
+void StandIn::attend(int group, const model::Inputs& inputs, std::vector<std::uint64_t>& rows) {
   const int size = groups_.page_size;
   const int window = groups_.paged[group].window;
   const auto* slots = inputs.slots.select(0, group).as<std::int64_t>();
+  const auto* query_offsets = inputs.batch.query_offsets.as<std::int32_t>();
+  const TensorView table = inputs.batch.tables.select(0, group);
   // As on a device, every request appends before any attends.
   for (const bool appends : {true, false}) {
-    for (std::size_t request = 0; request < batch.kv_lengths.size(); ++request) {
-      const auto pages = batch.page_ids.subspan(batch.page_offsets[request]);
+    for (int request = 0; request < inputs.batch.kv_lengths.shape[0]; ++request) {
+      if (query_offsets[request] == query_offsets[request + 1]) continue;
+      const int seat = inputs.batch.table_rows.as<std::int32_t>()[request];
+      const auto* pages = table.select(0, seat).as<std::int32_t>();
       const auto at = [&](int position) {
         return slot(group, pages[position / size] * size + position % size);
       };
-      const int end = batch.query_offsets[request + 1];
-      const int origin = end - batch.kv_lengths[request];  // the row that position 0 would have
-      int oldest = first_seen(window, batch.query_offsets[request] - origin);
+      const int end = query_offsets[request + 1];
+      // The row that position 0 would have.
+      const int origin = end - inputs.batch.kv_lengths.as<std::int32_t>()[request];
+      int oldest = first_seen(window, query_offsets[request] - origin);
       int next = oldest;
       std::uint64_t sum = 0;
-      for (int i = batch.query_offsets[request]; i < end; ++i) {
+      for (int i = query_offsets[request]; i < end; ++i) {
         const int position = i - origin;
         if (appends) {
           EXPECT_EQ(inputs.positions.as<std::int32_t>()[i], position);

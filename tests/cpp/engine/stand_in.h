@@ -14,7 +14,7 @@ namespace octavo::engine {
 ///
 /// A slot holds a digest of all tokens up to its own, and so does each part of a state. A token's
 /// row is a digest of all slots that it sees, and of its state. So one wrong page, state, position
-/// or placeholder changes it, and so do two groups that use one frame at once.
+/// or token changes it, and so do two groups that use one frame at once.
 class StandIn {
  public:
   /// A window must be at least 2.
@@ -25,8 +25,7 @@ class StandIn {
   }
 
   /// The row of each of a step's tokens.
-  std::vector<std::uint64_t> run(const model::Inputs& inputs,
-                                 std::span<const attention::Batch> batches);
+  std::vector<std::uint64_t> run(const model::Inputs& inputs);
 
   /// One text, read token by token with everything kept, and no pages.
   class Reference {
@@ -43,8 +42,7 @@ class StandIn {
 
  private:
   std::uint64_t& slot(int group, std::int64_t id);
-  void attend(int group, const model::Inputs& inputs, const attention::Batch& batch,
-              std::vector<std::uint64_t>& rows);
+  void attend(int group, const model::Inputs& inputs, std::vector<std::uint64_t>& rows);
   void recur(int part, const model::Inputs& inputs, std::vector<std::uint64_t>& rows);
 
   model::CacheGroups groups_;

@@ -111,22 +111,6 @@ TEST_P(Rows, GatherRows) {
   }
 }
 
-TEST_P(Rows, PlaceholdersTakeThePreviousSamples) {
-  std::vector<Sample> previous(3);
-  previous[0].token = 41;
-  previous[1].token = Sample::failed;
-  previous[2].token = 43;
-  std::vector<std::int32_t> tokens;
-  std::vector<std::int32_t> expected;
-  for (int i = 0; i < 300; ++i) {
-    tokens.insert(tokens.end(), {placeholder(2), i, placeholder(0), placeholder(1)});
-    expected.insert(expected.end(), {43, i, 41, 0});
-  }
-  const TensorView view = indices(tokens);
-  ops->fill_placeholders(view, upload(previous));
-  EXPECT_EQ(download(view.as<std::int32_t>(), view.elements()), expected);
-}
-
 TEST_P(Rows, ZeroRowsWriteNothing) {
   const std::vector<float> ones(64, 1);
   const TensorView untouched = tensor(ones, activation_dtype(), {4, 16});
@@ -134,7 +118,6 @@ TEST_P(Rows, ZeroRowsWriteNothing) {
   const TensorView no_indices = indices(std::vector<std::int32_t>{});
   const TensorView no_logits = blank(DType::f32, {0, 16});
   const auto table = matrix(std::vector<float>(16 * 16, 1), 16, 16);
-  ops->fill_placeholders(no_indices, nullptr);
   ops->embed(*table, no_indices, 1, none);
   ops->norm({.residual = none, .update = {none}, .gains = blank(DType::f32, {16})}, {none});
   ops->mean_squares({none}, 8, 8, 1, blank(DType::f32, {0, mean_square_columns}));

@@ -1,7 +1,7 @@
 #pragma once
 
-// How a kernel finds its work among a step's requests, which the host copied and so can be read
-// before it waits.
+// How a kernel finds its work among a step's requests, which were complete before the step's
+// layers began, and so can be read before it waits.
 
 #include "device/cuda/early_start.cuh"
 #include "ops/cuda/block.cuh"
