@@ -19,11 +19,13 @@ int slab_rows(const EngineConfig& config, int vocab_size) {
 }
 
 model::CacheOptions cache_options(const EngineConfig& config, int num_frames) {
+  const int sharing = std::min(config.token_budget(), 2 * config.max_running());  // drafts too
   return {.formats = config.cache_formats,
           .num_frames = num_frames,
           .math = config.attention_math,
           .max_requests = config.max_running(),
           .max_tokens = config.token_budget(),
+          .max_sharing_tokens = config.enable_prefix_caching ? sharing : 0,
           .batch_invariant = config.batch_invariant};
 }
 

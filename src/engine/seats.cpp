@@ -55,6 +55,7 @@ Seats::Seats(const device::Driver& driver, const EngineConfig& config,
              .query_offsets = words(count + 1),
              .kv_lengths = words(count),
              .table_rows = words(count),
+             .common_pages = words(count),
              .counts = words(count),
              .blocks = words(2 * groups.state_parts * count),
              .rows = words(tokens),
@@ -83,6 +84,7 @@ model::Inputs Seats::model_inputs(int tokens) const {
       .batch = {.query_offsets = view(arrays_.query_offsets, {requests + 1}),
                 .kv_lengths = view(arrays_.kv_lengths, {requests}),
                 .table_rows = view(arrays_.table_rows, {requests}),
+                .common_pages = view(arrays_.common_pages, {requests}),
                 .tables = view(seats_.tables, {seats_.groups, seats_.count, seats_.columns})}};
   if (seats_.state_parts == 0) return inputs;
   const TensorView blocks =

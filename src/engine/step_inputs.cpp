@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <new>
 
+#include "engine/neighbours.h"
+
 namespace octavo::engine {
 namespace {
 
@@ -21,7 +23,7 @@ std::size_t fixed_bytes(const EngineConfig& config, const model::CacheGroups& gr
 
 StepInputs::StepInputs(const std::shared_ptr<const device::Driver>& driver,
                        const EngineConfig& config, const model::CacheGroups& groups)
-    : state_parts_(groups.state_parts),
+    : groups_(groups),
       fixed_(driver, fixed_bytes(config, groups)),
       overflow_(driver),
       sampler_(driver) {}
@@ -38,10 +40,14 @@ void StepInputs::upload(const Step& step, int padded_rows, Stream stream) {
   ops::SeatChunk* next_redraw = next_request + header->requests;
   const std::span<const ops::SampleRule> rules = sampler_.upload_edits(step, stream);
   words_.clear();
-  for (int i = 0, first_token = 0; i < count; first_token += step.chunks[i++].tokens()) {
-    ops::SeatChunk& entry = *(step.chunks[i].tokens() > 0 ? next_request : next_redraw)++;
-    entry = describe(step.chunks[i], first_token);
-    entry.rule = rules[i];
+  int first_token = 0;
+  for (const auto [index, common_pages] : line_up(step, groups_)) {
+    const Chunk& chunk = step.chunks[index];
+    ops::SeatChunk& entry = *(chunk.tokens() > 0 ? next_request : next_redraw)++;
+    entry = describe(chunk, first_token);
+    entry.common_pages = common_pages;
+    entry.rule = rules[index];
+    first_token += chunk.tokens();
   }
 
   std::size_t used = sizeof(ops::StepHeader) + count * sizeof(ops::SeatChunk);
@@ -80,7 +86,7 @@ ops::SeatChunk StepInputs::describe(const Chunk& chunk, int first_token) {
     add_words(std::span(table.pages).subspan(chunk.first_new_page, chunk.new_pages));
   }
   entry.states_at = add_words(chunk.state_read);
-  words_.resize(entry.states_at + state_parts_, model::StateInputs::none);
+  words_.resize(entry.states_at + groups_.state_parts, model::StateInputs::none);
   add_words(chunk.state_written);
   if (!chunk.is_decode) {
     entry.prompt_at = add_words(std::span(request.tokens).subspan(chunk.begin, chunk.tokens() + 1));

@@ -38,7 +38,7 @@ class StepInputs {
   /// Returns the offset at which they begin.
   std::int32_t add_words(std::span<const std::int32_t> words);
 
-  int state_parts_;
+  model::CacheGroups groups_;
   device::StagedBuffer fixed_;      ///< the header, the chunks, and the words if they fit
   device::GrowingBuffer overflow_;  ///< the words if they do not
   SamplerInputs sampler_;

@@ -73,16 +73,19 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout,
         {format.dtype, need.heads, kv_heads, need.head_dim, need.window, need.soft_cap},
         plans_.size());
     if (is_new) {
+      const int sharing = need.window == 0 ? options.max_sharing_tokens : 0;
       const attention::Limits limits{.max_requests = options.max_requests,
                                      .max_query_tokens = options.max_tokens,
-                                     .max_page_ids = 1};  // the tables are read in place
+                                     .max_page_ids = 1,  // the tables are read in place
+                                     .max_cascade_tokens = sharing};
       const attention::Options kind{.num_heads = need.heads,
                                     .window = need.window,
                                     .soft_cap = need.soft_cap,
                                     .math = options.math,
                                     .limits = limits,
                                     .batch_invariant = options.batch_invariant};
-      plans_.push_back({.attention = {view.spec(), kind}, .group = place.group});
+      plans_.push_back(
+          {.attention = {view.spec(), kind}, .group = place.group, .shares = sharing > 0});
     }
     layers_.push_back({.group = place.group,
                        .scales = scales,
@@ -101,6 +104,7 @@ void Cache::plan(const PagedBatch& batch, int tokens, Stream stream) {
                                    .kv_lengths = batch.kv_lengths,
                                    .page_ids = batch.tables.select(0, plan.group),
                                    .table_rows = batch.table_rows,
+                                   .common_pages = plan.shares ? batch.common_pages : TensorView{},
                                    .query_tokens = tokens},
                                   stream);
   }

@@ -19,8 +19,9 @@ namespace octavo::model {
 struct PagedBatch {
   TensorView query_offsets = {};
   TensorView kv_lengths = {};
-  TensorView table_rows = {};  ///< optional
-  TensorView tables = {};      ///< [groups of pages, rows, columns]
+  TensorView table_rows = {};    ///< optional
+  TensorView common_pages = {};  ///< optional: of the group that keeps every token
+  TensorView tables = {};        ///< [groups of pages, rows, columns]
 };
 
 /// What recurrent layers must know of a step's requests. All are int32, on the device. There may be
@@ -58,8 +59,9 @@ struct CacheOptions {
   std::vector<CacheFormat> formats = {};  ///< [layers]
   std::int64_t num_frames = 0;
   attention::Math math = attention::Math::exact;
-  int max_requests = 1;  ///< in a step
-  int max_tokens = 1;    ///< likewise
+  int max_requests = 1;        ///< in a step
+  int max_tokens = 1;          ///< likewise
+  int max_sharing_tokens = 0;  ///< of those, the first ones, whose common pages are read once
   bool batch_invariant = false;
 };
 
@@ -117,6 +119,7 @@ class Cache {
   struct Plan {
     attention::Attention attention;
     int group;
+    bool shares;  ///< common pages
   };
 
   Counters saturation_;

@@ -53,6 +53,7 @@ OCTAVO_HOST_DEVICE void list_request(Team team, const SeatedStep& step, const Se
   arrays.query_offsets[request] = chunk.first_token;
   arrays.kv_lengths[request] = end;
   arrays.table_rows[request] = chunk.seat;
+  arrays.common_pages[request] = chunk.common_pages;
   arrays.counts[request] = chunk.tokens;
 }
 
@@ -107,7 +108,7 @@ OCTAVO_HOST_DEVICE void pad_step(Team team, const SeatedStep& step) {
   }
   for (int i = header.requests + team.rank(); i <= arrays.padded_requests; i += team.size()) {
     arrays.query_offsets[i] = header.tokens;
-    if (i < arrays.padded_requests) arrays.counts[i] = 0;
+    if (i < arrays.padded_requests) arrays.counts[i] = arrays.common_pages[i] = 0;
   }
   SampleRule draws_nothing;
   draws_nothing.given_token = 0;

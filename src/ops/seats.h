@@ -43,8 +43,9 @@ struct SeatChunk {
   std::int32_t tokens = 0;       ///< none if it draws from a saved row
   bool is_decode = false;        ///< its position and its token are the seat's
   bool draws = false;
-  bool counts_token = false;  ///< its rule's edits lack the seat's token
-  std::int32_t begin = 0;     ///< its first position, unless it is a decode
+  bool counts_token = false;      ///< its rule's edits lack the seat's token
+  std::int32_t begin = 0;         ///< its first position, unless it is a decode
+  std::int32_t common_pages = 0;  ///< with the chunk before it
 
   std::int32_t first_row = 0;
   std::int32_t scores = 0;
@@ -94,6 +95,7 @@ struct StepArrays {
   std::int32_t* query_offsets = nullptr;
   std::int32_t* kv_lengths = nullptr;
   std::int32_t* table_rows = nullptr;
+  std::int32_t* common_pages = nullptr;
   // With `query_offsets`, as in `DeltaRequests`.
   std::int32_t* counts = nullptr;
   std::int32_t* blocks = nullptr;  ///< [2, state_parts, seats]: the reads, and the writes
