@@ -105,6 +105,7 @@ TEST_P(CApi, PlansOnTheDevice) {
                               .page_offsets = to_c(given.page_offsets),
                               .table_rows = to_c(given.table_rows),
                               .kv_offsets = to_c(given.kv_offsets),
+                              .common_pages = to_c(given.common_pages),
                               .num_pages = layout == Layout::ragged ? a.cache.k.shape[0] : 0,
                               .query_tokens = 0,
                               .mask_columns = given.mask_columns};
