@@ -56,8 +56,10 @@ void make_submission(Submission* self, RequestId id, Tokens prompt, std::uint64_
                         .priority = priority};
 }
 
-void make_engine(Engine* self, const model::ModelSpec& model, const EngineConfig& config,
-                 const std::optional<model::Checkpoint>& weights) {
+void make_engine(Engine* self, const model::ModelSpec& model, EngineConfig config,
+                 const std::optional<model::Checkpoint>& weights,
+                 const std::optional<model::Checkpoint>& drafter_weights) {
+  config.speculation.checkpoint = drafter_weights ? &*drafter_weights : nullptr;
   const WithoutGil released;
   new (self) Engine(model, config, weights ? &*weights : nullptr, [] {
     const WithGil held;
@@ -100,6 +102,12 @@ std::vector<int> windows(const Info& info) {
 }
 
 void bind_inputs(nb::module_& module) {
+  bind_struct(module, "Speculation", "src/engine/config.h explains each option.",
+              field("max_drafts", &Speculation::max_drafts),
+              field("is_fixed", &Speculation::is_fixed), field("drafter", &Speculation::drafter),
+              field("lookup_min", &Speculation::lookup_min),
+              field("lookup_max", &Speculation::lookup_max));
+
   bind_struct(
       module, "EngineConfig", "src/engine/config.h explains each option.",
       field("device", &EngineConfig::device), field("cache_formats", &EngineConfig::cache_formats),
@@ -116,6 +124,7 @@ void bind_inputs(nb::module_& module) {
       field("attention_math", &EngineConfig::attention_math),
       field("batch_invariant", &EngineConfig::batch_invariant),
       field("enforce_eager", &EngineConfig::enforce_eager),
+      field("speculation", &EngineConfig::speculation),
       field("tensor_parallel_size", &EngineConfig::tensor_parallel_size),
       field("ranks_share_gpu", &EngineConfig::ranks_share_gpu));
 
@@ -148,6 +157,8 @@ void bind_outputs(nb::module_& module) {
       .def_ro("token", &Event::token,
               "None only with abort and error. With stop, it is the stop token.")
       .def_ro("logprobs", &Event::logprobs)
+      .def_ro("draft", &Event::draft, "The token that was proposed in place of `token`, if any.")
+      .def_ro("draft_depth", &Event::draft_depth, "How many drafts came before that one.")
       .def_ro("prompt_logprobs", &Event::prompt_logprobs,
               "With the first token, if asked for: one for each prompt token but the first.")
       .def_ro("num_cached_tokens", &Event::num_cached_tokens)
@@ -173,6 +184,7 @@ void bind_outputs(nb::module_& module) {
       .def_ro("host_bytes", &Info::host_bytes)
       .def_ro("weight_bytes", &Info::weight_bytes)
       .def_ro("activation_bytes", &Info::activation_bytes)
+      .def_ro("max_drafts", &Info::max_drafts)
       .def_ro("max_num_batched_tokens", &Info::max_num_batched_tokens);
 
   nb::class_<Stats>(module, "Stats", "A snapshot, no older than the last event.")
@@ -195,6 +207,9 @@ void bind_outputs(nb::module_& module) {
       .def_ro("host_waits", &Stats::host_waits)
       .def_ro("steps", &Stats::steps)
       .def_ro("steps_too_slow", &Stats::steps_too_slow)
+      .def_ro("drafted_decodes", &Stats::drafted_decodes)
+      .def_ro("drafts", &Stats::drafts)
+      .def_ro("accepted_drafts", &Stats::accepted_drafts, "By their place among their decode's.")
       .def_ro("computed_tokens", &Stats::computed_tokens);
 }
 
@@ -202,6 +217,8 @@ void bind_outputs(nb::module_& module) {
 
 void bind_engine(nb::module_ module) {
   module.attr("MAX_LOGPROBS") = ops::max_top_logprobs;
+  module.attr("MAX_DRAFTS") = ops::max_drafts;
+  module.attr("MAX_LOOKUP") = ops::NgramRule::most_tokens;
   bind_inputs(module);
   bind_outputs(module);
 
@@ -210,6 +227,7 @@ void bind_engine(nb::module_ module) {
                      "Generates on a thread of its own, which never takes the GIL. Any thread may "
                      "call any method, and none waits for a running step.")
       .def("__init__", make_engine, "model"_a, "config"_a, "weights"_a.none(),
+           "drafter_weights"_a = nb::none(),
            "Loads the model without the GIL; Ctrl-C interrupts it. None makes random weights.")
       .def("add", &Engine::add, "requests"_a, without_gil,
            "Queues all of them, in order, or raises ValueError and queues none.")

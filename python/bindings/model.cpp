@@ -39,6 +39,12 @@ std::vector<float> floats_of(const StoredTensor& tensor) {
   return FoundTensor({{"a tensor", tensor}}, "a tensor").floats();
 }
 
+nb::bytes first_bytes(const StoredTensor& tensor, std::size_t count) {
+  std::vector<std::byte> bytes(count);
+  tensor.storage->read(tensor.offset, bytes);
+  return nb::bytes(bytes.data(), count);
+}
+
 std::vector<HeadNumbers> bounds_of(const ModelSpec& model, const Checkpoint& checkpoint) {
   const WithoutGil released;
   std::vector<HeadNumbers> layers;
@@ -65,6 +71,7 @@ void bind_checkpoint(const nb::module_& module) {
       .def_ro("offset", &StoredTensor::offset)
       .def_ro("dtype", &StoredTensor::dtype)
       .def_ro("shape", &StoredTensor::shape)
+      .def("read", first_bytes, "count"_a, "So many of its first bytes.")
       .def("floats", floats_of, "The elements of a float32, float16 or bfloat16 tensor.");
 }
 

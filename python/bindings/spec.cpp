@@ -193,7 +193,17 @@ void bind_whole(const nb::module_& module) {
 
   bind_struct(module, "HeadSpec", "The last norm and the logits. Without a table, they are tied.",
               field("norm", &HeadSpec::norm), field("table", &HeadSpec::table),
-              field("logits", &HeadSpec::logits));
+              field("logits", &HeadSpec::logits), field("tokens", &HeadSpec::tokens));
+
+  bind_struct(
+      module, "FusionSpec", "Makes a decoder a draft head, which reads another's states.",
+      field("taps", &FusionSpec::taps), field("taps_projection", &FusionSpec::taps_projection),
+      field("embedding_norm", &FusionSpec::embedding_norm),
+      field("hidden_norm", &FusionSpec::hidden_norm), field("projection", &FusionSpec::projection),
+      field("norms_residual", &FusionSpec::norms_residual),
+      field("norms_output", &FusionSpec::norms_output),
+      field("borrows_embedding", &FusionSpec::borrows_embedding),
+      field("borrows_head", &FusionSpec::borrows_head));
 
   bind_struct(module, "ModelSpec", "A decoder.", field("vocab_size", &ModelSpec::vocab_size),
               field("hidden_size", &ModelSpec::hidden_size), field("dtype", &ModelSpec::dtype),
@@ -201,8 +211,10 @@ void bind_whole(const nb::module_& module) {
               field("residual_factor", &ModelSpec::residual_factor),
               field("embedding", &ModelSpec::embedding), field("ropes", &ModelSpec::ropes),
               field("layers", &ModelSpec::layers), field("head", &ModelSpec::head),
-              field("layer_embedding", &ModelSpec::layer_embedding))
+              field("layer_embedding", &ModelSpec::layer_embedding),
+              field("fusion", &ModelSpec::fusion))
       .def("validate", validate)
+      .def("validate_drafter", validate_drafter, "model"_a)
       .def("validate_ranks", validate_ranks, "ranks"_a)
       .def("validate_device", validate_device, "device"_a);
 }

@@ -42,7 +42,7 @@ class LLM:
     - the cache: `kv_cache_dtype`, `block_size`, `num_gpu_blocks_override`, `enable_prefix_caching`,
       `kv_cache_dtype_skip_layers`, `kv_offloading_size`, and Octavo's own `kv_scales`;
     - the steps: `max_num_batched_tokens`, `target_itl_ms`, `max_num_seqs`, `scheduling_policy`,
-      `enable_chunked_prefill`, and Octavo's own `step_timeout`.
+      `enable_chunked_prefill`, `speculative_config`, and Octavo's own `step_timeout`.
 
     Any other option of vLLM's is passed over with a line in the log, or refused with TypeError.
     """

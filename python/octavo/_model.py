@@ -17,6 +17,8 @@ from octavo._pace import PaceWatch
 from octavo._ranks import describe_ranks, share_one_gpu
 from octavo._sampling import SamplingParams
 from octavo._source import Source
+from octavo._speculation.drafters import Drafter, open_drafter
+from octavo._speculation.watch import AcceptanceWatch
 from octavo._text.tokenizer import Tokenizer
 
 _log = logging.getLogger("octavo")
@@ -37,11 +39,13 @@ class Model:
     max_tokens_limit: int | None
     saturation: SaturationWatch
     pace: PaceWatch
+    acceptance: AcceptanceWatch
 
     def warn(self) -> None:
-        """Logs what has gone wrong in the engine's work so far, if anything."""
+        """Logs what has gone wrong in the engine's work so far, and how its drafts have fared."""
         self.saturation.check()
         self.pace.check()
+        self.acceptance.check()
 
     def default_sampling(self, **fallbacks: Any) -> SamplingParams:
         """generation_config.json's values, then `fallbacks`, then the usual defaults."""
@@ -77,16 +81,21 @@ class Loader:
         if options.kv_scales is not None and options.kv_cache_dtype == "auto":
             raise ValueError('kv_scales are for an FP8 cache; set kv_cache_dtype to "fp8"')
         self._source = source = Source(options)
+        speculation = options.speculation()
+        self._drafter = drafter = open_drafter(speculation, source) if speculation else None
+        self._files = [source.weight_files, *([drafter.files] if drafter and drafter.files else [])]
         self._generation = read_generation_config(source.files, options)
         self._fp8_cache = fp8 = None if options.kv_cache_dtype == "auto" else Fp8Cache(source)
         aliases = {"auto": source.dtype, "fp8": "fp8_e4m3"}
         self._cache_dtype = aliases.get(options.kv_cache_dtype, options.kv_cache_dtype)
         wide = [CacheFormat(dtype=source.dtype)] * len(source.mixers)
         self._formats = fp8.formats(self._cache_dtype) if fp8 else wide
+        if drafter:
+            self._formats += drafter.cache_formats(self._cache_dtype)
 
     def load(self) -> Model:
         source, options = self._source, self._source.options
-        engine = _start_engine(source, self._formats)
+        engine = _start_engine(source, self._formats, self._drafter)
         fitting = engine.info().token_capacity if options.max_model_len == "auto" else math.inf
         model = Model(
             engine=engine,
@@ -102,16 +111,21 @@ class Loader:
             max_tokens_limit=self._generation.max_tokens_limit,
             saturation=SaturationWatch(engine, source.attention),
             pace=PaceWatch(engine, options.target_itl_ms),
+            acceptance=AcceptanceWatch(engine),
         )
         _announce(model, source)
+        if self._drafter:
+            _log.info("speculation: %s", self._drafter.describe())
         if self._fp8_cache:
             self._fp8_cache.announce()
-        source.close_weights()
+        for files in self._files:
+            files.close()
         return model
 
     def check_files(self) -> None:
         """Raises if the weights could not be loaded again."""
-        self._source.check_weights()
+        for files in self._files:
+            files.check()
 
     def _end_token_ids(self) -> frozenset[int]:
         config, tokenizer = self._source.config, self._source.tokenizer
@@ -123,7 +137,9 @@ class Loader:
         return frozenset(token for token in named if 0 <= token < config.outline.vocab_size)
 
 
-def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
+def _start_engine(
+    source: Source, formats: list[CacheFormat], drafter: Drafter | None
+) -> native.Engine:
     options = source.options
     config = native.EngineConfig(
         device=source.device,
@@ -142,11 +158,14 @@ def _start_engine(source: Source, formats: list[CacheFormat]) -> native.Engine:
         attention_math=Math[options.attention_math],
         batch_invariant=options.batch_invariant,
         enforce_eager=options.enforce_eager,
+        speculation=drafter.speculation() if drafter else native.Speculation(),
         tensor_parallel_size=options.tensor_parallel_size,
         ranks_share_gpu=share_one_gpu(),
     )
     model = source.spec(quantize=source.asks_for_fp8)
-    return native.Engine(model, config, None if source.is_dummy else source.weights)
+    if source.is_dummy:
+        return native.Engine(model, config, None)
+    return native.Engine(model, config, source.weights, drafter.tensors() if drafter else None)
 
 
 def _announce(model: Model, source: Source) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from octavo import _checks
 from octavo._core.engine import MAX_LOGPROBS
+from octavo._speculation.config import SpeculativeConfig
 from octavo._vllm.keywords import judge_keyword
 
 _Kind = Literal[
@@ -25,6 +26,11 @@ QUANTIZATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), ("gptq",)),
     **dict.fromkeys(("auto-round", "inc"), ("auto-round",)),
     "moe_wna16": ("awq", "gptq"),
+}
+_SPECULATIVE_KEYS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
 }
 _LAYER_KINDS = ("sliding_window", "full_attention")
 
@@ -121,6 +127,16 @@ class EngineOptions:
     gpu_memory_utilization: float = _option(
         0.9, "share", "the share of a GPU's memory, or of the host's available memory, to use"
     )
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, "object", "speculative decoding: its method, model, num_speculative_tokens and more"
+    )
+    spec_method: str | None = _option(
+        None, "text", "that method: ngram, draft_model, eagle3 or mtp"
+    )
+    spec_model: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, "path", "that model: a hub name or a folder"
+    )
+    spec_tokens: int | None = _option(None, "count", "that number: the most drafts in a step")
     seed: int = _option(0, "integer", "seeds the requests that have no seed of their own")
     step_timeout: float | None = _option(
         None, "seconds", "after which a step counts as hung (default: 300, in a server or on a GPU)"
@@ -148,7 +164,20 @@ class EngineOptions:
     def described(cls) -> dict[str, Option]:
         return {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if f.metadata}
 
+    def speculation(self) -> SpeculativeConfig | None:
+        config = dict(self.speculative_config or {})
+        for name, key in _SPECULATIVE_KEYS.items():
+            if getattr(self, name) is None:
+                continue
+            if config.get(key) is not None:
+                raise ValueError(
+                    f"{name} and speculative_config's {key} exclude each other; leave one out"
+                )
+            config[key] = getattr(self, name)
+        return SpeculativeConfig.read(config) if config else None
+
     def __post_init__(self) -> None:
+        self.speculation()
         if self.quantization not in (None, *QUANTIZATIONS):
             raise ValueError(
                 f"quantization={self.quantization!r} is not supported; "

@@ -2,13 +2,12 @@
 
 import functools
 import logging
-from pathlib import Path
 from typing import NoReturn
 
 from octavo._checkpoint.config import read_config
 from octavo._checkpoint.files import locate
 from octavo._checkpoint.modules import Weights
-from octavo._checkpoint.weights import open_weights, weight_files
+from octavo._checkpoint.weight_files import WeightFiles
 from octavo._core.model import StoredTensor
 from octavo._core.spec import AttentionSpec, DeltaSpec, ModelSpec, Rounding
 from octavo._device import choose_device
@@ -34,29 +33,15 @@ class Source:
         self._check_quantization()
         prepare_ranks(options.tensor_parallel_size, self.config.outline, self.device)
         self.tokenizer = self._load_tokenizer()
-        self._versions: dict[Path, tuple[int, ...] | None] = {}
+        self.weight_files = WeightFiles(self.files, is_dummy=self.is_dummy)
 
     @property
     def is_dummy(self) -> bool:
         return self.options.load_format == "dummy"
 
-    @functools.cached_property
+    @property
     def weights(self) -> dict[str, StoredTensor]:
-        """After `close_weights`, they are the same as before, or this raises."""
-        if self.is_dummy:
-            return {}
-        self.check_weights()
-        tensors = open_weights(self.files)
-        self._versions = self._versions or {p: _version(p) for p in weight_files(self.files)}
-        return tensors
-
-    def close_weights(self) -> None:
-        vars(self).pop("weights", None)
-
-    def check_weights(self) -> None:
-        for path, version in self._versions.items():
-            if _version(path) != version:
-                raise RuntimeError(f"{path} has changed or gone since the model was first loaded")
+        return self.weight_files.tensors
 
     @functools.cached_property
     def dtype(self) -> str:
@@ -92,11 +77,14 @@ class Source:
         return "fp8" in QUANTIZATIONS[asked] or not (stored and stored.packings)
 
     def spec(self, *, quantize: bool = False) -> ModelSpec:
+        return self.config.describe(self.described_weights(quantize=quantize))
+
+    def described_weights(self, *, quantize: bool) -> Weights:
         """`quantize` asks for FP8 weights. What a quantised checkpoint left in 16 bits stays so."""
         stored = self.config.quantization if self.has_fp8_weights else None
         if quantize and self.has_packed_weights:
             self._refuse_quantization("leave it out")
-        weights = Weights(
+        return Weights(
             self.weights,
             dtype=self.dtype,
             quantize=self.is_dummy if self.has_fp8_weights else quantize,
@@ -104,7 +92,6 @@ class Source:
             are_random=self.is_dummy,
             packed=self.config.quantization if self.has_packed_weights else None,
         )
-        return self.config.describe(weights)
 
     @functools.cached_property
     def stored_spec(self) -> ModelSpec:
@@ -157,10 +144,3 @@ class Source:
         if name == options.model and options.tokenizer_revision in (None, options.revision):
             return Tokenizer(self.files)
         return Tokenizer(locate(name, options.tokenizer_revision, options.download_dir))
-
-
-def _version(path: Path) -> tuple[int, ...] | None:
-    if not path.exists():
-        return None
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
+#include <cstdint>
 
 #include "core/integer.h"
-#include "device/driver.h"
 
 namespace octavo::engine {
 
@@ -24,8 +23,5 @@ constexpr int bucket_within(int count, int limit) {
   while (bucket_of(count, limit) != count) --count;
   return count;
 }
-
-/// The same work, captured once for each bucket.
-using Graphs = std::map<int, device::Graph>;
 
 }  // namespace octavo::engine

@@ -1,12 +1,36 @@
 #include "engine/config.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/check.h"
+#include "engine/buckets.h"
 #include "model/mixer.h"
+#include "ops/ngram.h"
 
 namespace octavo::engine {
+namespace {
+
+void validate_speculation(const EngineConfig& config, const model::ModelSpec& model) {
+  const Speculation& speculation = config.speculation;
+  const int least = speculation.drafter ? 1 : 0;
+  require(speculation.max_drafts >= least && speculation.max_drafts <= ops::max_drafts,
+          "engine: num_speculative_tokens is ", speculation.max_drafts, ", outside 1 to ",
+          ops::max_drafts);
+  require(speculation.lookup_min >= 1 && speculation.lookup_min <= speculation.lookup_max &&
+              speculation.lookup_max <= ops::NgramRule::most_tokens,
+          "engine: prompt_lookup_min is ", speculation.lookup_min, " and prompt_lookup_max ",
+          speculation.lookup_max, ", but they must rise, from 1 to ", ops::NgramRule::most_tokens);
+  if (!speculation.drafter) return;
+  require(speculation.drafter->dtype == model.dtype, "engine: the drafter's dtype is ",
+          speculation.drafter->dtype, ", but the model's is ", model.dtype);
+  model::validate_drafter(*speculation.drafter, model);
+  model::validate_device(*speculation.drafter, config.device);
+  model::validate_ranks(*speculation.drafter, config.tensor_parallel_size);
+}
+
+}  // namespace
 
 int EngineConfig::token_budget() const {
   const int usual = device.is_cuda() ? 8192 : 512;
@@ -16,8 +40,30 @@ int EngineConfig::token_budget() const {
 
 int EngineConfig::max_running() const { return std::min(max_num_seqs, token_budget()); }
 
+int EngineConfig::max_proposers() const { return std::min(max_running(), token_budget() / 2); }
+
+int EngineConfig::history_size() const {
+  constexpr unsigned most = 1 << 16;
+  if (speculation.max_drafts == 0 || speculation.drafter) return 0;
+  return static_cast<int>(std::min(std::bit_ceil(static_cast<unsigned>(max_model_len)), most));
+}
+
+int EngineConfig::padded(int count, int limit) const {
+  return device.is_cuda() ? bucket_of(count, limit) : count;
+}
+
 int EngineConfig::ranks_per_device() const {
   return device.is_cuda() && !ranks_share_gpu ? 1 : tensor_parallel_size;
+}
+
+std::vector<model::CacheNeed> cache_needs(const model::ModelSpec& model, const EngineConfig& config,
+                                          model::Shard shard) {
+  std::vector<model::CacheNeed> needs = model::cache_needs(model, shard);
+  if (const auto& drafter = config.speculation.drafter) {
+    const std::vector<model::CacheNeed> more = model::cache_needs(*drafter, shard);
+    needs.insert(needs.end(), more.begin(), more.end());
+  }
+  return needs;
 }
 
 void validate(const EngineConfig& config, const model::ModelSpec& model) {
@@ -58,7 +104,8 @@ void validate(const EngineConfig& config, const model::ModelSpec& model) {
 
   model::validate_device(model, config.device);
   model::validate_ranks(model, config.tensor_parallel_size);
-  model::validate(config.cache_formats, model::cache_needs(model, {}));
+  validate_speculation(config, model);
+  model::validate(config.cache_formats, cache_needs(model, config, {}));
 }
 
 }  // namespace octavo::engine

@@ -8,14 +8,27 @@
 #include "device/group.h"
 #include "engine/prefix_tree.h"
 #include "model/cache.h"
+#include "model/checkpoint.h"
 #include "model/spec.h"
 
 namespace octavo::engine {
 
+struct Speculation {
+  int max_drafts = 0;     ///< for a request in a step; 0 is no speculation
+  bool is_fixed = false;  ///< a request gets as many as there is room for, whether they pay or not
+  /// A smaller model or a draft head. Without one, drafts are looked up in the request itself.
+  std::optional<model::ModelSpec> drafter = {};
+  /// The drafter's, or null for random weights. It is only read while the engine starts.
+  const model::Checkpoint* checkpoint = nullptr;
+  // As in `ops::NgramRule`.
+  int lookup_min = 1;
+  int lookup_max = 1;
+};
+
 /// The options have vLLM's meanings.
 struct EngineConfig {
   Device device = {};
-  std::vector<model::CacheFormat> cache_formats = {};  ///< [layers]
+  std::vector<model::CacheFormat> cache_formats = {};  ///< [layers], and then the drafter's
   int max_model_len = 0;
   /// A cache too small for `max_model_len` tokens is then no error, and limits requests instead.
   bool fit_model_len = false;
@@ -38,6 +51,7 @@ struct EngineConfig {
   bool batch_invariant = false;
   /// A GPU queues each kernel itself, and captures no graphs. The answers are the same.
   bool enforce_eager = false;
+  Speculation speculation = {};
   PrefixHash prefix_hash = hash_page;
   int tensor_parallel_size = 1;  ///< above 1, rank r takes GPU r
   bool ranks_share_gpu = false;  ///< unless all take `device`, for testing
@@ -48,8 +62,18 @@ struct EngineConfig {
   int token_budget() const;
   /// The most requests that run at once. Each needs a token of every step's budget.
   int max_running() const;
+  /// The most requests for which a step proposes drafts. A drafter runs two tokens for each.
+  int max_proposers() const;
+  /// How many of a request's latest tokens its drafts are looked up in: a power of two, or 0.
+  int history_size() const;
+  /// A GPU pads `count` tokens or rows to a bucket.
+  int padded(int count, int limit) const;
   int ranks_per_device() const;
 };
+
+/// Those of the model's layers, and then of the drafter's.
+std::vector<model::CacheNeed> cache_needs(const model::ModelSpec& model, const EngineConfig& config,
+                                          model::Shard shard);
 
 /// Throws `InvalidArgument`, naming the option, unless `config` can run `model`.
 void validate(const EngineConfig& config, const model::ModelSpec& model);

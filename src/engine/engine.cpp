@@ -38,7 +38,7 @@ void Engine::work(const model::ModelSpec& model, const EngineConfig& config,
   try {
     ranks.emplace(model, config, checkpoint, [&] { return !mailbox_.is_closed(); });
     Loop loop(config, *ranks, mailbox_);
-    weight_kinds_ = ranks->decoder().weight_kinds();
+    weight_kinds_ = ranks->decoder().weights().kinds;
     saturations_ = ranks->saturations();
     experts_reached_ = ranks->decoder().experts_reached();
     loaded.set_value(ranks->info());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -25,8 +26,10 @@ enum class FinishReason : std::uint8_t { stop, length, abort, error };
 /// One new token of a request, or its end, or both.
 struct Event {
   RequestId id = 0;
-  std::optional<std::int32_t> token = {};          ///< absent with `abort` and `error`
-  std::optional<Logprobs> logprobs = {};           ///< of `token`, if asked for
+  std::optional<std::int32_t> token = {};  ///< absent with `abort` and `error`
+  std::optional<Logprobs> logprobs = {};   ///< of `token`, if asked for
+  std::optional<std::int32_t> draft = {};  ///< that was proposed for its place, right or not
+  int draft_depth = 0;  ///< the drafts that were proposed with it, and came before it
   std::vector<Logprobs> prompt_logprobs = {};      ///< with the first token; none for position 0
   int num_cached_tokens = 0;                       ///< prompt tokens found in the prefix cache
   double queue_seconds = 0;                        ///< from `add` to the first chunk
@@ -59,6 +62,10 @@ struct Stats {
   std::int64_t computed_tokens = 0;  ///< recomputed ones count again
   /// Steps that passed `target_itl_ms` although they could not have been smaller.
   std::int64_t steps_too_slow = 0;
+  std::int64_t drafted_decodes = 0;  ///< those that verified any drafts
+  std::int64_t drafts = 0;           ///< that they verified
+  /// Of those, by their place among their decode's.
+  std::array<std::int64_t, ops::max_drafts> accepted_drafts = {};
 };
 
 }  // namespace octavo::engine

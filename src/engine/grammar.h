@@ -17,6 +17,8 @@ class Matcher {
   /// Takes the answer's next token, and fills `mask` with those that may follow. Throws if it
   /// cannot go on.
   virtual void advance(std::int32_t token, std::span<std::uint32_t> mask) = 0;
+  /// One that goes on from the same place by itself.
+  virtual std::unique_ptr<Matcher> clone() const = 0;
 };
 
 /// The answers that a request may give. Requests share it, and any thread may call it.

@@ -28,6 +28,7 @@ struct Holdings {
   int computed = 0;                    ///< tokens that were skipped, or whose steps are committed
   std::vector<PageTable> tables = {};  ///< [groups]
   int seated = 0;                      ///< entries of each table that its seat has
+  int remembered = 0;                  ///< tokens of its prompt that have been sent to its seat
   int entered = 0;                     ///< pages that are in the prefix tree
   NodeId node = absent;                ///< of the last of those; it is pinned
   Landmarks landmarks = {};

@@ -113,7 +113,7 @@ class LarkMatcher final : public Matcher {
   LarkMatcher(std::shared_ptr<const Vocabulary> vocabulary, void* matcher)
       : vocabulary_(std::move(vocabulary)), matcher_(matcher, library().free_matcher) {}
 
-  std::unique_ptr<Matcher> clone() const {
+  std::unique_ptr<Matcher> clone() const override {
     return std::make_unique<LarkMatcher>(vocabulary_, library().clone_matcher(matcher_.get()));
   }
 

@@ -96,7 +96,6 @@ void Loop::post_masks(const Step& step) {
   for (const Chunk& chunk : step.chunks) {
     if (!chunk.is_constrained()) continue;
     const auto& constraint = chunk.request->constraint;
-    constraint->take(chunk.request->tokens[chunk.end]);
     (constraint->is_slow() ? slow : quick).push_back(constraint);
   }
   quick_workers_.post(quick);

@@ -5,7 +5,7 @@
 namespace octavo::engine {
 
 Work Work::of(const Step& step) {
-  Work work;
+  Work work{.passes = 1.0 * step.passes};
   for (const Chunk& chunk : step.chunks) work.add(chunk.begin, chunk.end);
   return work;
 }
@@ -36,6 +36,7 @@ void StepModel::learn(const Work& work, double seconds) {
   // One price at a time, from where they stand: what recent steps leave open then stays as it was.
   for (int turn = 0; turn < sweeps * size; ++turn) {
     const int i = turn % size;
+    if (products_[i][i] == 0) continue;  // no step has had any of this part
     double missing = sums_[i];
     for (int j = 0; j < size; ++j) missing -= products_[i][j] * prices_[j];
     prices_[i] = std::max(prices_[i] + missing / products_[i][i], 0.0);

@@ -9,8 +9,9 @@ namespace octavo::engine {
 /// What a step's time depends on.
 struct Work {
   double tokens = 0;
-  double keys = 0;   ///< that attention reads
-  double pairs = 0;  ///< of a query token and a key that it sees
+  double keys = 0;    ///< that attention reads
+  double pairs = 0;   ///< of a query token and a key that it sees
+  double passes = 0;  ///< of a drafting model
 
   static Work of(const Step& step);
   /// Counts in one request's tokens [begin, end).
@@ -22,13 +23,17 @@ struct Work {
 class StepModel {
  public:
   double seconds(const Work& work) const;
+  /// Without the constant.
+  double added_seconds(const Work& work) const { return seconds(work) - prices_[0]; }
   void learn(const Work& work, double seconds);
 
  private:
-  static constexpr int size = 4;
+  static constexpr int size = 5;
   using Vector = std::array<double, size>;
 
-  static Vector terms_of(const Work& work) { return {1, work.tokens, work.keys, work.pairs}; }
+  static Vector terms_of(const Work& work) {
+    return {1, work.tokens, work.keys, work.pairs, work.passes};
+  }
 
   Vector prices_ = {};
   // The normal equations: `products_` × prices = `sums_`.

@@ -9,6 +9,7 @@ Pager::Pager(const EngineConfig& config, const model::CacheGroups& groups, PoolS
              int host_frames)
     : capacity_(config, groups, size.frames),
       page_size_(groups.page_size),
+      has_drafter_(config.speculation.drafter.has_value()),
       state_parts_(groups.state_parts),
       has_windows_(groups.paged.back().window > 0),
       has_chunks_(config.enable_chunked_prefill),
@@ -43,13 +44,30 @@ void Pager::resume(Request& request, const Hit& hit) {
   if (state_parts_ > 0) resume_state(held);
 }
 
-bool Pager::add_pages(Request& request) {
+void Pager::grow_ahead(Request& request, int tokens) {
+  const int end = std::min(request.length() + tokens, request.max_length - 1);
+  const bool has_spare = store_.pool().num_available() > num_admitted_ * num_groups();
+  if (end > request.cache.covered && has_spare) add_pages(request, end);
+}
+
+int Pager::draft_room(const Request& request) const {
+  int end = std::min(request.cache.covered, request.max_length - 1);
+  if (state_parts_ > 0 && shares(request)) {
+    // A state is saved only where the host is sure of the length, which takes two steps without
+    // drafts. So drafts pause about this often.
+    constexpr int tokens_between_saves = 256;
+    end = std::min(end, round_up(request.length(), round_up(tokens_between_saves, page_size_)) - 2);
+  }
+  return std::max(end - request.length(), 0);
+}
+
+bool Pager::add_pages(Request& request, int tokens) {
   Holdings& held = request.cache;
   held.covered = std::numeric_limits<int>::max();
   for (int group = 0; group < num_groups(); ++group) {
     std::vector<PageId>& pages = held.tables[group].pages;
     const int first = held.tables[group].first;
-    const int end = capacity_.end_page(group, first, request.length());
+    const int end = capacity_.end_page(group, first, tokens);
     while (std::ssize(pages) < end) {
       const PageId neighbour = std::ssize(pages) > first ? pages.back() : absent;
       const PageId page = store_.allocate_page(group, neighbour);
@@ -71,8 +89,9 @@ void Pager::assign(Chunk& chunk) {
   if (chunk.tokens() == 0) return;
   if (state_parts_ > 0) pass_state_on(chunk);
   Holdings& held = chunk.request->cache;
+  const int end = chunk.end + (has_drafter_ ? chunk.proposals : 0);
   chunk.first_new_page = held.seated;
-  held.seated = std::max(held.seated, ceil_div(chunk.end, page_size_));
+  held.seated = std::max(held.seated, ceil_div(end, page_size_));
   chunk.new_pages = held.seated - chunk.first_new_page;
 }
 

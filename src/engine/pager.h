@@ -55,8 +55,12 @@ class Pager {
   /// Adds the pages that the request's tokens still lack, as far as its windows reach. Returns
   /// false if they run out, and the request can neither run nor wait for its window to move on.
   bool grow(Request& request) {
-    return request.length() <= request.cache.covered || add_pages(request);
+    return request.length() <= request.cache.covered || add_pages(request, request.length());
   }
+  /// Adds pages for so many more tokens, unless that might cost another request a page.
+  void grow_ahead(Request& request, int tokens);
+  /// The most drafts that the request's next decode may have.
+  int draft_room(const Request& request) const;
   /// The most tokens that the request's next chunk may have: none while it waits for a transfer.
   int runnable(const Request& request) const {
     if (!host_.is_ready(request.cache)) return 0;
@@ -80,7 +84,7 @@ class Pager {
   bool has_window(int group) const { return capacity_.groups().paged[group].window > 0; }
 
   void resume(Request& request, const Hit& hit);
-  bool add_pages(Request& request);
+  bool add_pages(Request& request, int tokens);
   void enter_next_page(Request& request);
   /// Exchanges a request's page for an equal one, or adds that to its table.
   void share(Holdings& held, int group, int index, PageId page);
@@ -104,6 +108,7 @@ class Pager {
 
   Capacity capacity_;
   int page_size_;
+  bool has_drafter_;  ///< whose proposals take slots
   int state_parts_;
   bool has_windows_;
   bool has_chunks_;

@@ -31,7 +31,7 @@ Pager::Verdict Pager::admit(Request& request, const Hit& hit, int spare, std::in
   resume(request, hit);
   store_.release(loaded);
   if (state_parts_ > 0) take_new_state(request.cache);
-  add_pages(request);
+  add_pages(request, request.length());
   return Verdict::admitted;
 }
 

@@ -24,18 +24,18 @@ void Pager::resume_state(Holdings& held) {
 void Pager::pass_state_on(Chunk& chunk) {
   const Request& request = *chunk.request;
   Holdings& held = chunk.request->cache;
-  if (cuts_chunks(request)) {
+  if (cuts_chunks(request) && chunk.is_exact()) {
     if (const int place = held.landmarks.periodic(chunk.begin, chunk.end)) chunk.end = place;
   }
   if (held.source != absent) chunk.state_read = store_.frames_of(held.source);
   chunk.state_written = store_.frames_of(held.state);
   if (held.source != held.state) {
-    if (held.source != absent) held.in_flight.push_back({held.source, chunk.end});
+    if (held.source != absent) held.in_flight.push_back({held.source, chunk.end - chunk.drafts});
     store_.hold_state(held.state);
     held.source = held.state;
   }
 
-  if (chunk.end % page_size_ != 0 || !shares(request)) return;
+  if (chunk.end % page_size_ != 0 || !chunk.is_exact() || !shares(request)) return;
   const bool at_landmark = held.landmarks.ends_chunk(chunk.begin, chunk.end);
   if (!at_landmark && chunk.end < request.prompt_length) return;
   // Saving is optional, and should cause no preemption. All answers may get here in the same step,

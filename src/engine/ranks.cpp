@@ -102,10 +102,10 @@ bool Ranks::launch(const model::KeepGoing& keep_going,
   return runners_.front()->launch(keep_going, before_sampling);
 }
 
-std::span<const ops::Sample> Ranks::collect() {
-  const std::span<const ops::Sample> samples = runners_.front()->collect();
+StepResults Ranks::collect() {
+  const StepResults results = runners_.front()->collect();
   group_->throw_if_failed();
-  return samples;
+  return results;
 }
 
 void Ranks::transfer(std::span<const device::Transfer> batch) {

@@ -35,7 +35,7 @@ class Ranks {
               const std::function<void()>& before_sampling = {});
   bool is_running_layers() const { return runners_.front()->is_running_layers(); }
   void settle_draws(const Step& step) { runners_.front()->settle_draws(step); }
-  std::span<const ops::Sample> collect();
+  StepResults collect();
   void transfer(std::span<const device::Transfer> batch);
   /// The batches that every rank has finished.
   std::int64_t count_finished_transfers();

@@ -58,8 +58,7 @@ Request::Request(Submission submission, const RequestLimits& limits)
 
 bool Request::expects_mask() const {
   if (!constraint) return true;
-  const bool is_token_in_flight = tokens.back() == placeholder;
-  return is_token_in_flight ? !constraint->is_slow() : constraint->is_ready();
+  return pending > 0 ? !constraint->is_slow() : constraint->is_ready();
 }
 
 void Request::score_prompt(std::span<const ops::Sample> samples) {
@@ -68,7 +67,14 @@ void Request::score_prompt(std::span<const ops::Sample> samples) {
   }
 }
 
-Event Request::accept(int position, const ops::Sample& sample) {
+void Request::add_placeholders(int count) {
+  tokens.resize(length() + count, placeholder);
+  pending += count;
+}
+
+Event Request::accept(const ops::Sample& sample) {
+  const int position = known();
+  --pending;
   tokens[position] = sample.token;
   edits.count_output(sample.token);
   Event event{.id = id,

@@ -30,6 +30,17 @@ struct Wait {
   std::optional<std::int64_t> due = {};
 };
 
+/// Counts of drafts that were right, and of all that were judged. Older ones fade.
+struct Acceptance {
+  double hits = 0;
+  double trials = 0;
+
+  void note(int new_hits, int new_trials, double memory) {
+    hits = memory * hits + new_hits;
+    trials = memory * trials + new_trials;
+  }
+};
+
 /// A submission on its way through the engine: a token list, and a count of tokens computed.
 struct Request {
   enum class State : std::uint8_t { waiting, prefilling, decoding, finished };
@@ -40,6 +51,8 @@ struct Request {
   Request(Submission submission, const RequestLimits& limits);
 
   int length() const { return static_cast<int>(tokens.size()); }
+  /// The tokens before the placeholders.
+  int known() const { return length() - pending; }
   int remaining() const { return length() - scheduled; }
   bool is_running() const { return state == State::prefilling || state == State::decoding; }
   /// The least starts first, and is preempted last.
@@ -51,8 +64,10 @@ struct Request {
 
   /// Takes the log-probabilities of the next prompt tokens.
   void score_prompt(std::span<const ops::Sample> samples);
-  /// Puts `sample` in place of the placeholder at `position`.
-  Event accept(int position, const ops::Sample& sample);
+  void add_placeholders(int count);
+  void drop_placeholders(int count) { add_placeholders(-count); }
+  /// Puts `sample` in place of the first placeholder.
+  Event accept(const ops::Sample& sample);
   /// The last event of a request that ends without a token.
   Event ending(FinishReason reason, std::string message = {}) const;
 
@@ -69,8 +84,9 @@ struct Request {
 
   /// The prompt, the output, and a `placeholder` for each draw that is still in flight.
   std::vector<std::int32_t> tokens;
+  int pending = 0;  ///< placeholders
   State state = State::waiting;
-  int scheduled = 0;  ///< tokens that are in the cache once the steps in flight have run
+  int scheduled = 0;  ///< tokens that are in the cache once the steps in flight have run, at most
   Holdings cache;
   Wait wait;
   /// Set if it did not fit even alone, because shared pages and states took more frames than its
@@ -78,6 +94,8 @@ struct Request {
   bool is_solitary = false;
   std::optional<int> seat;     ///< from its first chunk until it ends or is preempted
   bool has_saved_row = false;  ///< a draw waits for a late mask, and its seat keeps its row
+  int proposed = 0;            ///< the drafts that its last chunk asked for
+  Acceptance acceptance;
   std::optional<int> num_cached_tokens;  ///< set by the first chunk
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   std::chrono::duration<double> queued{};  ///< until the first chunk

@@ -20,8 +20,7 @@ std::size_t allowed_bytes(const Request& request) {
 }
 
 /// The tokens that both its grammar and its options allow.
-void write_mask(const Request& request, std::uint32_t* target) {
-  const Mask& mask = request.constraint->mask();
+void write_mask(const Request& request, const Mask& mask, std::uint32_t* target) {
   if (request.allowed.empty()) {
     std::ranges::copy(mask, target);
   } else {
@@ -29,7 +28,9 @@ void write_mask(const Request& request, std::uint32_t* target) {
   }
 }
 
-ops::SampleRule draw_rule(const SamplingParams& params) {
+ops::SampleRule draw_rule(const Request& request) {
+  const SamplingParams& params = request.params;
+  const int min_tokens = std::min(params.min_tokens, request.max_length);
   return {.temperature = params.temperature < min_temperature ? 0 : params.temperature,
           .min_p = params.min_p,
           .top_k = std::max(params.top_k, 0),
@@ -38,6 +39,7 @@ ops::SampleRule draw_rule(const SamplingParams& params) {
           .presence_penalty = params.presence_penalty,
           .frequency_penalty = params.frequency_penalty,
           .repetition_penalty = params.repetition_penalty,
+          .stops_from = request.prompt_length + min_tokens,
           .top_logprobs = params.logprobs.value_or(-1)};
 }
 
@@ -45,7 +47,7 @@ ops::SampleRule draw_rule(const SamplingParams& params) {
 
 std::span<const ops::SampleRule> SamplerInputs::upload_edits(const Step& step, Stream stream) {
   rules_.clear();
-  for (const Chunk& chunk : step.chunks) rules_.push_back(draw_rule(chunk.request->params));
+  for (const Chunk& chunk : step.chunks) rules_.push_back(draw_rule(*chunk.request));
   place_edits(step, stream);
   place_masks(step, stream);
   return rules_;
@@ -66,8 +68,7 @@ void SamplerInputs::place_edits(const Step& step, Stream stream) {
     if (!chunk.draws) continue;
     const Request& request = *chunk.request;
     ops::SampleRule& rule = rules_[i];
-    request.edits.write(chunk.end - request.prompt_length,
-                        reinterpret_cast<ops::TokenEdit*>(staged + offset));
+    request.edits.write(reinterpret_cast<ops::TokenEdit*>(staged + offset));
     rule.edits = reinterpret_cast<const ops::TokenEdit*>(buffer.device_data() + offset);
     rule.num_edits = static_cast<std::int32_t>(request.edits.size());
     offset += edit_bytes(request);
@@ -85,28 +86,32 @@ void SamplerInputs::place_masks(const Step& step, Stream stream) {
     if (step.chunks[i].is_constrained()) masked_chunks_.push_back(i);
   }
   if (masked_chunks_.empty()) return;
-  mask_words_ = step.chunks[masked_chunks_.front()].request->constraint->mask().size();
+  mask_words_ =
+      static_cast<int>(step.chunks[masked_chunks_.front()].request->constraint->mask(0).size());
+  masks_bytes_ = 0;
+  for (const std::size_t i : masked_chunks_) {
+    masks_bytes_ += (1 + step.chunks[i].drafts) * sizeof(std::uint32_t) * mask_words_;
+  }
   const auto* place =
-      reinterpret_cast<const std::uint32_t*>(masks_.reserve(masks_bytes(), stream).device_data());
+      reinterpret_cast<const std::uint32_t*>(masks_.reserve(masks_bytes_, stream).device_data());
   for (const std::size_t i : masked_chunks_) {
     rules_[i].allowed = place;
-    place += mask_words_;
+    place += (1 + step.chunks[i].drafts) * mask_words_;
   }
 }
 
 void SamplerInputs::upload_masks(const Step& step, Stream stream) {
-  device::StagedBuffer& buffer = masks_.reserve(masks_bytes(), stream);
+  device::StagedBuffer& buffer = masks_.reserve(masks_bytes_, stream);
   auto* place = reinterpret_cast<std::uint32_t*>(buffer.stage());
   for (const std::size_t i : masked_chunks_) {
-    // A chunk that has lost its draw since keeps a stale mask, and its sample is ignored.
-    if (step.chunks[i].is_constrained()) write_mask(*step.chunks[i].request, place);
-    place += mask_words_;
+    const Chunk& chunk = step.chunks[i];
+    for (int draw = 0; draw <= chunk.drafts; ++draw, place += mask_words_) {
+      // A chunk that has lost its draws since keeps stale masks, and its samples are ignored.
+      if (!chunk.is_constrained()) continue;
+      write_mask(*chunk.request, chunk.request->constraint->mask(draw), place);
+    }
   }
-  buffer.upload(masks_bytes(), stream);
-}
-
-std::size_t SamplerInputs::masks_bytes() const {
-  return masked_chunks_.size() * mask_words_ * sizeof(std::uint32_t);
+  buffer.upload(masks_bytes_, stream);
 }
 
 }  // namespace octavo::engine

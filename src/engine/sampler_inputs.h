@@ -22,6 +22,8 @@ class SamplerInputs {
   std::span<const ops::SampleRule> upload_edits(const Step& step, Stream stream);
   /// Queues the upload of the same step's grammars' masks.
   void upload_masks(const Step& step, Stream stream);
+  /// The size of each of those. A chunk has one for each draw.
+  int mask_words() const { return mask_words_; }
 
   /// Of device memory.
   std::size_t bytes() const { return edits_.size() + masks_.size(); }
@@ -30,13 +32,13 @@ class SamplerInputs {
   void place_edits(const Step& step, Stream stream);
   /// Points the rules to where `upload_masks` will put the masks.
   void place_masks(const Step& step, Stream stream);
-  std::size_t masks_bytes() const;
 
   device::GrowingBuffer edits_;
   device::GrowingBuffer masks_;
   std::vector<ops::SampleRule> rules_;
   std::vector<std::size_t> masked_chunks_;  ///< indices into the step, in the order of `masks_`
-  std::size_t mask_words_ = 0;
+  int mask_words_ = 0;
+  std::size_t masks_bytes_ = 0;
 };
 
 }  // namespace octavo::engine

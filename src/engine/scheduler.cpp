@@ -12,6 +12,7 @@ Scheduler::Scheduler(const EngineConfig& config, const model::CacheGroups& group
                      int host_frames)
     : config_(config), pager_(config, groups, size, host_frames), queue_(config, pager_) {
   if (config.target_itl_ms) pacer_.emplace(*config.target_itl_ms / 1e3);
+  if (config.speculation.max_drafts > 0) tuner_.emplace(config);
   for (int seat = config.max_running() - 1; seat >= 0; --seat) free_seats_.push_back(seat);
 }
 
@@ -38,6 +39,10 @@ Step Scheduler::schedule() {
 
 void Scheduler::schedule_decodes(Step& step) {
   const Queue::Requests& running = queue_.running();
+  // For this step's drafts, and for those that a model then proposes.
+  const int ahead = config_.speculation.max_drafts * (config_.speculation.drafter ? 2 : 1);
+  Queue::Requests decodes;
+  decodes.reserve(running.size());
   // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the list on the way
   for (std::size_t i = 0; i < running.size(); ++i) {
     Request& request = *running[i];
@@ -53,11 +58,32 @@ void Scheduler::schedule_decodes(Step& step) {
     if (request.state != State::decoding) continue;
     if (request.has_saved_row) {
       add_chunk(step, running[i], 0);
-    } else if (pager_.runnable(request) > 0) {
-      add_chunk(step, running[i], 1);
+      continue;
     }
+    pager_.grow_ahead(request, ahead);
+    if (pager_.runnable(request) > 0) decodes.push_back(running[i]);
   }
+  add_decodes(step, decodes);
   step.decodes = step.tokens;
+}
+
+void Scheduler::add_decodes(Step& step, const Queue::Requests& decodes) {
+  if (!tuner_ || decodes.empty()) {
+    for (const auto& request : decodes) add_chunk(step, request, 1);
+    return;
+  }
+  const int spare = config_.token_budget() - step.redraws - static_cast<int>(decodes.size());
+  const DraftTuner::Choice choice = tuner_->choose(decodes, spare, !running_prompts().empty());
+  for (std::size_t i = 0; i < decodes.size(); ++i) {
+    const Request& request = *decodes[i];
+    const int room = pager_.draft_room(request);
+    // A grammar's masks follow the drafts only if those are scheduled before the masks are begun.
+    const int proposed = request.constraint && request.pending == 0 ? 0 : request.proposed;
+    const int drafts = std::min({choice.drafts[i], proposed, room});
+    int proposals = step.proposers < config_.max_proposers() ? choice.proposals : 0;
+    if (config_.speculation.drafter) proposals = std::min(proposals, room - drafts);
+    add_chunk(step, decodes[i], 1 + drafts, drafts, proposals);
+  }
 }
 
 Queue::Requests Scheduler::running_prompts() const {
@@ -84,7 +110,8 @@ void Scheduler::schedule_whole_prompts(Step& step) {
   }
 }
 
-void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens) {
+void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens,
+                          int drafts, int proposals) {
   const int begin = request->scheduled;
   if (!request->seat) {
     request->seat = free_seats_.back();
@@ -94,20 +121,31 @@ void Scheduler::add_chunk(Step& step, const std::shared_ptr<Request>& request, i
   chunk.request = request;
   chunk.seat = *request->seat;
   chunk.is_decode = request->state == State::decoding;
+  chunk.unknown = request->pending;
   chunk.begin = begin;
   chunk.end = begin + tokens;
+  chunk.drafts = drafts;
+  chunk.proposed = std::exchange(request->proposed, proposals);
+  chunk.proposals = proposals;
   chunk.first_row = step.rows;
   chunk.first_scored = request->scored;
   pager_.assign(chunk);
   chunk.scores = std::max(0, std::min(chunk.end, request->to_score) - request->scored);
-  chunk.draws = chunk.end == request->length();
+  chunk.draws = chunk.end - drafts == request->length();
+  if (!chunk.is_decode) {
+    const int remembered = std::exchange(request->cache.remembered, chunk.end);
+    chunk.skipped = std::min(begin - remembered, config_.history_size());
+  }
   step.tokens += chunk.tokens();
   step.rows += chunk.rows();
+  step.drafts += drafts;
+  step.proposers += proposals > 0 ? 1 : 0;
+  if (config_.speculation.drafter) step.passes = std::max(step.passes, proposals);
   request->scheduled = chunk.end;
   request->scored += chunk.scores;
   if (std::exchange(request->has_saved_row, false)) ++step.redraws;
   if (chunk.draws) {
-    request->tokens.push_back(Request::placeholder);
+    request->add_placeholders(1 + drafts);
     request->state = State::decoding;
   }
   if (!request->num_cached_tokens) count_hit(*request, begin);
@@ -133,59 +171,6 @@ void Scheduler::release(Request& request) {
   if (request.seat) free_seats_.push_back(*request.seat);
   request.seat.reset();
   request.has_saved_row = false;
-}
-
-void Scheduler::settle_masks(Step& step) {
-  for (Chunk& chunk : step.chunks) {
-    if (!chunk.is_constrained()) continue;
-    Request& request = *chunk.request;
-    if (!request.constraint->is_ready()) {
-      postpone_draw(chunk);
-    } else if (const auto& failure = request.constraint->failure()) {
-      report(request, request.ending(FinishReason::error, *failure));
-    }
-  }
-}
-
-void Scheduler::postpone_draw(Chunk& chunk) {
-  chunk.saves_row = chunk.request->has_saved_row = true;
-  chunk.draws = false;
-  chunk.request->tokens.pop_back();
-}
-
-void Scheduler::commit(const Step& step, std::span<const ops::Sample> samples) {
-  ++totals_.steps;
-  totals_.computed_tokens += step.tokens;
-  events_.reserve(events_.size() + step.chunks.size());
-  for (const Chunk& chunk : step.chunks) {
-    Request& request = *chunk.request;
-    if (request.state == State::finished) continue;  // a token past its end
-    const auto own = samples.subspan(chunk.first_row, chunk.rows());
-    if (std::ranges::count(own, ops::Sample::failed, &ops::Sample::token) > 0) {
-      report(request, request.ending(FinishReason::error,
-                                     "engine: no token can be drawn: the logits are not finite "
-                                     "(try dtype bfloat16), or the options forbid every token"));
-      continue;
-    }
-    // A request that was preempted since has lost its pages, but keeps what it learnt.
-    if (request.state != State::waiting) pager_.commit(request, chunk.end);
-    request.score_prompt(own.first(chunk.scores));
-    if (chunk.draws) report(request, request.accept(chunk.end, own.back()));
-  }
-}
-
-void Scheduler::observe(const Step& step, double seconds) {
-  if (!pacer_) return;
-  pacer_->learn(step, seconds);
-  if (pacer_->is_beyond_help(step, seconds)) ++totals_.steps_too_slow;
-}
-
-void Scheduler::report(Request& request, Event event) {
-  events_.push_back(std::move(event));
-  if (!events_.back().finish_reason) return;
-  release(request);
-  queue_.remove(request);
-  request.state = State::finished;
 }
 
 Stats Scheduler::stats() const {

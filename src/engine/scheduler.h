@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/config.h"
+#include "engine/draft_tuner.h"
 #include "engine/event.h"
 #include "engine/pacer.h"
 #include "engine/pager.h"
@@ -35,9 +36,10 @@ class Scheduler {
   /// Puts off the draws whose masks are late, and ends the requests whose grammars have failed.
   /// `step` must be the only one that is uncommitted. Its constrained chunks then have their masks.
   void settle_masks(Step& step);
-  /// Takes one sample for each row of the step.
-  void commit(const Step& step, std::span<const ops::Sample> samples);
-  /// Learns from how long a step took, if there is a latency target.
+  /// Takes the step's draws, up to each request's first wrong draft. The grammars of those that go
+  /// on then need an `update`.
+  void commit(const Step& step, const StepResults& results);
+  /// Learns from how long a step took, if there is a latency target or speculation.
   void observe(const Step& step, double seconds);
 
   /// The host tier's next batch, if it is not empty. It must run after the steps that are
@@ -55,25 +57,35 @@ class Scheduler {
  private:
   /// Gives every running request its pages too.
   void schedule_decodes(Step& step);
+  /// With their drafts.
+  void add_decodes(Step& step, const Queue::Requests& decodes);
   /// In the queue's order.
   Queue::Requests running_prompts() const;
   void schedule_chunks(Step& step);
   void schedule_whole_prompts(Step& step);
-  void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens);
+  /// `tokens` include the drafts.
+  void add_chunk(Step& step, const std::shared_ptr<Request>& request, int tokens, int drafts = 0,
+                 int proposals = 0);
   /// For a request's first chunk, which starts at `begin`.
   void count_hit(Request& request, int begin);
-  /// This step's sample for the chunk is ignored, and a later step draws from the same row. To run
-  /// the token again would advance a state twice.
-  void postpone_draw(Chunk& chunk);
   void preempt_last();
   /// Takes back its pages, states and seat.
   void release(Request& request);
+
+  // In scheduler_commit.cpp.
+  /// This step's samples for the chunk are ignored, and a later step draws from its first row. To
+  /// run the token again would advance a state twice.
+  void postpone_draw(Chunk& chunk);
+  void take_draws(const Chunk& chunk, std::span<const ops::Sample> draws,
+                  std::span<const ops::Seat> seats);
+  void count_drafts(const Chunk& chunk, std::span<const ops::Sample> draws, int accepted);
   void report(Request& request, Event event);
 
   EngineConfig config_;
   Pager pager_;
   Queue queue_;
   std::optional<Pacer> pacer_;
+  std::optional<DraftTuner> tuner_;
   std::vector<int> free_seats_;
   std::vector<Event> events_;
   Stats totals_;

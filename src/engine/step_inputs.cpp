@@ -1,7 +1,9 @@
 #include "engine/step_inputs.h"
 
 #include <algorithm>
+#include <limits>
 #include <new>
+#include <utility>
 
 #include "engine/neighbours.h"
 
@@ -33,6 +35,7 @@ void StepInputs::upload(const Step& step, int padded_rows, Stream stream) {
   const auto count = static_cast<int>(step.chunks.size());
   auto* header = new (staged) ops::StepHeader{.chunks = count,
                                               .requests = count - step.redraws,
+                                              .proposers = step.proposers,
                                               .tokens = step.tokens,
                                               .rows = step.rows,
                                               .padded_rows = padded_rows};
@@ -41,13 +44,20 @@ void StepInputs::upload(const Step& step, int padded_rows, Stream stream) {
   const std::span<const ops::SampleRule> rules = sampler_.upload_edits(step, stream);
   words_.clear();
   int first_token = 0;
+  int proposer = 0;
+  int proposer_pages = 0;
   for (const auto [index, common_pages] : line_up(step, groups_)) {
     const Chunk& chunk = step.chunks[index];
     ops::SeatChunk& entry = *(chunk.tokens() > 0 ? next_request : next_redraw)++;
-    entry = describe(chunk, first_token);
+    entry = describe(chunk);
+    entry.first_token = std::exchange(first_token, first_token + chunk.tokens());
     entry.common_pages = common_pages;
     entry.rule = rules[index];
-    first_token += chunk.tokens();
+    if (chunk.is_constrained()) entry.mask_words = sampler_.mask_words();
+    proposer_pages = std::min(proposer_pages, common_pages);
+    if (chunk.proposals == 0) continue;
+    entry.proposer = proposer++;
+    entry.proposer_pages = std::exchange(proposer_pages, std::numeric_limits<int>::max());
   }
 
   std::size_t used = sizeof(ops::StepHeader) + count * sizeof(ops::SeatChunk);
@@ -65,22 +75,24 @@ void StepInputs::upload(const Step& step, int padded_rows, Stream stream) {
   fixed_.upload(used, stream);
 }
 
-ops::SeatChunk StepInputs::describe(const Chunk& chunk, int first_token) {
+ops::SeatChunk StepInputs::describe(const Chunk& chunk) {
   const Request& request = *chunk.request;
   ops::SeatChunk entry{.seat = chunk.seat,
-                       .first_token = first_token,
                        .tokens = chunk.tokens(),
+                       .drafts = chunk.drafts,
                        .is_decode = chunk.is_decode,
                        .draws = chunk.draws,
-                       .counts_token = request.params.has_penalties() &&
-                                       request.tokens[chunk.end - 1] == Request::placeholder,
+                       .has_penalties = request.params.has_penalties(),
+                       .is_ahead = chunk.unknown > 0,
                        .begin = chunk.begin,
                        .first_row = chunk.first_row,
                        .scores = chunk.scores,
                        .first_scored = chunk.first_scored - chunk.begin,
                        .score_alternatives = request.params.prompt_logprobs.value_or(0),
+                       .proposals = chunk.proposals,
                        .first_new_page = chunk.first_new_page,
                        .new_pages = chunk.new_pages,
+                       .skipped = chunk.skipped,
                        .pages_at = static_cast<std::int32_t>(words_.size())};
   for (const PageTable& table : request.cache.tables) {
     add_words(std::span(table.pages).subspan(chunk.first_new_page, chunk.new_pages));
@@ -89,6 +101,7 @@ ops::SeatChunk StepInputs::describe(const Chunk& chunk, int first_token) {
   words_.resize(entry.states_at + groups_.state_parts, model::StateInputs::none);
   add_words(chunk.state_written);
   if (!chunk.is_decode) {
+    add_words(std::span(request.tokens).subspan(chunk.begin - chunk.skipped, chunk.skipped));
     entry.prompt_at = add_words(std::span(request.tokens).subspan(chunk.begin, chunk.tokens() + 1));
   }
   return entry;

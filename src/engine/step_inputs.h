@@ -34,7 +34,7 @@ class StepInputs {
 
  private:
   /// Adds to `words_` what the result refers to.
-  ops::SeatChunk describe(const Chunk& chunk, int first_token);
+  ops::SeatChunk describe(const Chunk& chunk);
   /// Returns the offset at which they begin.
   std::int32_t add_words(std::span<const std::int32_t> words);
 

@@ -19,18 +19,15 @@ class TokenEdits {
 
   std::size_t size() const { return biases_.edits().size() + own_.size(); }
   void count_output(std::int32_t token);
-  /// Writes `size()` edits, for the draw that follows `outputs` generated tokens.
-  void write(int outputs, ops::TokenEdit* target) const;
+  /// Writes `size()` edits.
+  void write(ops::TokenEdit* target) const;
 
  private:
-  /// Where `write` puts the token's edit, which is made if there is none.
-  std::size_t place_of(std::int32_t token);
+  /// It is made if there is none.
   ops::TokenEdit& edit_of(std::int32_t token);
 
   bool counts_outputs_;
-  int min_tokens_;
-  std::vector<std::size_t> stops_;  ///< the places of the tokens that `min_tokens_` forbids
-  Biases biases_;                   ///< written first, and shared with other requests
+  Biases biases_;  ///< written first, and shared with other requests
   std::unordered_map<std::size_t, ops::TokenEdit> changed_biases_;  ///< by place
   std::vector<ops::TokenEdit> own_;                                 ///< of tokens without a bias
   std::unordered_map<std::int32_t, std::size_t> index_in_own_;

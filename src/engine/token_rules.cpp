@@ -38,6 +38,7 @@ class AnyTokens final : public Grammar {
  private:
   struct Anything final : Matcher {
     void advance(std::int32_t /*token*/, Bits mask) override { std::ranges::fill(mask, ~0U); }
+    std::unique_ptr<Matcher> clone() const override { return std::make_unique<Anything>(); }
   };
 
   Mask all_;
@@ -128,6 +129,12 @@ class Narrowed final : public Grammar {
       base_->advance(token, mask);
       answer_.push_back(token);
       rule_.narrow(answer_, mask);
+    }
+
+    std::unique_ptr<Matcher> clone() const override {
+      auto copy = std::make_unique<Follower>(base_->clone(), rule_);
+      copy->answer_ = answer_;
+      return copy;
     }
 
    private:

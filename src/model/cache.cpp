@@ -1,5 +1,6 @@
 #include "model/cache.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <tuple>
@@ -98,8 +99,12 @@ Cache::Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout,
   driver.synchronize(*stream);
 }
 
-void Cache::plan(const PagedBatch& batch, int tokens, Stream stream) {
-  for (Plan& plan : plans_) {
+void Cache::plan(const PagedBatch& batch, int tokens, Range layers, Stream stream) {
+  const auto own = std::span(layers_).subspan(layers.begin, layers.count);
+  for (std::size_t index = 0; index < plans_.size(); ++index) {
+    const auto uses_it = [&](const Layer& layer) { return !layer.states && layer.plan == index; };
+    if (std::ranges::none_of(own, uses_it)) continue;
+    Plan& plan = plans_[index];
     plan.attention.plan_on_device({.query_offsets = batch.query_offsets,
                                    .kv_lengths = batch.kv_lengths,
                                    .page_ids = batch.tables.select(0, plan.group),

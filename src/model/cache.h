@@ -30,13 +30,16 @@ struct StateInputs {
   /// In `reads`, for a request that starts in this step: its state is all zeros.
   static constexpr std::int32_t none = -1;
 
-  /// Out of one int32 [2 + 2 × parts, requests], which holds the four in this order.
+  /// Out of one int32 [2 + 2 × parts, requests], which holds the first four in this order.
   static StateInputs of(const TensorView& packed);
 
   TensorView first_rows = {};  ///< [requests]: where its tokens start among the step's
   TensorView counts = {};      ///< [requests]: its tokens
   TensorView reads = {};       ///< [parts, requests]: the block with its state before those tokens
   TensorView writes = {};      ///< [parts, requests]: the block for its state after them
+  // Optional, [requests], as in `ops::DeltaRequests`.
+  TensorView drafts = {};
+  TensorView accepted = {};
 };
 
 /// One recurrent layer's states in a step.
@@ -72,8 +75,9 @@ class Cache {
   Cache(const std::vector<CacheNeed>& needs, const CacheLayout& layout, const CacheOptions& options,
         const device::Driver& driver);
 
-  /// Queues the plan of a step of at most so many tokens, once for each kind of layer.
-  void plan(const PagedBatch& batch, int tokens, Stream stream);
+  /// Queues the plan of a step of at most so many tokens, once for each kind of layer among
+  /// `layers`.
+  void plan(const PagedBatch& batch, int tokens, Range layers, Stream stream);
   /// Throws if the device has found a batch malformed. It does not wait for the device.
   void check_plans();
   /// `q` and `out` are [tokens, heads, head_dim]. Rows past the plan's are padding. `sinks` are

@@ -9,13 +9,16 @@
 namespace octavo::model {
 
 Decoder::Decoder(const ModelSpec& model, Weights weights, const Rank& rank,
-                 const DecoderLimits& limits)
+                 const DecoderLimits& limits, const DecoderRole& role)
     : rank_(rank),
       weights_(std::move(weights)),
       embedding_factor_(model.embedding.factor),
       residual_factor_(model.residual_factor),
       norm_epsilon_(model.norm_epsilon),
       logit_rule_(model.head.logits),
+      cached_layers_{role.first_layer, static_cast<int>(cache_needs(model, {}).size())},
+      tapped_layers_(role.reader != nullptr ? role.reader->taps : std::vector<int>{}),
+      taps_states_(role.reader != nullptr && tapped_layers_.empty()),
       experts_reached_(rank.driver.device(), 1) {
   for (const RopeSpec& rope : model.ropes) {
     const RopeTable& table = ropes_.emplace_back(rope, rank, limits.positions);
@@ -23,6 +26,7 @@ Decoder::Decoder(const ModelSpec& model, Weights weights, const Rank& rank,
     if (table.query_scales) activation_bytes_ += table.query_scales.bytes();
   }
   allocate(model, limits);
+  allocate_for_drafts(model, limits, role);
 }
 
 void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
@@ -33,7 +37,7 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
   const std::int64_t embeddings_width =
       model.layer_embedding ? model.layer_embedding->width * std::ssize(model.layers) : 0;
   Need mixer = weights_.layer_embedding ? weights_.layer_embedding->need(ops, tokens) : Need{};
-  Need feed;
+  Need feed = weights_.fusion ? weights_.fusion->need(ops, tokens) : Need{};
   std::int64_t mixed_width = 0;
   for (const Layer& layer : weights_.layers) {
     const std::int64_t width = layer.mixer->out().shape().columns;
@@ -66,9 +70,31 @@ void Decoder::allocate(const ModelSpec& model, const DecoderLimits& limits) {
   activation_bytes_ += residual_.bytes() + mixed_.bytes() + scratch_bytes;
 }
 
+void Decoder::allocate_for_drafts(const ModelSpec& model, const DecoderLimits& limits,
+                                  const DecoderRole& role) {
+  const auto allocate = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
+    device::Tensor tensor(rank_.driver, dtype, shape);
+    activation_bytes_ += tensor.bytes();
+    return tensor;
+  };
+  const std::int64_t rows = residual_.shape[0];
+  if (role.reader != nullptr) {
+    const std::int64_t taps = taps_states_ ? 1 : std::ssize(tapped_layers_);
+    taps_ = allocate(residual_.dtype, {rows, taps * model.hidden_size});
+  }
+  if (model.fusion) carried_ = allocate(residual_.dtype, {rows, model.hidden_size});
+  const std::vector<std::int32_t>& tokens = model.head.tokens;
+  if (tokens.empty() || !weights_.head) return;
+  std::vector<std::int32_t> row_of_token(model.vocab_size, -1);
+  for (int row = 0; row < std::ssize(tokens); ++row) row_of_token[tokens[row]] = row;
+  head_logits_ = allocate(DType::f32, {limits.logit_rows, std::ssize(tokens)});
+  head_rows_ = allocate(DType::i32, {model.vocab_size});
+  rank_.driver.copy(head_rows_.data, row_of_token.data(), head_rows_.bytes(), rank_.stream);
+}
+
 bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_going) {
   const std::int64_t tokens = inputs.tokens.shape[0];
-  cache.plan(inputs.batch, static_cast<int>(tokens), rank_.stream);
+  cache.plan(inputs.batch, static_cast<int>(tokens), cached_layers_, rank_.stream);
   Flow flow{.residual = residual_.slice(0, 0, tokens), .presence = inputs.slots.select(0, 0)};
   if (layer_embeddings_) flow.layer_embeddings = layer_embeddings_.slice(0, 0, tokens);
   embed(inputs.tokens, flow);
@@ -76,26 +102,55 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
   for (int index = 0; keep_going(); ++index) {
     const Layer& layer = weights_.layers[index];
     const TensorView mixed = mixed_rows(layer, tokens);
-    mixer_scratch_->clear();
-    const ops::Operand x =
-        mixer_scratch_->operand(layer.mixer->input(), tokens, residual_.shape[1]);
-    rank_.ops.norm(norm_of(flow, update, layer.before_mixer), x);
-    layer.mixer->mix(x, mixed,
+    layer.mixer->mix(begin_layer(index, flow, update, inputs), mixed,
                      {.rank = rank_,
                       .scratch = *mixer_scratch_,
                       .inputs = inputs,
                       .ropes = ropes_,
                       .cache = cache,
+                      .first_layer = cached_layers_.begin,
                       .layer = index});
-    if (&layer == &weights_.layers.back()) return true;
+    const bool is_last = &layer == &weights_.layers.back();
+    if (is_last && !taps_states_) return true;
     update = finish_layer(index, flow, mixed);
+    if (is_last) {
+      rank_.ops.norm(norm_of(flow, update, weights_.final_norm), {taps_.slice(0, 0, tokens)});
+      return true;
+    }
   }
   return false;
+}
+
+ops::Operand Decoder::begin_layer(int index, const Flow& flow, const Update& update,
+                                  const Inputs& inputs) {
+  const Layer& layer = weights_.layers[index];
+  const std::int64_t tokens = flow.residual.shape[0];
+  const std::int64_t width = flow.residual.shape[1];
+  mixer_scratch_->clear();
+  if (weights_.fusion) {
+    feed_scratch_->clear();
+    const TensorView hidden =
+        inputs.taps
+            ? weights_.fusion->read_taps(rank_.ops, inputs.taps.slice(0, 0, tokens), *feed_scratch_)
+            : carried_.slice(0, 0, tokens);
+    const TensorView joined =
+        weights_.fusion->run(rank_.ops, hidden, flow.residual, *feed_scratch_);
+    if (joined) return rank_.ops.round(joined, layer.mixer->input(), *mixer_scratch_);
+  }
+  const ops::Operand x = mixer_scratch_->operand(layer.mixer->input(), tokens, width);
+  rank_.ops.norm(norm_of(flow, update, layer.before_mixer), x);
+  for (int tap = 0; tap < std::ssize(tapped_layers_); ++tap) {
+    if (tapped_layers_[tap] != index) continue;
+    rank_.ops.copy_rows(flow.residual, taps_.slice(0, 0, tokens).slice(1, tap * width, width));
+  }
+  return x;
 }
 
 void Decoder::finish(const TensorView& rows) {
   const std::int64_t count = rows.shape[0];
   if (count == 0) return;
+  const TensorView states = residual_.slice(0, 0, count);
+  if (taps_states_) return rank_.ops.gather_rows(taps_, rows, states);
   const int last = static_cast<int>(weights_.layers.size()) - 1;
   const auto gather = [&](const TensorView& all) {
     const TensorView some = mixer_scratch_->plain(count, all.shape[1]);
@@ -107,11 +162,17 @@ void Decoder::finish(const TensorView& rows) {
   if (layer_embeddings_) flow.layer_embeddings = gather(layer_embeddings_);
   const Update update =
       finish_layer(last, flow, gather(mixed_rows(weights_.layers[last], mixed_.shape[0])));
-  rank_.ops.norm(norm_of(flow, update, weights_.final_norm), {residual_.slice(0, 0, count)});
+  rank_.ops.norm(norm_of(flow, update, weights_.final_norm), {states});
+  if (weights_.fusion) {
+    rank_.ops.copy_rows(weights_.fusion->norms_output() ? states : flow.residual,
+                        carried_.slice(0, 0, count));
+  }
 }
 
 void Decoder::project(const TensorView& states, const TensorView& out) {
-  rank_.ops.project(states, *weights_.head, logit_rule_, out, *feed_scratch_);
+  const TensorView logits = head_logits_ ? head_logits_.slice(0, 0, out.shape[0]) : out;
+  rank_.ops.project(states, *weights_.head, logit_rule_, logits, *feed_scratch_);
+  if (head_logits_) rank_.ops.gather_columns(logits, head_rows_, out);
 }
 
 void Decoder::embed(const TensorView& tokens, const Flow& flow) {

@@ -41,7 +41,7 @@ class Delta final : public Mixer {
 
   void mix(const ops::Operand& x, const TensorView& mixed, const MixerPass& pass) const override {
     ops::Ops& ops = pass.rank.ops;
-    const LayerStates states = pass.cache.states(pass.layer, pass.inputs.states);
+    const LayerStates states = pass.cache.states(pass.first_layer + pass.layer, pass.inputs.states);
     const ops::Result qkvz = ops.round_and_linear(x.elements, *qkvz_, {}, pass.scratch);
     const ops::Result ba = ops.round_and_linear(x.elements, *ba_, {}, pass.scratch);
     ops.delta_rule({.shape = shape_,
@@ -55,7 +55,9 @@ class Delta final : public Mixer {
                     .requests = {.first_rows = states.first_rows,
                                  .counts = states.counts,
                                  .reads = states.reads,
-                                 .writes = states.writes},
+                                 .writes = states.writes,
+                                 .drafts = pass.inputs.states.drafts,
+                                 .accepted = pass.inputs.states.accepted},
                     .blocks = states.blocks,
                     .out = mixed},
                    pass.scratch);

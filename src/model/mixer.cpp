@@ -33,7 +33,7 @@ class Attention final : public Mixer {
     Sections sections = is_gated_ ? Sections{q, gate, k, v} : Sections{q, k, v};
     if (kv_layer_) sections.resize(sections.size() - 2);
 
-    qkv_ = source.matrix(spec.qkv, {.sections = sections, .columns = hidden});
+    qkv_ = source.matrix(spec.qkv, {.sections = sections, .columns = mixer_input_width(model)});
     qkv_bias_ = source.bias(spec.qkv_bias, sections);
     q_norm_ = source.gains(spec.q_norm, {norms_span_heads_ ? q : one_head});
     k_norm_ = source.gains(spec.k_norm, {norms_span_heads_ ? k : one_head});
@@ -55,7 +55,7 @@ class Attention final : public Mixer {
 
   void mix(const ops::Operand& x, const TensorView& mixed, const MixerPass& pass) const override {
     const Rank& rank = pass.rank;
-    const int layer = kv_layer_.value_or(pass.layer);
+    const int layer = pass.first_layer + kv_layer_.value_or(pass.layer);
     const auto width = static_cast<int>(mixed.shape[1]);
     const ops::Result qkv = rank.ops.linear(x, *qkv_, {.bias = qkv_bias_}, pass.scratch);
     rank.ops.rope_append(

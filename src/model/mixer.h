@@ -19,6 +19,9 @@ struct Inputs {
   TensorView slots = {};
   PagedBatch batch = {};
   StateInputs states = {};  ///< absent if no layer has a state
+  /// For a draft head: the model's `Decoder::taps`. Without them, it goes on from its last
+  /// `finish`.
+  TensorView taps = {};
 };
 
 /// What a mixer works with in one step.
@@ -28,6 +31,7 @@ struct MixerPass {
   const Inputs& inputs;
   std::span<const RopeTable> ropes;
   Cache& cache;
+  int first_layer;  ///< the place in the cache of the model's layer 0
   int layer;
 };
 

@@ -41,7 +41,7 @@ class Probe {
   /// The largest magnitudes among those.
   PerHead peaks(int layer) const;
 
-  std::string weight_kinds() const { return decoder_->weight_kinds(); }
+  std::string weight_kinds() const { return decoder_->weights().kinds; }
 
  private:
   template <class T>

@@ -126,6 +126,10 @@ void check_shared_kv(const ModelSpec& model) {
 
 }  // namespace
 
+int mixer_input_width(const ModelSpec& model) {
+  return model.fusion && !model.fusion->projection ? 2 * model.hidden_size : model.hidden_size;
+}
+
 bool shares_kv(const MixerSpec& mixer) {
   const auto* attention = std::get_if<AttentionSpec>(&mixer);
   return attention != nullptr && attention->kv_layer;
@@ -162,6 +166,30 @@ void validate(const ModelSpec& model) {
   };
   require(std::ranges::any_of(model.layers, attends),
           "model: no layer has attention, but at least one must");
+}
+
+void validate_drafter(const ModelSpec& drafter, const ModelSpec& model) {
+  validate(drafter);
+  require(drafter.vocab_size == model.vocab_size, "model: the drafter's vocab_size is ",
+          drafter.vocab_size, ", but the model's is ", model.vocab_size);
+  for (const LayerSpec& layer : drafter.layers) {
+    require(std::holds_alternative<AttentionSpec>(layer.mixer),
+            "model: the drafter has recurrent layers, but a drafter may only have attention");
+  }
+  for (const std::int32_t token : drafter.head.tokens) {
+    require(token >= 0 && token < model.vocab_size,
+            "model: the drafter's head has a row for token ", token,
+            ", but the model's ids run from 0 to ", model.vocab_size - 1);
+  }
+  if (!drafter.fusion) return;
+  require(drafter.hidden_size == model.hidden_size, "model: the drafter's hidden_size is ",
+          drafter.hidden_size, ", but the model's is ", model.hidden_size);
+  require(drafter.layers.size() == 1, "model: the drafter has ", drafter.layers.size(),
+          " layers, but a draft head must have one");
+  for (const int tap : drafter.fusion->taps) {
+    require(tap >= 0 && tap < std::ssize(model.layers), "model: the drafter reads layer ", tap,
+            ", but the model's layers run from 0 to ", model.layers.size() - 1);
+  }
 }
 
 void validate_device(const ModelSpec& model, Device device) {

@@ -2,6 +2,7 @@
 
 // A model as data: its parts, their sizes, and the names of the tensors that hold their weights.
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
@@ -186,6 +187,29 @@ struct HeadSpec {
   VectorSpec norm = {};
   std::optional<WeightSpec> table = {};  ///< the embedding's if unset
   ops::LogitRule logits = {};
+  /// Optional, for a draft head whose table has only some tokens: that of each row.
+  std::vector<std::int32_t> tokens = {};
+};
+
+/// Makes a decoder of one layer a *draft head*, as in EAGLE and in multi-token prediction (MTP). At
+/// each position it reads another model's hidden state and the next token's embedding. From there
+/// on, its own output stands in for the hidden state.
+struct FusionSpec {
+  /// The other model's layers whose inputs, side by side, `taps_projection` turns into the hidden
+  /// state. Without any, the hidden state is the input of that model's output head.
+  std::vector<int> taps = {};
+  WeightSpec taps_projection = {};
+  // The two are normed, and put side by side in this order.
+  VectorSpec embedding_norm = {};
+  VectorSpec hidden_norm = {};
+  /// Turns that into the residual. Without it, that is the mixer's input, in place of a norm of the
+  /// residual, and the residual is the hidden state.
+  std::optional<WeightSpec> projection = {};
+  bool norms_residual = false;  ///< that hidden state is the normed one
+  bool norms_output = true;     ///< the output that stands in has been through the head's norm
+  // These are the other model's.
+  bool borrows_embedding = true;
+  bool borrows_head = true;
 };
 
 struct ModelSpec {
@@ -199,8 +223,10 @@ struct ModelSpec {
   std::vector<LayerSpec> layers = {};
   HeadSpec head = {};
   std::optional<LayerEmbeddingSpec> layer_embedding = {};
+  std::optional<FusionSpec> fusion = {};
 };
 
+int mixer_input_width(const ModelSpec& model);
 /// Whether it is attention with a `kv_layer`.
 bool shares_kv(const MixerSpec& mixer);
 /// Null if it has none.
@@ -208,6 +234,8 @@ const ExpertsSpec* experts_of(const FeedSpec& feed);
 
 /// Throws `InvalidArgument`, naming the field, unless `model` is consistent.
 void validate(const ModelSpec& model);
+/// Throws `InvalidArgument`, naming what does not fit, unless `drafter` can draft for `model`.
+void validate_drafter(const ModelSpec& drafter, const ModelSpec& model);
 /// Throws `InvalidArgument` if `device` has no kernels for the model's shape or parts.
 void validate_device(const ModelSpec& model, Device device);
 

@@ -5,6 +5,20 @@
 namespace octavo::model {
 namespace {
 
+void load_tables(const ModelSpec& model, WeightSource& source, Weights& weights) {
+  if (!model.fusion || !model.fusion->borrows_embedding) {
+    Layout rows = table_layout(model);
+    rows.is_read_by_row = true;
+    weights.embedding = source.matrix(model.embedding.table, rows);
+  }
+  if (model.fusion && model.fusion->borrows_head) return;
+  weights.head = weights.embedding;
+  if (!model.head.table && !source.packs_all()) return;
+  Layout head = table_layout(model);
+  if (!model.head.tokens.empty()) head.sections = {{static_cast<int>(model.head.tokens.size())}};
+  weights.head = source.matrix(model.head.table.value_or(model.embedding.table), head);
+}
+
 Weights assemble(const ModelSpec& model, Shard shard, WeightSource& source) {
   const auto norm = [&](const VectorSpec& spec) {
     return source.gains(spec, {{model.hidden_size}});
@@ -15,16 +29,11 @@ Weights assemble(const ModelSpec& model, Shard shard, WeightSource& source) {
   };
   Weights weights;
   if (shard.is_first()) {
-    Layout rows = table_layout(model);
-    rows.is_read_by_row = true;
-    weights.embedding = weights.head = source.matrix(model.embedding.table, rows);
-    if (model.head.table || source.packs_all()) {
-      weights.head =
-          source.matrix(model.head.table.value_or(model.embedding.table), table_layout(model));
-    }
+    load_tables(model, source, weights);
     if (model.layer_embedding)
       weights.layer_embedding.emplace(*model.layer_embedding, model, source);
   }
+  if (model.fusion) weights.fusion.emplace(*model.fusion, model, source);
   for (const LayerSpec& layer : model.layers) {
     weights.layers.push_back({.before_mixer = norm(layer.before_mixer),
                               .mixer = make_mixer(layer.mixer, model, shard, source),

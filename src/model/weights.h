@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/feed.h"
+#include "model/fusion.h"
 #include "model/layer_embedding.h"
 #include "model/mixer.h"
 
@@ -29,6 +30,7 @@ struct Weights {
   std::shared_ptr<const ops::Matrix> embedding;   ///< null unless `Shard::is_first`
   std::shared_ptr<const ops::Matrix> head;        ///< likewise
   std::optional<LayerEmbedding> layer_embedding;  ///< likewise, if the model has one
+  std::optional<Fusion> fusion;  ///< of a draft head, whose two tables may be left to borrow
   std::vector<Layer> layers;
   device::Tensor final_norm;
   std::size_t bytes = 0;

@@ -18,7 +18,8 @@ struct DeltaShape {
   int value_heads = 0;  ///< a multiple of that: runs of them share a query and a key
   int key_dim = 0;
   int value_dim = 0;
-  int taps = 0;  ///< the tokens that the convolution covers, the current one included
+  int taps = 0;    ///< the tokens that the convolution covers, the current one included
+  int drafts = 0;  ///< the most that a request has in a call
 
   OCTAVO_HOST_DEVICE int key_width() const { return key_heads * key_dim; }
   OCTAVO_HOST_DEVICE int value_width() const { return value_heads * value_dim; }
@@ -26,8 +27,9 @@ struct DeltaShape {
   OCTAVO_HOST_DEVICE int channels() const { return 2 * key_width() + value_width(); }
 
   // A block holds a request's state [value_heads, key_dim, value_dim]; then its tail
-  // [taps - 1, channels], which is the convolution's last inputs, oldest first; and then a
-  // `DeltaJournal` for each value head.
+  // [taps - 1, channels], which is the convolution's last inputs, oldest first; then a
+  // `DeltaJournal` for each value head; and then, for each draft, the convolution's input and each
+  // value head's `DeltaDraft`.
   OCTAVO_HOST_DEVICE std::int64_t state_floats() const {
     return std::int64_t{key_dim} * value_width();
   }
@@ -40,7 +42,12 @@ struct DeltaShape {
   OCTAVO_HOST_DEVICE std::int64_t journal_start(int head) const {
     return tail_end() + std::int64_t{head} * journal_floats();
   }
-  OCTAVO_HOST_DEVICE std::int64_t block_floats() const { return journal_start(value_heads); }
+  OCTAVO_HOST_DEVICE int update_floats() const { return 4 + key_dim + value_dim; }
+  OCTAVO_HOST_DEVICE std::int64_t draft_start(int draft) const {
+    return journal_start(value_heads) +
+           draft * (channels() + std::int64_t{value_heads} * update_floats());
+  }
+  OCTAVO_HOST_DEVICE std::int64_t block_floats() const { return draft_start(drafts); }
 };
 
 /// The updates that a head's stored state still lacks, oldest first. Each stands for
@@ -64,7 +71,21 @@ class DeltaJournal {
   Float* start_;
 };
 
-/// A step's requests. All four are int32 [requests] on the device, so a graph that captured one mix
+/// What a draft did to a head's state: an update, as in the journal. The stored state and tail
+/// leave a call's drafts out, and the next call applies those that were accepted.
+template <class Float>
+struct DeltaDraft {
+  OCTAVO_HOST_DEVICE DeltaDraft(const DeltaShape& shape, int draft, int head, Float* block)
+      : key(block + shape.draft_start(draft) + shape.channels() + head * shape.update_floats()),
+        change(key + shape.key_dim),
+        decay(change + shape.value_dim) {}
+
+  Float* key;
+  Float* change;
+  Float* decay;  ///< one number, padded to four
+};
+
+/// A step's requests. All are int32 [requests] on the device, so a graph that captured one mix
 /// of chunks and decodes serves any other. An entry with a count of 0 is padding, and is not
 /// followed.
 ///
@@ -75,6 +96,9 @@ struct DeltaRequests {
   TensorView counts = {};  ///< of its tokens, which are consecutive rows
   TensorView reads = {};   ///< its block before these tokens; a negative one stands for zeros
   TensorView writes = {};  ///< its block after them, which may hold anything until then
+  // These two are read if the shape has drafts. Both are 0 for a request with over 16 tokens.
+  TensorView drafts = {};    ///< the last of its tokens, but never the first
+  TensorView accepted = {};  ///< of the drafts in the block that it reads
 };
 
 /// For each of a request's tokens in turn, and each value head with its state S:

@@ -16,7 +16,9 @@
 
 namespace octavo::ops {
 
-struct SeatedStep;  // in ops/seats.h
+// In ops/seats.h.
+struct SeatedStep;
+struct DraftPass;
 
 /// What a gated GEMM applies to its gate.
 enum class Activation : std::uint8_t {
@@ -142,13 +144,19 @@ class Ops {
   virtual ScratchNeed experts_need(const Experts& experts, std::int64_t tokens) const = 0;
   virtual ScratchNeed delta_need(const DeltaShape& shape, std::int64_t tokens) const = 0;
 
-  // A step's first and last, as in ops/seat_updates.h.
+  // A step's first and last, and a drafter's, as in ops/seat_updates.h and draft_updates.h.
 
   /// Updates the seats from the uploaded chunks, and derives the step's arrays. On a GPU, the next
   /// kernel must not start early; those after it may then read the arrays before they wait.
   virtual void begin_step(const SeatedStep& step) = 0;
-  /// Puts the samples in their seats.
+  /// Verifies the drafts, puts the draws that stand in their seats, and looks up n-gram drafts.
   virtual void end_step(const SeatedStep& step) = 0;
+  /// For each of the step's tokens, the prompt's next one or the one that was drawn after it.
+  virtual void list_next_tokens(const SeatedStep& step, std::int32_t* out) = 0;
+  /// As `begin_step`, for a pass. If that has no tokens, any kernel may follow.
+  virtual void begin_pass(const DraftPass& pass) = 0;
+  /// Puts its samples in their seats, as drafts.
+  virtual void end_pass(const DraftPass& pass) = 0;
 
   // Passes over rows.
 
@@ -157,6 +165,11 @@ class Ops {
                      const TensorView& out) = 0;
   /// out[i] = x[rows[i]], for int32 `rows`. A negative one stands for row 0.
   virtual void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& out) = 0;
+  /// out[r, c] = x[r, columns[c]], or -inf where that int32 is negative. Both are float32.
+  virtual void gather_columns(const TensorView& x, const TensorView& columns,
+                              const TensorView& out) = 0;
+  /// out = x. The rows of `out` may be any stride apart, as in `Gate`.
+  virtual void copy_rows(const TensorView& x, const TensorView& out) = 0;
   /// Plain activations in the form that a matrix wants. That may be `x` itself.
   virtual Operand round(const TensorView& x, InputFormat format, Scratch& scratch) = 0;
   /// Writes a result's values to its elements, and returns those.

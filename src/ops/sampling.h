@@ -18,12 +18,15 @@ namespace octavo::ops {
 
 /// The most alternatives that one position can report.
 constexpr int max_top_logprobs = 20;
+/// The most drafts that a request can have in a step.
+constexpr int max_drafts = 15;
 
 /// What a request's history and options say about one token. A rule lists a token at most once.
 struct TokenEdit {
   std::int32_t token = 0;
   std::int32_t output_count = 0;
   bool in_prompt = false;
+  bool is_stop = false;
   float bias = 0;  ///< -inf forbids the token
 };
 
@@ -42,8 +45,10 @@ struct SampleRule {
   float repetition_penalty = 1;
   const TokenEdit* edits = nullptr;
   std::int32_t num_edits = 0;
-  /// Optional: one more output token, which the host had not seen when it wrote `edits`.
-  const std::int32_t* uncounted_token = nullptr;
+  std::int32_t stops_from = 0;  ///< before this position, a stop token cannot be drawn
+  /// More output tokens, which the host had not seen when it wrote `edits`.
+  const std::int32_t* uncounted = nullptr;
+  std::int32_t num_uncounted = 0;
   /// Optional: bit t % 32 of word t / 32 allows token t.
   const std::uint32_t* allowed = nullptr;
 
@@ -56,15 +61,34 @@ struct SampleRule {
 struct Sample {
   /// The row had a logit that is NaN or +inf, or no token that could be drawn.
   static constexpr std::int32_t failed = -1;
+  static constexpr std::int32_t no_draft = -2;
 
   std::int32_t token;
-  std::int32_t rank;  ///< 1 + the number of tokens with a larger logit
+  std::int32_t draft;  ///< the token that was proposed for this position, as `Ops::end_step` notes
+  std::int32_t rank;   ///< 1 + the number of tokens with a larger logit
   float logprob;
   std::int32_t top_tokens[max_top_logprobs];  ///< likeliest first, the lowest id first on a tie
   float top_logprobs[max_top_logprobs];
 };
 
-OCTAVO_HOST_DEVICE float edited_logit(float logit, const TokenEdit& edit, const SampleRule& rule) {
+/// Of a request's draws in a step, one more than it has drafts: how many drafts they repeat. The
+/// draws after the first that does not were made from a wrong token.
+OCTAVO_HOST_DEVICE int count_accepted(const Sample* draws, int drafts) {
+  int accepted = 0;
+  while (accepted < drafts && draws[accepted].token == draws[accepted].draft) ++accepted;
+  return accepted;
+}
+
+OCTAVO_HOST_DEVICE bool has_edits(const SampleRule& rule) {
+  return rule.num_edits > 0 || rule.num_uncounted > 0 || rule.allowed != nullptr;
+}
+
+/// An uncounted token that the rule does not list has an edit with only its id.
+OCTAVO_HOST_DEVICE float edited_logit(float logit, TokenEdit edit, const SampleRule& rule) {
+  if (edit.is_stop && rule.position < rule.stops_from) return -INFINITY;
+  for (int i = 0; i < rule.num_uncounted; ++i) {
+    edit.output_count += rule.uncounted[i] == edit.token ? 1 : 0;
+  }
   logit += edit.bias;
   if (edit.in_prompt || edit.output_count > 0) {
     logit = logit > 0 ? logit / rule.repetition_penalty : logit * rule.repetition_penalty;

@@ -7,7 +7,7 @@ import collections
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -65,6 +65,7 @@ class Case:
     make_weights: Callable = tiny_weights
     pages: int = PAGES
     longest_answer: int = 80
+    speculation: Callable = lambda folder: None
 
 
 CASES = {
@@ -74,6 +75,14 @@ CASES = {
     # takes fewer pages and longer answers.
     "three-groups": Case(SHAPE | HYBRID, hybrid_weights, pages=PAGES // 2, longest_answer=200),
 }
+CASES["three-groups-ngram"] = replace(
+    CASES["three-groups"],
+    speculation=lambda _: {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False},
+)
+# The same weights in 16 bits draft for those in FP8.
+CASES["windows-draft-model"] = replace(
+    CASES["windows"], speculation=lambda folder: {"model": folder, "num_speculative_tokens": 3}
+)
 
 
 @dataclass
@@ -129,7 +138,7 @@ class Soak:
         self.step_sizes = set()
         """Tokens a step, averaged over the steps between two polls."""
         self._stats = engine.stats()
-        # A round ends when a request gets a second token. One that misses a round was preempted,
+        # A round ends when a request gets a second step. One that misses a round was preempted,
         # or waited for a frame that was being copied.
         self._round = 1
 
@@ -171,7 +180,7 @@ class Soak:
         job = self.live.get(event.id)
         assert job, f"request {event.id} has an event after its end"
         if event.token is not None:
-            self._round += job.last_round == self._round
+            self._round += job.last_round == self._round and event.draft_depth == 0
             job.was_paused |= 0 < job.last_round < self._round - 1
             job.last_round, job.cached_tokens = self._round, event.num_cached_tokens
             job.tokens.append(event.token)
@@ -232,15 +241,24 @@ def start(case, tmp_path_factory, device):
         "max_num_batched_tokens": STEP_TOKENS,
         "max_num_seqs": STEP_TOKENS,
     }
-    return lambda **options: load(
-        folder, device=device, skip_tokenizer_init=True, **sizes | options
-    )
+
+    def start(speculates=False, **options):
+        drafts = case.speculation(folder) if speculates else None
+        return load(
+            folder,
+            device=device,
+            skip_tokenizer_init=True,
+            speculative_config=drafts,
+            **sizes | options,
+        )
+
+    return start
 
 
 def test_a_soak_returns_every_page_and_changes_no_answer(case, start, device):
     draw = random.Random(0)
     jobs = list(make_jobs(REQUESTS[device], case.longest_answer, draw))
-    llm = start(**FP8, kv_offloading_size=HOST_GIB)
+    llm = start(speculates=True, **FP8, kv_offloading_size=HOST_GIB)
     engine = llm._model.engine
     soak = Soak(engine, jobs)
     soak.run(draw)
@@ -254,7 +272,8 @@ def test_a_soak_returns_every_page_and_changes_no_answer(case, start, device):
         f"({len(soak.step_sizes)} sizes seen), {stats.preemptions} preemptions, "
         f"{stats.prefix_hits} of {stats.prefix_queries} prompt tokens from the prefix cache, "
         f"{stats.host_hits} from the host; {stats.host_stores} stores, {stats.host_loads} loads "
-        f"and {stats.host_waits} waits"
+        f"and {stats.host_waits} waits; "
+        f"{sum(stats.accepted_drafts)} of {stats.drafts} drafts accepted"
     )
     for job in jobs:
         job.check_ending()
@@ -262,6 +281,7 @@ def test_a_soak_returns_every_page_and_changes_no_answer(case, start, device):
     assert any(job.ending == "abort" and job.tokens for job in jobs)
     assert 0 < sum(job.was_paused for job in jobs) <= stats.preemptions + stats.host_waits
     assert stats.preemptions > 0
+    assert (0 < sum(stats.accepted_drafts) < stats.drafts) == (engine.info().max_drafts > 0)
     assert stats.prefix_hits > 0 and stats.host_hits > 0
     assert stats.host_stores > engine.info().num_host_pages > engine.info().num_pages
     assert (stats.saved_states > 0) == engine.info().has_states

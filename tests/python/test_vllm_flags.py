@@ -128,7 +128,7 @@ def test_other_spellings_mean_the_same(line, plain):
         ("m --async-schedulin", "did you mean --async-scheduling?"),
         ("m --api-keys=secret", "did you mean --api-key?); see"),
         ("m --zzz", "there is no flag --zzz;"),
-        ("m --speculative-config.method ngram", "no speculative decoding"),
+        ("m --kv-transfer-config.kv_role both", "--kv-transfer-config is not supported"),
         ("m -pp 2", "--pipeline-parallel-size is not supported with any value but 1"),
         ("m --distributed-executor-backend ray", "any value but mp or uni"),
         ("m --seed.a 1", "--seed is no JSON object"),
@@ -218,7 +218,7 @@ def test_keywords_follow_the_table(tiny_model, caplog):
     harmless |= {"compilation_config": {"mode": 3}, "disable_log_stats": False}
     load(tiny_model, speculative_config=None, additional_config={}, **harmless)
     assert [line.split()[0] for line in caplog.messages if "changes nothing" in line] == [*harmless]
-    with one_line_error(TypeError, "speculative_config", "no speculative decoding"):
-        load(tiny_model, speculative_config={"method": "ngram"})
+    with one_line_error(TypeError, "enable_lora", "no LoRA"):
+        load(tiny_model, enable_lora=True)
     with one_line_error(TypeError, "port", "octavo serve"):
         load(tiny_model, port=8000)

@@ -158,5 +158,5 @@ def _paths(weight: str) -> list[str]:
     path = weight.removesuffix(".weight")
     if path in _ROOTS.values():
         return list(_ROOTS.values())
-    own = max((root for root in _ROOTS if path.startswith(root)), key=len)
-    return [root + path.removeprefix(own) for root in _ROOTS]
+    own = max((root for root in _ROOTS if path.startswith(root)), key=len, default=None)
+    return [root + path.removeprefix(own) for root in _ROOTS] if own else [path]

@@ -7,10 +7,34 @@ import octavo._core.spec
 
 MAX_LOGPROBS: int = 20
 
+MAX_DRAFTS: int = 15
+
+MAX_LOOKUP: int = 64
+
+class Speculation:
+    """src/engine/config.h explains each option."""
+
+    def __init__(self, *, max_drafts: int = 0, is_fixed: bool = False, drafter: octavo._core.spec.ModelSpec | None = None, lookup_min: int = 1, lookup_max: int = 1) -> None: ...
+
+    @property
+    def max_drafts(self) -> int: ...
+
+    @property
+    def is_fixed(self) -> bool: ...
+
+    @property
+    def drafter(self) -> octavo._core.spec.ModelSpec | None: ...
+
+    @property
+    def lookup_min(self) -> int: ...
+
+    @property
+    def lookup_max(self) -> int: ...
+
 class EngineConfig:
     """src/engine/config.h explains each option."""
 
-    def __init__(self, *, device: str = 'cpu', cache_formats: Sequence[octavo._core.model.CacheFormat] = [], max_model_len: int = 0, fit_model_len: bool = False, max_num_batched_tokens: int | None = None, target_itl_ms: float | None = None, max_num_seqs: int = 256, enable_chunked_prefill: bool = True, enable_prefix_caching: bool = True, page_size: int = 16, num_pages: int | None = None, kv_offloading_size: float = 0.0, gpu_memory_utilization: float = 0.9, attention_math: octavo._core.model.Math = octavo._core.model.Math.exact, batch_invariant: bool = False, enforce_eager: bool = False, tensor_parallel_size: int = 1, ranks_share_gpu: bool = False) -> None: ...
+    def __init__(self, *, device: str = 'cpu', cache_formats: Sequence[octavo._core.model.CacheFormat] = [], max_model_len: int = 0, fit_model_len: bool = False, max_num_batched_tokens: int | None = None, target_itl_ms: float | None = None, max_num_seqs: int = 256, enable_chunked_prefill: bool = True, enable_prefix_caching: bool = True, page_size: int = 16, num_pages: int | None = None, kv_offloading_size: float = 0.0, gpu_memory_utilization: float = 0.9, attention_math: octavo._core.model.Math = octavo._core.model.Math.exact, batch_invariant: bool = False, enforce_eager: bool = False, speculation: Speculation = ..., tensor_parallel_size: int = 1, ranks_share_gpu: bool = False) -> None: ...
 
     @property
     def device(self) -> str: ...
@@ -61,6 +85,9 @@ class EngineConfig:
     def enforce_eager(self) -> bool: ...
 
     @property
+    def speculation(self) -> Speculation: ...
+
+    @property
     def tensor_parallel_size(self) -> int: ...
 
     @property
@@ -109,6 +136,14 @@ class Event:
 
     @property
     def logprobs(self) -> Logprobs | None: ...
+
+    @property
+    def draft(self) -> int | None:
+        """The token that was proposed in place of `token`, if any."""
+
+    @property
+    def draft_depth(self) -> int:
+        """How many drafts came before that one."""
 
     @property
     def prompt_logprobs(self) -> list[Logprobs]:
@@ -175,6 +210,9 @@ class Info:
     def activation_bytes(self) -> int: ...
 
     @property
+    def max_drafts(self) -> int: ...
+
+    @property
     def max_num_batched_tokens(self) -> int: ...
 
 class Stats:
@@ -238,6 +276,16 @@ class Stats:
     def steps_too_slow(self) -> int: ...
 
     @property
+    def drafted_decodes(self) -> int: ...
+
+    @property
+    def drafts(self) -> int: ...
+
+    @property
+    def accepted_drafts(self) -> list[int]:
+        """By their place among their decode's."""
+
+    @property
     def computed_tokens(self) -> int: ...
 
 class Engine:
@@ -245,7 +293,7 @@ class Engine:
     Generates on a thread of its own, which never takes the GIL. Any thread may call any method, and none waits for a running step.
     """
 
-    def __init__(self, model: octavo._core.spec.ModelSpec, config: EngineConfig, weights: Mapping[str, octavo._core.model.StoredTensor] | None) -> None:
+    def __init__(self, model: octavo._core.spec.ModelSpec, config: EngineConfig, weights: Mapping[str, octavo._core.model.StoredTensor] | None, drafter_weights: Mapping[str, octavo._core.model.StoredTensor] | None = None) -> None:
         """
         Loads the model without the GIL; Ctrl-C interrupts it. None makes random weights.
         """

@@ -29,6 +29,9 @@ class StoredTensor:
     @property
     def shape(self) -> list[int]: ...
 
+    def read(self, count: int) -> bytes:
+        """So many of its first bytes."""
+
     def floats(self) -> list[float]:
         """The elements of a float32, float16 or bfloat16 tensor."""
 

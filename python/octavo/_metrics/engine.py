@@ -18,6 +18,11 @@ _ENGINE_TOTALS = {
     "host_hits": ("external_prefix_cache_hits", "Tokens found in the host tier."),
 }
 """By field of the engine's statistics: a name and a meaning."""
+_DRAFT_TOTALS = {
+    "drafted_decodes": ("spec_decode_num_drafts", "Decodes that verified any drafts."),
+    "drafts": ("spec_decode_num_draft_tokens", "Drafts that were verified."),
+}
+"""The same, for an engine that speculates."""
 
 
 @dataclass(slots=True)
@@ -43,12 +48,14 @@ class EngineMetrics:
         self._endings = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._histograms = Histograms(max_model_len)
         self._engine = engine
-        self._earlier_totals = dict.fromkeys(_ENGINE_TOTALS, 0)
+        self._earlier_totals = dict.fromkeys(_ENGINE_TOTALS | _DRAFT_TOTALS, 0)
+        self._earlier_accepted = [0] * engine.info().max_drafts
         self._labels = labels
 
     def move_to(self, engine: native.Engine) -> None:
         """The counters go on from where the last engine left them."""
         self._earlier_totals = self._totals(self._engine.stats())
+        self._earlier_accepted = self._accepted(self._engine.stats())
         self._engine = engine
 
     def count_token(self, timeline: Timeline, event: native.Event, now: float) -> None:
@@ -83,6 +90,7 @@ class EngineMetrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
+        totals = self._totals(stats)
         for name, meaning, level in (
             ("num_requests_running", "Completions that hold pages.", stats.running),
             ("num_requests_waiting", "Completions that wait for room.", stats.waiting),
@@ -98,9 +106,11 @@ class EngineMetrics:
         for name, meaning, total in (
             ("prompt_tokens", "Prompt tokens, once for each completion.", self._prompt_tokens),
             ("generation_tokens", "Generated tokens.", self._generation_tokens),
-            *((*_ENGINE_TOTALS[field], total) for field, total in self._totals(stats).items()),
+            *((*words, totals[field]) for field, words in _ENGINE_TOTALS.items()),
         ):
             yield self._counter(f"vllm:{name}", meaning, [], {(): total})
+        if accepted := self._accepted(stats):
+            yield from self._drafts(totals, accepted)
         for histogram in vars(self._histograms).values():
             yield histogram.family(self._labels)
         yield self._counter(
@@ -109,6 +119,15 @@ class EngineMetrics:
             ["finished_reason"],
             {(reason,): total for reason, total in self._endings.items()},
         )
+
+    def _drafts(self, totals: Mapping[str, int], accepted: list[int]) -> Iterator[Metric]:
+        for field, (name, meaning) in _DRAFT_TOTALS.items():
+            yield self._counter(f"vllm:{name}", meaning, [], {(): totals[field]})
+        name = "vllm:spec_decode_num_accepted_tokens"
+        yield self._counter(name, "Drafts that were accepted.", [], {(): sum(accepted)})
+        by_place: dict[tuple[str, ...], int] = {(str(i),): n for i, n in enumerate(accepted)}
+        meaning = "The same, by their place among their decode's."
+        yield self._counter(f"{name}_per_pos", meaning, ["position"], by_place)
 
     def _gauge(self, name: str, meaning: str, level: float) -> Metric:
         gauge = GaugeMetricFamily(name, meaning, labels=list(self._labels))
@@ -126,6 +145,9 @@ class EngineMetrics:
 
     def _totals(self, stats: native.Stats) -> dict[str, int]:
         return {name: total + getattr(stats, name) for name, total in self._earlier_totals.items()}
+
+    def _accepted(self, stats: native.Stats) -> list[int]:
+        return [total + stats.accepted_drafts[i] for i, total in enumerate(self._earlier_accepted)]
 
     def _cache_use(self, stats: native.Stats) -> float:
         return stats.held_pages / self._engine.info().num_pages

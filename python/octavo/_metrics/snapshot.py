@@ -24,7 +24,7 @@ class Gauge(Metric):
 
 @dataclass
 class Vector(Metric):
-    """Scripts written for vLLM ask whether a metric is one. None of Octavo's is."""
+    """A counter for each place among a decode's drafts."""
 
     values: list[int]
 
@@ -43,6 +43,9 @@ def snapshot(families: Iterable[prometheus_client.Metric]) -> Iterator[Metric]:
             *buckets, count, total = family.samples
             by_bound = {bucket.labels["le"]: int(bucket.value) for bucket in buckets}
             yield Histogram(family.name, total.labels, int(count.value), total.value, by_bound)
+        elif family.name.endswith("_per_pos"):
+            labels = {k: v for k, v in family.samples[0].labels.items() if k != "position"}
+            yield Vector(family.name, labels, [int(sample.value) for sample in family.samples])
         elif family.type == "counter":
             yield from (Counter(family.name, s.labels, int(s.value)) for s in family.samples)
         else:

@@ -17,6 +17,7 @@ SUPPORTED = {
         num-gpu-blocks-override enable-prefix-caching enable-chunked-prefill max-num-batched-tokens
         max-num-seqs scheduling-policy kv-offloading-size enforce-eager tensor-parallel-size
     """,
+    "speculation": "speculative-config spec-method spec-model spec-tokens",
     "the server": """
         host port served-model-name api-key chat-template default-chat-template-kwargs
         enable-auto-tool-choice tool-call-parser reasoning-parser return-tokens-as-token-ids
@@ -128,9 +129,6 @@ NO_EFFECT = {
 REFUSED = {
     "Octavo has no LoRA adapters; merge one into the weights": """
         enable-lora lora-modules=... default-mm-loras=
-    """,
-    "Octavo has no speculative decoding": """
-        speculative-config= spec-method= spec-model= spec-tokens=
     """,
     "Octavo has no data parallelism; run replicas behind a router": """
         data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0

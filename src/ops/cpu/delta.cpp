@@ -13,30 +13,41 @@ DeltaChunk chunk_of(const DeltaRule& args, std::int64_t request) {
   const auto block = [&](int index) { return args.blocks.select(0, index).as<float>(); };
   const DeltaRequests& all = args.requests;
   if (own(all.counts) == 0) return {};
+  const bool has_drafts = args.shape.drafts > 0;
   return {.first_row = own(all.first_rows),
           .count = own(all.counts),
           .before = own(all.reads) < 0 ? nullptr : block(own(all.reads)),
-          .after = block(own(all.writes))};
+          .after = block(own(all.writes)),
+          .drafts = has_drafts ? own(all.drafts) : 0,
+          .accepted = has_drafts ? own(all.accepted) : 0};
 }
 
-/// The convolution's input at a token of a chunk, or null for zeros. Negative ones are in the tail.
+/// The convolution's input at a token of a chunk, or null for zeros. Before the chunk come the
+/// accepted drafts, and before those the tail.
 const float* input_at(const DeltaRule& args, const DeltaChunk& chunk, std::int64_t token) {
   const DeltaShape& shape = args.shape;
   if (token >= 0) return row_of(args.qkvz.elements, chunk.first_row + token);
   if (chunk.before == nullptr) return nullptr;
+  token += chunk.accepted;
+  if (token >= 0) return chunk.before + shape.draft_start(static_cast<int>(token));
   return chunk.before + shape.tail_end() + token * shape.channels();
 }
 
 /// A short chunk keeps some of the old tail. Oldest first, that can move within one block.
 void write_tail(const DeltaRule& args, const DeltaChunk& chunk) {
   const int channels = args.shape.channels();
+  const int firm = chunk.count - chunk.drafts;
   float* target = chunk.after + args.shape.state_floats();
   for (int age = args.shape.taps - 1; age > 0; --age, target += channels) {
-    if (const float* input = input_at(args, chunk, chunk.count - age)) {
+    if (const float* input = input_at(args, chunk, firm - age)) {
       std::copy_n(input, channels, target);
     } else {
       std::fill_n(target, channels, 0);
     }
+  }
+  for (int draft = 0; draft < chunk.drafts; ++draft) {
+    std::copy_n(input_at(args, chunk, firm + draft), channels,
+                chunk.after + args.shape.draft_start(draft));
   }
 }
 

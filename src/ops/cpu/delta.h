@@ -15,6 +15,9 @@ struct DeltaChunk {
   int count;
   const float* before;  ///< its block, or null for zeros
   float* after;
+  // As in `DeltaRequests`.
+  int drafts;
+  int accepted;
 };
 
 struct DeltaKernels {

@@ -86,8 +86,9 @@ class Strip {
     }
   }
 
-  /// Writes the strip's columns of qᵀS to `out`, which is the whole head's.
-  void advance(const Step& step, float* out) {
+  /// Writes the strip's columns of qᵀS to `out`, and of the change to `noted` unless that is null.
+  /// Both are the whole head's.
+  void advance(const Step& step, float* out, float* noted) {
     Floats change[vectors] = {};
     for (int i = 0; i < height_; ++i) {
       OCTAVO_UNROLL
@@ -109,6 +110,17 @@ class Strip {
     }
     OCTAVO_UNROLL
     for (int j = 0; j < vectors; ++j) write(sums[j], out, j);
+    for (int j = 0; j < vectors && noted != nullptr; ++j) write(change[j], noted, j);
+  }
+
+  /// Does to the state what `advance` did, to the bit.
+  void replay(const DeltaDraft<const float>& draft) {
+    for (int j = 0; j < vectors; ++j) {
+      const Floats change = read(draft.change, j);
+      for (int i = 0; i < height_; ++i) {
+        rows_[i][j] = simd::fma(simd::splat(draft.key[i]), change, rows_[i][j] * *draft.decay);
+      }
+    }
   }
 
   void save(float* state) const {
@@ -138,12 +150,25 @@ void recur(const DeltaRule& args, const TensorView& qkv, const DeltaChunk& chunk
   const DeltaShape& shape = args.shape;
   const std::int64_t column = std::int64_t{head} * shape.value_dim;
   const std::int64_t state = column * shape.key_dim;
+  const std::int64_t first_draft = chunk.first_row + chunk.count - chunk.drafts;
   for (int first = 0; first < shape.value_dim; first += Strip::most_columns) {
     Strip strip(shape, first, chunk.before != nullptr ? chunk.before + state : nullptr);
-    for (std::int64_t row = chunk.first_row; row < chunk.first_row + chunk.count; ++row) {
-      strip.advance(step_of(args, qkv, row, head), row_of(args.out, row) + column);
-    }
+    const auto advance = [&](std::int64_t row, float* noted) {
+      strip.advance(step_of(args, qkv, row, head), row_of(args.out, row) + column, noted);
+    };
+    for (int i = 0; i < chunk.accepted; ++i) strip.replay({shape, i, head, chunk.before});
+    for (std::int64_t row = chunk.first_row; row < first_draft; ++row) advance(row, nullptr);
     strip.save(chunk.after + state);
+    for (int i = 0; i < chunk.drafts; ++i) {
+      advance(first_draft + i, DeltaDraft(shape, i, head, chunk.after).change);
+    }
+  }
+  // Only now has every strip read the old drafts' keys and decays.
+  for (int i = 0; i < chunk.drafts; ++i) {
+    const Step step = step_of(args, qkv, first_draft + i, head);
+    const DeltaDraft draft(shape, i, head, chunk.after);
+    std::copy_n(step.k, shape.key_dim, draft.key);
+    *draft.decay = step.decay;
   }
 }
 

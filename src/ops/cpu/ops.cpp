@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 
 #include "core/check.h"
 #include "core/codec.h"
@@ -15,7 +16,7 @@
 #include "ops/cpu/gemm.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/packed_matrix.h"
-#include "ops/seat_updates.h"
+#include "ops/draft_updates.h"
 
 namespace octavo::ops {
 namespace cpu {
@@ -51,12 +52,28 @@ class CpuOps final : public Ops {
   }
 
   void begin_step(const SeatedStep& step) override {
-    for (int i = 0; i < step.header->chunks; ++i) begin_chunk(LoneThread{}, step, i);
+    for (int i = 0; i < step.header->chunks; ++i) ChunkStart(LoneThread{}, step, i).run();
     pad_step(LoneThread{}, step);
   }
 
   void end_step(const SeatedStep& step) override {
     for (int i = 0; i < step.header->chunks; ++i) end_chunk(LoneThread{}, step, i);
+  }
+
+  void list_next_tokens(const SeatedStep& step, std::int32_t* out) override {
+    for (int i = 0; i < step.header->requests; ++i)
+      ops::list_next_tokens(LoneThread{}, step, i, out);
+  }
+
+  void begin_pass(const DraftPass& pass) override {
+    const StepHeader& header = *pass.step.header;
+    for (int i = 0; i < header.requests; ++i) begin_proposal(pass, header.chunk(i));
+    pad_pass(LoneThread{}, pass);
+  }
+
+  void end_pass(const DraftPass& pass) override {
+    const StepHeader& header = *pass.step.header;
+    for (int i = 0; i < header.requests; ++i) end_proposal(pass, header.chunk(i));
   }
 
   void embed(const Matrix& table, const TensorView& tokens, float factor,
@@ -73,6 +90,22 @@ class CpuOps final : public Ops {
     device::for_each_row(threads_, rows.shape[0], x.shape[1], [&](std::int64_t row) {
       const std::int32_t source = std::max(rows.as<std::int32_t>()[row], 0);
       std::copy_n(row_of(x, source), x.shape[1], row_of(out, row));
+    });
+  }
+
+  void gather_columns(const TensorView& x, const TensorView& columns,
+                      const TensorView& out) override {
+    device::for_each_row(threads_, out.shape[0], out.shape[1], [&](std::int64_t row) {
+      const float* source = row_of(x, row);
+      const auto* first = columns.as<std::int32_t>();
+      std::transform(first, first + out.shape[1], row_of(out, row),
+                     [&](std::int32_t column) { return column < 0 ? -INFINITY : source[column]; });
+    });
+  }
+
+  void copy_rows(const TensorView& x, const TensorView& out) override {
+    device::for_each_row(threads_, x.shape[0], x.shape[1], [&](std::int64_t row) {
+      std::copy_n(row_of(x, row), x.shape[1], out.select(0, row).as<float>());
     });
   }
 

@@ -16,19 +16,11 @@ using simd::infinity;
 using simd::lanes;
 
 void apply_edits(const SamplerRow& row, const SampleRule& rule) {
-  std::int32_t uncounted = rule.uncounted_token ? *rule.uncounted_token : Sample::failed;
-  for (int i = 0; i < rule.num_edits; ++i) {
-    TokenEdit edit = rule.edits[i];
-    if (edit.token == uncounted) {
-      ++edit.output_count;
-      uncounted = Sample::failed;
-    }
+  const auto apply = [&](const TokenEdit& edit) {
     row.edited[edit.token] = edited_logit(row.logits[edit.token], edit, rule);
-  }
-  if (uncounted != Sample::failed) {
-    const TokenEdit edit = {.token = uncounted, .output_count = 1};
-    row.edited[uncounted] = edited_logit(row.logits[uncounted], edit, rule);
-  }
+  };
+  for (int i = 0; i < rule.num_uncounted; ++i) apply({.token = rule.uncounted[i]});
+  std::for_each_n(rule.edits, rule.num_edits, apply);  // these replace those
 }
 
 void apply_mask(const SamplerRow& row, const std::uint32_t* allowed) {
@@ -90,7 +82,7 @@ int draw(Logits logits, Likelihood likelihood, float floor, const SampleRule& ru
 
 int choose_token(const SamplerRow& row, float peak, const SampleRule& rule) {
   Logits logits = {row.logits, row.vocabulary};
-  if (rule.num_edits > 0 || rule.uncounted_token || rule.allowed) {
+  if (has_edits(rule)) {
     std::copy_n(row.logits, row.vocabulary, row.edited);
     apply_edits(row, rule);
     if (rule.allowed) apply_mask(row, rule.allowed);

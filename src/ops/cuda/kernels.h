@@ -16,6 +16,12 @@ void fill_random(const TensorView& matrix, float deviation, std::uint64_t seed,
                  cudaStream_t stream);
 void begin_step(const SeatedStep& step, cudaStream_t stream);
 void end_step(const SeatedStep& step, cudaStream_t stream);
+void list_next_tokens(const SeatedStep& step, std::int32_t* out, cudaStream_t stream);
+void begin_pass(const DraftPass& pass, cudaStream_t stream);
+void end_pass(const DraftPass& pass, cudaStream_t stream);
+void gather_columns(const TensorView& x, const TensorView& columns, const TensorView& out,
+                    cudaStream_t stream);
+void copy_rows(const TensorView& x, const TensorView& out, cudaStream_t stream);
 void gather_rows(const TensorView& x, const TensorView& rows, float factor, const TensorView& out,
                  cudaStream_t stream);
 /// It takes no `update_gains` or `residual_factor`.

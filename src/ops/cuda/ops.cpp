@@ -94,6 +94,12 @@ class CudaOps final : public Ops {
 
   void begin_step(const SeatedStep& step) override { queue_.call(cuda::begin_step, step); }
   void end_step(const SeatedStep& step) override { queue_.call(cuda::end_step, step); }
+  void begin_pass(const DraftPass& pass) override { queue_.call(cuda::begin_pass, pass); }
+  void end_pass(const DraftPass& pass) override { queue_.call(cuda::end_pass, pass); }
+
+  void list_next_tokens(const SeatedStep& step, std::int32_t* out) override {
+    queue_.call(cuda::list_next_tokens, step, out);
+  }
 
   void embed(const Matrix& table, const TensorView& tokens, float factor,
              const TensorView& out) override {
@@ -102,6 +108,15 @@ class CudaOps final : public Ops {
 
   void gather_rows(const TensorView& x, const TensorView& rows, const TensorView& out) override {
     queue_.launch(out, cuda::gather_rows, x, rows, 1.0F, out);
+  }
+
+  void gather_columns(const TensorView& x, const TensorView& columns,
+                      const TensorView& out) override {
+    queue_.launch(out, cuda::gather_columns, x, columns, out);
+  }
+
+  void copy_rows(const TensorView& x, const TensorView& out) override {
+    queue_.launch(out, cuda::copy_rows, x, out);
   }
 
   Operand round(const TensorView& x, InputFormat format, Scratch& scratch) override {

@@ -30,6 +30,23 @@ __global__ void gather_rows_kernel(const uint4* x, DType dtype, const std::int32
   octet.store(out, dtype, grid_row() * width + grid_column());
 }
 
+/// A block for each row (x) and each `row_threads` columns (y).
+__global__ void gather_columns_kernel(const float* x, int x_width, const std::int32_t* columns,
+                                      int width, float* out) {
+  const auto own = static_cast<int>(blockIdx.y * row_threads + threadIdx.x);
+  await_inputs();
+  if (own >= width) return;
+  const int source = columns[own];
+  out[grid_row() * width + own] = source < 0 ? -INFINITY : x[grid_row() * x_width + source];
+}
+
+__global__ void copy_rows_kernel(const uint4* x, int width, uint4* out, std::int64_t stride) {
+  await_inputs();
+  if (grid_column() >= width) return;
+  out[(grid_row() * stride + grid_column()) / Octet::size] =
+      x[(grid_row() * width + grid_column()) / Octet::size];
+}
+
 __global__ void add_expert_biases_kernel(void* x, DType dtype, int width, Groups groups,
                                          const float* biases) {
   await_inputs();
@@ -105,6 +122,18 @@ void gather_rows(const TensorView& x, const TensorView& rows, float factor, cons
                  cudaStream_t stream) {
   launch_early(gather_rows_kernel, grid_over(out), stream, x.as<uint4>(), x.dtype,
                rows.as<std::int32_t>(), width_of(out), factor, out.as<uint4>());
+}
+
+void gather_columns(const TensorView& x, const TensorView& columns, const TensorView& out,
+                    cudaStream_t stream) {
+  const dim3 grid(out.shape[0], ceil_div(out.shape[1], row_threads));
+  launch_early(gather_columns_kernel, {grid, row_threads}, stream, x.as<float>(), width_of(x),
+               columns.as<std::int32_t>(), width_of(out), out.as<float>());
+}
+
+void copy_rows(const TensorView& x, const TensorView& out, cudaStream_t stream) {
+  launch_early(copy_rows_kernel, grid_over(x), stream, x.as<uint4>(), width_of(x), out.as<uint4>(),
+               out.strides[0]);
 }
 
 void add_expert_biases(const TensorView& x, const Groups& groups, const float* biases,

@@ -17,22 +17,15 @@ __device__ void edit(const LogitRow& raw, const SampleRule& rule, float* edited)
   raw.for_each(
       [&](float logit, int token) { edited[token] = is_allowed(rule, token) ? logit : -INFINITY; });
   __syncthreads();  // the copy is complete
-  const int uncounted = rule.uncounted_token == nullptr ? -1 : *rule.uncounted_token;
-  bool listed = false;
-  for (auto i = static_cast<int>(threadIdx.x); i < rule.num_edits; i += sampler_threads) {
-    TokenEdit entry = rule.edits[i];
-    listed |= entry.token == uncounted;
-    entry.output_count += entry.token == uncounted ? 1 : 0;
-    edited[entry.token] = edited_logit(edited[entry.token], entry, rule);
-  }
-  if (!__syncthreads_or(listed) && uncounted >= 0 && threadIdx.x == 0) {
-    edited[uncounted] = edited_logit(edited[uncounted], {uncounted, 1}, rule);
-  }
+  const auto apply = [&](const TokenEdit& entry) {
+    if (is_allowed(rule, entry.token))
+      edited[entry.token] = edited_logit(raw[entry.token], entry, rule);
+  };
+  const auto own = static_cast<int>(threadIdx.x);
+  if (own < rule.num_uncounted) apply({rule.uncounted[own]});  // repeats write the same value
+  __syncthreads();  // a listed token's edit comes after that, and replaces it
+  for (int i = own; i < rule.num_edits; i += sampler_threads) apply(rule.edits[i]);
   __syncthreads();  // the edits are complete
-}
-
-__device__ __forceinline__ bool has_edits(const SampleRule& rule) {
-  return rule.num_edits > 0 || rule.uncounted_token != nullptr || rule.allowed != nullptr;
 }
 
 /// The race in which the largest of logit / temperature + noise wins.

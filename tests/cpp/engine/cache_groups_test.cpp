@@ -25,7 +25,7 @@ int most_decoding(const model::CacheGroups& groups, int frames, int length) {
   Step in_flight;
   for (int steps = 0; steps < answer && scheduler.stats().preemptions == 0; ++steps) {
     Step next = scheduler.schedule();
-    scheduler.commit(in_flight, samples);
+    scheduler.commit(in_flight, {samples});
     most = std::max(most, next.decodes);
     in_flight = std::move(next);
   }

@@ -276,7 +276,7 @@ TEST_P(EngineOn, PaddingLeavesTheCacheAlone) {
   scheduler.add(std::make_shared<Request>(ask(0, 3, 5), RequestLimits{104, 256, 256}));
   runner.prepare(scheduler.schedule());
   ASSERT_TRUE(runner.launch([] { return true; }));
-  EXPECT_EQ(runner.collect().size(), 1);
+  EXPECT_EQ(runner.collect().samples.size(), 1);
   driver->copy(bytes.data(), keys.data, bytes.size(), {});
   driver->synchronize({});
   EXPECT_EQ(std::ssize(bytes) - std::ranges::count(bytes, 0xff),

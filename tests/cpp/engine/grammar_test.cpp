@@ -41,6 +41,8 @@ class HashMatcher final : public Matcher {
     write_mask(history_, mask);
   }
 
+  std::unique_ptr<Matcher> clone() const override { return std::make_unique<HashMatcher>(*this); }
+
  private:
   Hook hook_;
   int length_ = 0;

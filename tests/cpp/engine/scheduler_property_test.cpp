@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "engine/scenarios.h"
@@ -74,15 +75,23 @@ class SchedulerProperty : public testing::Test {
 
   void run_one(int seed, bool has_groups) {
     constexpr int count = 25;
-    const Setup setup = random_setup(seed, has_groups);
+    Setup setup = random_setup(seed, has_groups);
+    if (speculates) {
+      setup.config.speculation = {
+          .max_drafts = one_in(4) ? between(1, ops::max_drafts) : between(1, 4),
+          .is_fixed = !one_in(4),
+          .lookup_min = 1,
+          .lookup_max = between(1, 3)};
+    }
     const int longest = setup.longest;
     const int spare = one_in(3) ? between(0, 4) : PoolSize{}.spare;
     const bool has_host_tier = setup.config.enable_prefix_caching && !one_in(3);
     const int host_frames = has_host_tier ? between(1, one_in(3) ? 12 : 200) : 0;
     Simulator simulator(setup.config, setup.groups, spare, host_frames);
+    if (speculates) simulator.repeat_tokens(between(1, 4), between(2, 12));
     const int steps_per_batch = between(1, 4);
     simulator.delay_transfers([&] { return !one_in(steps_per_batch); });
-    simulator.delay_masks([&] { return one_in(2); });
+    simulator.delay_masks([&] { return one_in(speculates ? 4 : 2); });
     for (int id = 0; id < count; ++id) {
       simulator.add(random_submission(id, one_in(3) ? longest : std::min(longest, 8)));
       for (int steps = between(0, 6); steps > 0; --steps) simulator.step();
@@ -106,6 +115,8 @@ class SchedulerProperty : public testing::Test {
     (setup.groups.state_parts > 0 ? hits_with_states : hits) += stats.prefix_hits;
     (setup.groups.state_parts > 0 ? host_hits_with_states : host_hits) += stats.host_hits;
     redraws += simulator.redraws();
+    drafts += stats.drafts;
+    accepted += std::reduce(stats.accepted_drafts.begin(), stats.accepted_drafts.end());
   }
 
   void run(int seeds, bool has_groups) {
@@ -125,6 +136,9 @@ class SchedulerProperty : public testing::Test {
   std::int64_t host_hits = 0;
   std::int64_t host_hits_with_states = 0;
   std::int64_t redraws = 0;
+  bool speculates = false;
+  std::int64_t drafts = 0;
+  std::int64_t accepted = 0;
 
  private:
   std::mt19937 random_;
@@ -138,6 +152,15 @@ TEST_F(SchedulerProperty, NorDoTheyWithWindowsAndStates) {
   run(2000, /*has_groups=*/true);
   EXPECT_GT(hits_with_states, 1000);
   EXPECT_GT(host_hits_with_states, 1000);
+}
+
+TEST_F(SchedulerProperty, NorDoDrafts) {
+  speculates = true;
+  run(700, /*has_groups=*/false);
+  run(1500, /*has_groups=*/true);
+  EXPECT_GT(hits_with_states, 1000);
+  EXPECT_GT(accepted, 10'000);
+  EXPECT_GT(drafts - accepted, 10'000);
 }
 
 TEST_F(SchedulerProperty, AnEndlessStreamOfShortRequestsStarvesNoLongOne) {

@@ -11,26 +11,36 @@ namespace {
 
 std::uint64_t digest(std::uint64_t so_far, std::uint64_t next) { return random_bits(so_far, next); }
 
-std::int32_t draw(std::uint64_t seen, std::uint64_t seed, int position) {
-  return static_cast<std::int32_t>(digest(digest(seen, seed), position) % Simulator::vocab_size);
-}
-
 float logprob(std::uint64_t seen) { return -random_uniform(seen, 0); }
 
 /// The row whose sample fails.
 constexpr std::uint64_t poisoned_row = 0;
 
-class AnyText final : public Grammar {
+void write_mask(std::uint64_t answer, std::span<std::uint32_t> mask) {
+  std::ranges::fill(mask, 0);
+  for (int token = 0; token < Simulator::vocab_size; ++token) {
+    if ((answer + token) % 3 != 0) mask[token / 32] |= 1U << (token % 32);
+  }
+}
+
+class DigestGrammar final : public Grammar {
  public:
+  DigestGrammar() { write_mask(0, mask_); }
+
   const Mask& first_mask() const override { return mask_; }
-  std::unique_ptr<Matcher> start() const override { return std::make_unique<Anywhere>(); }
+  std::unique_ptr<Matcher> start() const override { return std::make_unique<Place>(); }
 
  private:
-  struct Anywhere final : Matcher {
-    void advance(std::int32_t /*token*/, std::span<std::uint32_t> /*mask*/) override {}
+  struct Place final : Matcher {
+    void advance(std::int32_t token, std::span<std::uint32_t> mask) override {
+      write_mask(answer = digest(answer, token), mask);
+    }
+    std::unique_ptr<Matcher> clone() const override { return std::make_unique<Place>(*this); }
+
+    std::uint64_t answer = 0;
   };
 
-  Mask mask_ = Mask(ceil_div(Simulator::vocab_size + 1, 32), ~0U);
+  Mask mask_ = Mask(ceil_div(Simulator::vocab_size + 1, 32));
 };
 
 /// The simulator's `num_pages` counts frames, and so would make the seats' tables too short.
@@ -51,7 +61,7 @@ Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int 
               .token_capacity = capacity_.max_tokens()},
       scheduler_(config, groups_, {.frames = config.num_pages.value_or(0), .spare = spare},
                  host_frames),
-      seats_(*device::open_cpu(), without_pages(config), groups_),
+      seats_(*device::open_cpu(), {}, without_pages(config), groups_),
       inputs_(device::open_cpu(), config, groups_),
       layers_(groups_, config.num_pages.value_or(0)),
       host_(device::open_cpu(), host_frames, layers_.plane().bytes),
@@ -59,7 +69,7 @@ Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int 
   host_.attach({layers_.plane()});
 }
 
-std::shared_ptr<const Grammar> Simulator::grammar() { return std::make_shared<AnyText>(); }
+std::shared_ptr<const Grammar> Simulator::grammar() { return std::make_shared<DigestGrammar>(); }
 
 void Simulator::add(const Submission& submission) {
   const auto request = std::make_shared<Request>(submission, limits_);
@@ -83,7 +93,7 @@ const Step& Simulator::step() {
   settle_masks(next, rows);
   check_accounts(next);
   join(answers_, scheduler_.take_events());
-  samples_ = sample(rows);
+  sample(rows);
   in_flight_ = std::move(next);
   return in_flight_;
 }
@@ -113,14 +123,15 @@ void Simulator::finish() {
 
 std::vector<std::uint64_t> Simulator::run_layers(const Step& step) {
   inputs_.upload(step, step.rows, {});
-  ops_->begin_step(seats_.step(inputs_.header(), step.tokens));
-  const model::Inputs inputs = seats_.model_inputs(step.tokens);
+  const ops::SeatedStep seated = seats_.step(inputs_.header(), step.tokens);
+  ops_->begin_step(seated);
+  const model::Inputs inputs = seats_.model_inputs(seated.arrays);
   const std::span tokens(inputs.tokens.as<std::int32_t>(), step.tokens);
   const std::vector<std::uint64_t> by_token = layers_.run(inputs);
 
   std::vector<std::uint64_t> rows(step.rows);
   for (int row = 0; row < step.rows; ++row) {
-    const int i = seats_.rows(step.rows).as<std::int32_t>()[row];
+    const int i = seated.arrays.rows[row];
     if (i >= 0) rows[row] = tokens[i] == poison ? poisoned_row : by_token.at(i);
   }
   for (const Chunk& chunk : step.chunks) {
@@ -140,35 +151,46 @@ void Simulator::transfer() {
 
 void Simulator::commit() {
   if (in_flight_.empty()) return;
-  scheduler_.commit(in_flight_, samples_);
+  scheduler_.commit(in_flight_, {samples_, seats_after_});
   if (seconds_) scheduler_.observe(in_flight_, seconds_(in_flight_));
-  for (const Chunk& chunk : in_flight_.chunks) {
-    if (chunk.is_constrained()) chunk.request->constraint->take(chunk.request->tokens[chunk.end]);
-  }
 }
 
 void Simulator::settle_masks(Step& step, const std::vector<std::uint64_t>& rows) {
+  const bool is_constrained = step.is_constrained();
   for (const auto& [id, request] : requests_) {
     Constraint* constraint = request->constraint.get();
     if (constraint != nullptr && !constraint->is_ready() && !is_late_()) constraint->update();
   }
   scheduler_.settle_masks(step);
+  if (is_constrained) inputs_.upload_masks(step, {});
   for (const Chunk& chunk : step.chunks) {
     if (chunk.saves_row) saved_rows_.at(chunk.seat) = rows[chunk.first_row + chunk.scores];
   }
 }
 
-std::vector<ops::Sample> Simulator::sample(const std::vector<std::uint64_t>& rows) {
-  const std::span samples(seats_.samples(), rows.size());
+std::int32_t Simulator::draw(std::uint64_t seen, const ops::SampleRule& rule) const {
+  const std::uint64_t noise = digest(digest(seen, rule.seed), rule.position);
+  const bool is_usual = digest(noise, 0) % habit_.run != 0;
+  const std::uint64_t wanted = is_usual ? rule.position % habit_.period : noise % vocab_size;
+  for (int offset = 0; offset < vocab_size; ++offset) {
+    const auto token = static_cast<std::int32_t>((wanted + offset) % vocab_size);
+    if (ops::is_allowed(rule, token)) return token;
+  }
+  return ops::Sample::failed;
+}
+
+void Simulator::sample(const std::vector<std::uint64_t>& rows) {
+  const ops::SeatedStep step = seats_.step(inputs_.header(), 0);
+  const std::span samples(step.arrays.samples, rows.size());
   for (std::size_t row = 0; row < rows.size(); ++row) {
-    const ops::SampleRule& rule = seats_.rules()[row];
-    samples[row].token =
-        rule.given_token >= 0 ? rule.given_token : draw(rows[row], rule.seed, rule.position);
+    const ops::SampleRule& rule = step.arrays.rules[row];
+    samples[row].token = rule.given_token >= 0 ? rule.given_token : draw(rows[row], rule);
     samples[row].logprob = logprob(rows[row]);
     if (rows[row] == poisoned_row) samples[row].token = ops::Sample::failed;
   }
-  ops_->end_step(seats_.step(inputs_.header(), 0));
-  return {samples.begin(), samples.end()};
+  ops_->end_step(step);
+  samples_.assign(samples.begin(), samples.end());
+  seats_after_.assign(step.seats.seats, step.seats.seats + step.seats.count);
 }
 
 Answer Simulator::expected(RequestId id) const {
@@ -177,13 +199,19 @@ Answer Simulator::expected(RequestId id) const {
   Answer answer;
   Tokens tokens = prompt;
   StandIn::Reference reference(groups_);
+  const auto& grammar = submissions_.at(id).grammar;
+  const std::unique_ptr<Matcher> matcher = grammar ? grammar->start() : nullptr;
+  Mask mask = grammar ? grammar->first_mask() : Mask{};
   for (int next = 1; !answer.finish_reason; ++next) {
     const std::uint64_t seen = reference.row(tokens[next - 1]);
     if (next < std::ssize(prompt)) {
       if (params.prompt_logprobs) answer.prompt_logprobs.push_back({prompt[next], logprob(seen)});
       continue;
     }
-    const std::int32_t token = tokens.emplace_back(draw(seen, params.seed, next));
+    const ops::SampleRule rule{
+        .seed = params.seed, .position = next, .allowed = grammar ? mask.data() : nullptr};
+    const std::int32_t token = tokens.emplace_back(draw(seen, rule));
+    if (matcher) matcher->advance(token, mask);
     answer.tokens.push_back(token);
     if (params.logprobs) answer.logprobs.push_back({token, logprob(seen)});
     if (std::ranges::count(params.stop_token_ids, token) > 0) {

@@ -29,11 +29,15 @@ class Simulator {
   /// With one full group.
   explicit Simulator(const EngineConfig& config) : Simulator(config, {config.page_size, {{}}}) {}
 
-  /// It allows every token. Its masks are ready in time unless `delay_masks` says otherwise.
+  /// It forbids a third of the tokens, by all those before. Its masks are ready in time unless
+  /// `delay_masks` says otherwise.
   static std::shared_ptr<const Grammar> grammar();
 
   void add(const Submission& submission);
   void abort(RequestId id);
+  /// From now on, a draw is its position modulo `period`, unless the row's digest says
+  /// otherwise, as it does once in `run` times. So lookups find drafts. Call it before any `add`.
+  void repeat_tokens(int period, int run) { habit_ = {period, run}; }
   /// From now on, the scheduler is told that each step took this many seconds.
   void time_steps(std::function<double(const Step&)> seconds) { seconds_ = std::move(seconds); }
   /// From now on, a mask that is not ready stays so for as long as `is_late` says yes.
@@ -53,13 +57,19 @@ class Simulator {
   Answer expected(RequestId id) const;
 
  private:
+  struct Habit {
+    int period = 1;
+    int run = 1;
+  };
+
+  std::int32_t draw(std::uint64_t seen, const ops::SampleRule& rule) const;
   /// Returns what the output head would get: one for each row of logits.
   std::vector<std::uint64_t> run_layers(const Step& step);
   /// Queues the next batch, and makes those whose time has come.
   void transfer();
   void commit();
   void settle_masks(Step& step, const std::vector<std::uint64_t>& rows);
-  std::vector<ops::Sample> sample(const std::vector<std::uint64_t>& rows);
+  void sample(const std::vector<std::uint64_t>& rows);
   void check_accounts(const Step& step) const;
   void check_host_accounts() const;
   void check_saved_states(const CacheStore& store) const;
@@ -78,7 +88,10 @@ class Simulator {
   std::vector<std::uint64_t> saved_rows_;
   std::int64_t redraws_ = 0;
   Step in_flight_;
-  std::vector<ops::Sample> samples_;  ///< of `in_flight_`
+  // Of `in_flight_`.
+  std::vector<ops::Sample> samples_;
+  std::vector<ops::Seat> seats_after_;
+  Habit habit_;
   std::map<RequestId, Submission> submissions_;
   std::map<RequestId, std::shared_ptr<Request>> requests_;
   Answers answers_;

@@ -27,6 +27,7 @@ StandIn::StandIn(model::CacheGroups groups, int frames) : groups_(std::move(grou
   for (const model::PageGroup& group : groups_.paged) {
     frame_cells_ = std::lcm(frame_cells_, group.pages_per_frame * groups_.page_size);
   }
+  frame_cells_ = round_up(std::size_t{1 + ops::max_drafts}, frame_cells_);
   cells_.assign(frames * frame_cells_, 0xBAD);
 }
 
@@ -95,13 +96,18 @@ void StandIn::recur(int part, const model::Inputs& inputs, std::vector<std::uint
       EXPECT_TRUE(writes[request] != reads[other] && writes[request] != writes[other]);
     }
     const bool is_new = reads[request] == model::StateInputs::none;
-    std::uint64_t state = is_new ? 0 : cells_.at(reads[request] * frame_cells_);
+    // A block has the state before its drafts, and then that after each.
+    const int accepted = states.accepted.as<std::int32_t>()[request];
+    std::uint64_t state = is_new ? 0 : cells_.at(reads[request] * frame_cells_ + accepted);
     const int first = states.first_rows.as<std::int32_t>()[request];
+    const int firm = first + counts[request] - states.drafts.as<std::int32_t>()[request] - 1;
+    std::uint64_t* block = &cells_.at(writes[request] * frame_cells_);
+    std::fill_n(block, frame_cells_, 0xBAD);
     for (int i = first; i < first + counts[request]; ++i) {
       state = extend(state, inputs.tokens.as<std::int32_t>()[i], salt_of_part(part));
       rows.at(i) += state;
+      if (i >= firm) block[i - firm] = state;
     }
-    std::fill_n(&cells_.at(writes[request] * frame_cells_), frame_cells_, state);
   }
 }
 

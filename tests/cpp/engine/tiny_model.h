@@ -43,6 +43,10 @@ class TinyModel {
   /// Stores those in e4m3, with a scale for each row.
   void quantize();
 
+  // Each adds a tensor of random values.
+  model::MatrixNames add_matrix(const std::string& name, const model::Shape& shape);
+  model::VectorSpec add_norm(const std::string& name, int width);
+
   /// Adds or replaces a tensor.
   template <class T>
   void store(const std::string& name, const std::vector<T>& values, const model::Shape& shape) {
@@ -61,8 +65,6 @@ class TinyModel {
                                              std::span<const std::byte> bytes);
   /// Returns the name.
   std::string add(const std::string& name, const model::Shape& shape, float mean, float deviation);
-  model::MatrixNames add_matrix(const std::string& name, const model::Shape& shape);
-  model::VectorSpec add_norm(const std::string& name, int width);
   model::LayerSpec add_layer(const std::string& root, int num_kv_heads);
 
   std::map<std::string, std::shared_ptr<Memory>> memories_;

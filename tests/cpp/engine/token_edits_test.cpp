@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cmath>
 #include <map>
 #include <tuple>
 #include <vector>
@@ -11,15 +10,15 @@
 namespace octavo::engine {
 namespace {
 
-/// By token: its count in the output, whether it is in the prompt, and its bias.
-using Written = std::map<int, std::tuple<int, bool, float>>;
+/// By token: its count in the output, whether it is in the prompt, its bias, and whether it stops.
+using Written = std::map<int, std::tuple<int, bool, float, bool>>;
 
-Written written(const TokenEdits& edits, int outputs) {
+Written written(const TokenEdits& edits) {
   std::vector<ops::TokenEdit> list(edits.size());
-  edits.write(outputs, list.data());
+  edits.write(list.data());
   Written by_token;
   for (const ops::TokenEdit& edit : list) {
-    by_token[edit.token] = {edit.output_count, edit.in_prompt, edit.bias};
+    by_token[edit.token] = {edit.output_count, edit.in_prompt, edit.bias, edit.is_stop};
   }
   EXPECT_EQ(by_token.size(), list.size());
   return by_token;
@@ -35,14 +34,15 @@ TEST(TokenEdits, RequestsShareTheirBiasesButNotTheirHistories) {
   TokenEdits first(params, std::array{2, 7});
   const TokenEdits second(params, {});
   for (const int token : {3, 3, 8}) first.count_output(token);
-  const Written history = {{1, {0, false, 10}}, {2, {0, true, 20}}, {3, {2, false, 30}},
-                           {7, {0, true, 0}},   {8, {1, false, 0}}, {9, {0, false, 0}}};
-  EXPECT_EQ(written(first, 3), history);
-  const Written none = {{1, {0, false, -INFINITY}},
-                        {2, {0, false, 20}},
-                        {3, {0, false, 30}},
-                        {9, {0, false, -INFINITY}}};
-  EXPECT_EQ(written(second, 0), none);
+  const Written history = {{1, {0, false, 10, true}},  {2, {0, true, 20, false}},
+                           {3, {2, false, 30, false}}, {7, {0, true, 0, false}},
+                           {8, {1, false, 0, false}},  {9, {0, false, 0, true}}};
+  EXPECT_EQ(written(first), history);
+  const Written none = {{1, {0, false, 10, true}},
+                        {2, {0, false, 20, false}},
+                        {3, {0, false, 30, false}},
+                        {9, {0, false, 0, true}}};
+  EXPECT_EQ(written(second), none);
 }
 
 }  // namespace

@@ -24,6 +24,8 @@ struct Chunk {
   int count = 0;
   int read = -1;
   int write = 0;
+  int drafts = 0;
+  int accepted = 0;
 };
 
 /// What a GPU's GEMM may leave for the delta rule to finish.
@@ -117,6 +119,8 @@ class Delta : public OpsTest {
     std::vector<std::int32_t> counts;
     std::vector<std::int32_t> reads;
     std::vector<std::int32_t> writes;
+    std::vector<std::int32_t> drafts;
+    std::vector<std::int32_t> accepted;
     int rows = 0;
     for (const Chunk& chunk : chunks) {
       const auto append = [&](std::vector<float>& all, const std::vector<float>& own, int width) {
@@ -130,6 +134,8 @@ class Delta : public OpsTest {
       counts.insert(counts.end(), {chunk.count, 0});
       reads.insert(reads.end(), {chunk.read, wild});
       writes.insert(writes.end(), {chunk.write, wild});
+      drafts.insert(drafts.end(), {chunk.drafts, wild});
+      accepted.insert(accepted.end(), {chunk.accepted, wild});
       rows += 1 + chunk.count;
     }
     const DeltaRule args{
@@ -141,7 +147,8 @@ class Delta : public OpsTest {
         .step_bias = floats(layer.step_bias),
         .gains = floats(layer.gains),
         .norm_epsilon = epsilon,
-        .requests = {indices(first_rows), indices(counts), indices(reads), indices(writes)},
+        .requests = {indices(first_rows), indices(counts), indices(reads), indices(writes),
+                     indices(drafts), indices(accepted)},
         .blocks = blocks,
         .out = blank(activation_dtype(), {rows, shape.value_width()})};
     Ops& runner = other != nullptr ? *other : *ops;
@@ -206,11 +213,52 @@ class Delta : public OpsTest {
     return outputs;
   }
 
+  /// Decodes a text with random numbers of drafts, of which the rejected ones are another text's
+  /// tokens. Some steps move to the other block. It must give the bits of plain decodes.
+  void check_drafts(DeltaShape shape) {
+    constexpr int length = 70;
+    shape.drafts = max_drafts;
+    const Layer layer(shape);
+    const Text text(layer, length, activation_dtype(), 0);
+    const Text wrong(layer, length, activation_dtype(), 1);
+    const std::vector<float> expected = in_chunks(layer, text, blank_blocks(layer, 1), 1);
+    const TensorView blocks = blank_blocks(layer, 2);
+    std::mt19937 random(shape.key_dim);
+    std::vector<float> out;
+    for (Chunk chunk{.write = -1}; chunk.first < length;) {
+      const int most = std::min(random() % 3 == 0 ? max_drafts : 2, length - chunk.first - 1);
+      chunk.drafts = static_cast<int>(random() % (most + 1));
+      const auto right = static_cast<int>(random() % (chunk.drafts + 1));
+      Text mixed = wrong;
+      std::copy_n(text.qkvz.begin(), (chunk.first + 1 + right) * layer.qkvz_width(),
+                  mixed.qkvz.begin());
+      std::copy_n(text.ba.begin(), (chunk.first + 1 + right) * 2 * shape.value_heads,
+                  mixed.ba.begin());
+      chunk.text = &mixed;
+      chunk.count = 1 + chunk.drafts;
+      chunk.read = chunk.write;
+      if (chunk.read < 0 || random() % 4 == 0) chunk.write = chunk.read == 0 ? 1 : 0;
+      const std::vector<float> rows = call(layer, blocks, {chunk}).front();
+      out.insert(out.end(), rows.begin(), rows.begin() + (1 + right) * shape.value_width());
+      chunk.first += 1 + right;
+      chunk.accepted = right;
+    }
+    expect_out(out, Model(layer, text));
+    EXPECT_TRUE(out == expected);
+  }
+
   Form form = Form::settled;
 };
 
 using DeltaOnCpu = Delta;
 using DeltaOnGpu = Delta;
+
+TEST_P(Delta, RejectedDraftsLeaveNoTrace) {
+  check_drafts(small);
+  check_drafts({1, 3, 128, 128, 4});
+  check_drafts({2, 2, 24, 8, 2});
+  check_drafts({1, 1, 8, 8, 1});
+}
 
 TEST_P(Delta, MatchesTheModelInEveryShape) {
   // The published heads; heads that end inside a vector; no convolution; and the CPU's limits.
@@ -416,6 +464,7 @@ TEST_P(DeltaOnGpu, Sanitize) {
     check_mix(Layer({2, 2, 24, 8, 3}), {17, 1});
   }
   check(Layer({2, 2, 24, 8, 3}), 12, 2);
+  check_drafts({1, 2, 24, 8, 3});
 }
 
 TEST_P(DeltaOnGpu, RefusesOtherHeadsByName) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <optional>
 #include <vector>
 
 #include "ops/sampling.h"
@@ -17,7 +16,7 @@ struct Row {
   std::vector<float> logits;
   SampleRule rule = {};
   std::vector<TokenEdit> edits = {};
-  std::optional<std::int32_t> uncounted = {};
+  std::vector<std::int32_t> uncounted = {};
   std::vector<std::uint32_t> allowed = {};
 };
 

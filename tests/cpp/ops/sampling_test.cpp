@@ -25,7 +25,8 @@ class Sampling : public OpsTest {
       SampleRule& rule = rules.emplace_back(row.rule);
       rule.num_edits = static_cast<int>(row.edits.size());
       if (!row.edits.empty()) rule.edits = upload(row.edits);
-      if (row.uncounted) rule.uncounted_token = upload(std::vector{*row.uncounted});
+      rule.num_uncounted = static_cast<int>(row.uncounted.size());
+      if (!row.uncounted.empty()) rule.uncounted = upload(row.uncounted);
       if (!row.allowed.empty()) rule.allowed = upload(row.allowed);
     }
     const Shape shape = {std::ssize(rows), std::ssize(rows[0].logits)};
@@ -85,12 +86,16 @@ TEST_P(Sampling, EditsChangeTheWinner) {
       {{logits, presence, {{.token = 1, .output_count = 1}}}, 2},
       {{logits, frequency, {{.token = 1, .output_count = 2}}}, 1},
       {{logits, frequency, {{.token = 1, .output_count = 3}}}, 2},
-      // The uncounted token: unlisted, listed, counted just once, another token, and a failed one.
-      {{logits, presence, {}, 1}, 2},
-      {{logits, frequency, {{.token = 1, .output_count = 2}}, 1}, 2},
-      {{logits, {.presence_penalty = 0.6F}, {{.token = 1, .output_count = 1}}, 1}, 1},
-      {{logits, presence, {{.token = 1, .output_count = 1}}, 2}, 1},
-      {{logits, presence, {}, Sample::failed}, 1}};
+      // Uncounted tokens: unlisted, listed, counted just once, another token, and repeats.
+      {{logits, presence, {}, {1}}, 2},
+      {{logits, frequency, {{.token = 1, .output_count = 2}}, {1}}, 2},
+      {{logits, {.presence_penalty = 0.6F}, {{.token = 1, .output_count = 1}}, {1}}, 1},
+      {{logits, presence, {{.token = 1, .output_count = 1}}, {2}}, 1},
+      {{logits, frequency, {}, {1, 0, 1}}, 1},
+      {{logits, frequency, {}, {1, 0, 1, 1}}, 2},
+      {{logits, frequency, {{.token = 1, .output_count = 1}}, {1, 4, 1}}, 2},
+      {{logits, {.position = 6, .stops_from = 7}, {{.token = 1, .is_stop = true}}}, 2},
+      {{logits, {.position = 7, .stops_from = 7}, {{.token = 1, .is_stop = true}}}, 1}};
   for (std::size_t i = 0; i < examples.size(); ++i) {
     EXPECT_EQ(token(examples[i].first), examples[i].second) << "example " << i;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a block of threads reads and writes one head's `DeltaJournal`.
+// How a block of threads reads and writes one head's `DeltaJournal` and `DeltaDraft`s.
 
 #include "ops/cuda/delta/requests.cuh"
 #include "ops/cuda/delta/token.cuh"
@@ -16,6 +16,17 @@ struct Update {
   float decay;
 };
 
+/// For one warp.
+__device__ __forceinline__ void read_update(const DeltaShape& shape, const float* decay,
+                                            const float* key, const float* change, Update& update) {
+  const int channel = lane_index() * Quad::size;
+  const Quad own_key = channel < shape.key_dim ? Quad::at(key + channel) : Quad{};
+  const Quad own_change = channel < shape.value_dim ? Quad::at(change + channel) : Quad{};
+  if (lane_index() == 0) update.decay = *decay;
+  update.key[lane_index()] = own_key;
+  update.change[lane_index()] = own_change;
+}
+
 /// Each warp from `first_warp` on reads an update. Returns how many there are; `block` is null for
 /// none.
 __device__ __forceinline__ int read_journal(const DeltaShape& shape, int head, const float* block,
@@ -24,27 +35,26 @@ __device__ __forceinline__ int read_journal(const DeltaShape& shape, int head, c
   const DeltaJournal journal(shape, head, block);
   // Also those that do not exist, so that no read waits for the size.
   if (const int own = own_warp() - first_warp; own >= 0 && own < max_delta_updates) {
-    const int channel = lane_index() * Quad::size;
-    const Quad key = channel < shape.key_dim ? Quad::at(journal.key(own) + channel) : Quad{};
-    const Quad change =
-        channel < shape.value_dim ? Quad::at(journal.change(own) + channel) : Quad{};
-    if (lane_index() == 0) updates[own].decay = journal.decay(own);
-    updates[own].key[lane_index()] = key;
-    updates[own].change[lane_index()] = change;
+    read_update(shape, &journal.decay(own), journal.key(own), journal.change(own), updates[own]);
   }
   return static_cast<int>(journal.size());
 }
 
+/// Where an update is stored.
+struct UpdatePlace {
+  float* decay;
+  float* key;
+  float* change;
+};
+
 /// For one warp.
-__device__ __forceinline__ void write_update(const DeltaShape& shape,
-                                             const DeltaJournal<float>& journal, int index,
+__device__ __forceinline__ void write_update(const DeltaShape& shape, const UpdatePlace& place,
                                              float decay, const Quad& key, const Quad& change) {
   const int channel = lane_index() * Quad::size;
-  if (channel < shape.key_dim)
-    *reinterpret_cast<float4*>(journal.key(index) + channel) = key.whole();
+  if (channel < shape.key_dim) *reinterpret_cast<float4*>(place.key + channel) = key.whole();
   if (channel < shape.value_dim)
-    *reinterpret_cast<float4*>(journal.change(index) + channel) = change.whole();
-  if (lane_index() == 0) journal.decay(index) = decay;
+    *reinterpret_cast<float4*>(place.change + channel) = change.whole();
+  if (lane_index() == 0) *place.decay = decay;
 }
 
 }  // namespace octavo::ops::cuda::delta

@@ -9,12 +9,14 @@
 #include <cstdint>
 
 #include "ops/cuda/delta/limits.h"
+#include "ops/sampling.h"
 
 namespace octavo::ops::cuda::delta {
 
 /// A request with up to this many tokens in the step is short, and goes token by token. A long one
 /// goes tile by tile, on tensor cores.
 constexpr int most_short_tokens = 16;
+static_assert(1 + max_drafts <= most_short_tokens, "only short requests have drafts");
 constexpr int tile_tokens = 32;
 
 /// How much of a state is left after some of a tile's tokens.

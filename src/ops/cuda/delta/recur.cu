@@ -118,6 +118,15 @@ class Intake {
     convolution_ = Convolution::of(args, channels_);
   }
 
+  /// Adds the inputs of a block's first drafts to the tail.
+  __device__ __forceinline__ void accept(int drafts, const float* block) {
+    if (own_warp() > v_part || !channels_.exist) return;
+#pragma unroll 1
+    for (int i = max(drafts - Tail::size, 0); i < drafts; ++i) {
+      tail_.push(Quad::at(block + args_.shape.draft_start(i) + channels_.first));
+    }
+  }
+
   __device__ __forceinline__ void read(int row, Token& token) {
     if (own_warp() < gates_warp) {
       Quad input[1];
@@ -143,13 +152,24 @@ class Intake {
   }
 
   __device__ __forceinline__ void store_tail(float* block) const {
-    const auto earlier = static_cast<int>(__shfl_sync(all_lanes, earlier_arrivals_, 0));
-    const bool is_last = earlier == value_heads_per_key(args_.shape) - 1;
-    if (own_warp() == v_part || (own_warp() < v_part && is_last))
-      tail_.store(args_.shape, channels_, block);
+    if (stores()) tail_.store(args_.shape, channels_, block);
+  }
+
+  /// Stores the input that was read last.
+  __device__ __forceinline__ void store_draft(int draft, float* block) const {
+    if (!stores() || !channels_.exist) return;
+    *reinterpret_cast<float4*>(block + args_.shape.draft_start(draft) + channels_.first) =
+        tail_.inputs[Tail::size - 1].whole();
   }
 
  private:
+  /// For a whole warp.
+  __device__ __forceinline__ bool stores() const {
+    const auto earlier = static_cast<int>(__shfl_sync(all_lanes, earlier_arrivals_, 0));
+    const bool is_last = earlier == value_heads_per_key(args_.shape) - 1;
+    return own_warp() == v_part || (own_warp() < v_part && is_last);
+  }
+
   __device__ __forceinline__ static Channels own_channels(const DeltaShape& shape, int head) {
     const Channels own = Channels::of(shape, own_warp(), head);
     return {own.first, own.exist && own_warp() < gates_warp};
@@ -188,6 +208,26 @@ __device__ __forceinline__ Quad answer(const State& state, const Token& token, S
     writer.write(dtype, row, readout, token.parts[z_part][lane]);
   }
   return change;
+}
+
+__device__ __forceinline__ void replay(State& state, const Update* updates, int count) {
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    state.update(updates[i].decay, updates[i].key, updates[i].change[lane_index()]);
+  }
+}
+
+/// Applies the updates of a block's first drafts.
+__device__ __forceinline__ void accept(State& state, const DeltaShape& shape, int head,
+                                       const float* block, int drafts) {
+  __shared__ Update updates[max_drafts];
+#pragma unroll 1
+  for (int i = own_warp(); i < drafts; i += warps) {
+    const DeltaDraft draft(shape, i, head, block);
+    read_update(shape, draft.decay, draft.key, draft.change, updates[i]);
+  }
+  __syncthreads();  // the updates are written, and new drafts may take their place in the block
+  replay(state, updates, drafts);
 }
 
 /// Brings what a later block will read into L2, so that memory stays busy while blocks compute.
@@ -231,6 +271,7 @@ __device__ __forceinline__ void clear_if_unowned(const DeltaRule& args, int row)
 }
 
 /// A block for each value head of each request, and then a warp for each row.
+template <bool HasDrafts>
 __global__ void __launch_bounds__(threads, 2)
     recur_kernel(const __grid_constant__ DeltaRule args, unsigned* arrivals) {
   __shared__ Shared shared;
@@ -248,32 +289,51 @@ __global__ void __launch_bounds__(threads, 2)
   const OutputWriter writer(args, head);
   Intake intake(args, head, chunk.before(args.blocks), shared);
   const int earlier = read_journal(shape, head, chunk.before(args.blocks), z_part, shared.updates);
+  const int accepted = HasDrafts ? entry_of(args.requests.accepted, request) : 0;
+  const int firm = chunk.count - (HasDrafts ? entry_of(args.requests.drafts, request) : 0);
+  if constexpr (HasDrafts) intake.accept(accepted, chunk.before(args.blocks));
   if (threadIdx.x == threads - 1) prefetch_later_head(args);
   __syncthreads();  // the updates are written
-#pragma unroll 1
-  for (int i = 0; i < earlier; ++i) {
-    const Update& update = shared.updates[i];
-    state.update(update.decay, update.key, update.change[lane_index()]);
-  }
-  const bool defers = chunk.read == chunk.write && earlier + chunk.count <= max_delta_updates;
+  replay(state, shared.updates, earlier);
+  if constexpr (HasDrafts) accept(state, shape, head, chunk.before(args.blocks), accepted);
+  const bool defers =
+      chunk.read == chunk.write && accepted == 0 && earlier + firm <= max_delta_updates;
   const DeltaJournal journal(shape, head, chunk.after(args.blocks));
   await_previous_kernel();
 
-#pragma unroll 1
-  for (int i = 0; i < chunk.count; ++i) {
+  // Takes token i, and has one warp call `note` with its update.
+  const auto advance = [&](int i, bool must_update, auto note) {
     Token& token = shared.tokens[i % 2];
     intake.read(chunk.first_row + i, token);
     __syncthreads();  // the token is whole, and the previous one's shares have been read
     if (i == 0) intake.arrive(arrivals + request * 2 * shape.key_heads, head);
     const Quad change = answer(state, token, shared, writer, args.out.dtype, chunk.first_row + i);
     const Quad* key = token.parts[k_part];
-    if (defers && own_warp() == warps - 2)
-      write_update(shape, journal, earlier + i, token.decay, key[lane_index()], change);
-    if (!defers || i + 1 < chunk.count) state.update(token.decay, key, change);
+    if (own_warp() == warps - 2) note(token.decay, key[lane_index()], change);
+    if (must_update || i + 1 < chunk.count) state.update(token.decay, key, change);
+  };
+#pragma unroll 1
+  for (int i = 0; i < firm; ++i) {
+    advance(i, !defers, [&](float decay, const Quad& key, const Quad& change) {
+      const int entry = earlier + i;
+      if (!defers) return;
+      write_update(shape, {&journal.decay(entry), journal.key(entry), journal.change(entry)}, decay,
+                   key, change);
+    });
   }
   if (!defers) state.store(chunk.after(args.blocks));
-  if (threadIdx.x == 0) journal.size() = defers ? static_cast<float>(earlier + chunk.count) : 0;
+  if (threadIdx.x == 0) journal.size() = defers ? static_cast<float>(earlier + firm) : 0;
   intake.store_tail(chunk.after(args.blocks));
+  if constexpr (HasDrafts) {
+#pragma unroll 1
+    for (int i = firm; i < chunk.count; ++i) {
+      advance(i, false, [&](float decay, const Quad& key, const Quad& change) {
+        const DeltaDraft draft(shape, i - firm, head, chunk.after(args.blocks));
+        write_update(shape, {draft.decay, draft.key, draft.change}, decay, key, change);
+      });
+      intake.store_draft(i - firm, chunk.after(args.blocks));
+    }
+  }
 }
 
 }  // namespace
@@ -281,8 +341,8 @@ __global__ void __launch_bounds__(threads, 2)
 void recur(const DeltaRule& args, unsigned* arrivals, cudaStream_t stream) {
   const std::int64_t blocks =
       args.requests.counts.shape[0] * args.shape.value_heads + ceil_div(args.out.shape[0], warps);
-  launch_early(recur_kernel, {dim3(static_cast<unsigned>(blocks)), threads}, stream, args,
-               arrivals);
+  launch_early(args.shape.drafts > 0 ? recur_kernel<true> : recur_kernel<false>,
+               {dim3(static_cast<unsigned>(blocks)), threads}, stream, args, arrivals);
 }
 
 }  // namespace octavo::ops::cuda::delta

@@ -1,0 +1,227 @@
+"""Speculative decoding: its options, its drafts against PyTorch's, and what it reports."""
+
+import logging
+import random
+
+import pytest
+import torch
+from checkpoints import edit_json
+from draft_heads import Eagle3, Mtp
+from families import CASES, save_family
+from running import complete, ids, load, one_line_error
+from test_accuracy import Case, reference_logprobs, save_random_model
+
+from octavo import EngineArgs, SamplingParams, StructuredOutputsParams
+from octavo._core import engine as native
+
+DEPTH = 3
+FIXED = {"num_speculative_tokens": DEPTH, "adaptive": False}
+NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3} | FIXED
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    save_random_model(Case("llama", {"num_hidden_layers": 7}, {}), folder)
+    return folder
+
+
+def drafts_of(llm, allowed):
+    """(the tokens before it, its depth, the draft, the allowed tokens), over greedy requests.
+
+    Two tokens are allowed, so that even a random drafter gets deep; in every other request, all.
+    """
+    engine, draw = llm._model.engine, random.Random(0)
+    texts = [draw.choices(range(512), k=length) for length in (1, 9, 45, 20, 3, 31)]
+    engine.add(
+        [
+            native.Request(
+                id=i,
+                prompt=text,
+                seed=0,
+                max_tokens=16,
+                temperature=0,
+                allowed_token_ids=allowed(i),
+            )
+            for i, text in enumerate(texts)
+        ]
+    )
+    found, running = [], len(texts)
+    while running:
+        for event in engine.poll(60):
+            if event.draft is not None:
+                found.append(
+                    (tuple(texts[event.id]), event.draft_depth, event.draft, allowed(event.id))
+                )
+            texts[event.id].append(event.token)
+            running -= event.finish_reason is not None
+    return found
+
+
+def check_drafts(folder, config, logits_of, device, tokens=range(512), **options):
+    """Each draft must be the oracle's likeliest token, or tie with it within rounding."""
+    llm = load(
+        folder,
+        device=device,
+        dtype="float16",  # Its cache rounds less than BF16's.
+        skip_tokenizer_init=True,
+        speculative_config=config | FIXED,
+        max_num_batched_tokens=28,
+        **options,
+    )
+    drafts = drafts_of(llm, lambda i: None if i % 2 else list(tokens[i : i + 2]))
+    gaps = []
+    for before, depth, draft, allowed in drafts:
+        logits = logits_of(before, depth)
+        gaps.append(float(logits[allowed or slice(None)].max() - logits[draft]))
+    assert len(drafts) > 50 and {depth for _, depth, _, _ in drafts} == set(range(DEPTH))
+    assert max(gaps) < (0.01 if device == "cpu" else 0.05)
+
+
+def test_a_draft_model_proposes_what_it_would_say(llama, tmp_path, device):
+    save_random_model(Case("mistral", {"sliding_window": 11, "hidden_size": 64}, {}), tmp_path)
+    config = {"model": str(tmp_path)}
+    check_drafts(
+        llama, config, lambda text, _: reference_logprobs(tmp_path, torch.float32, text)[-1], device
+    )
+
+
+@pytest.mark.parametrize("as_speculators", [False, True])
+def test_an_eagle3_head_proposes_what_pytorch_does(llama, tmp_path, as_speculators, device):
+    head = Eagle3(llama, tmp_path / "head", as_speculators=as_speculators)
+    check_drafts(
+        llama,
+        {"method": "eagle3", "model": tmp_path / "head"},
+        head.logits,
+        device,
+        head.tokens.tolist(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("qwen3.5", 1), ("qwen3.5", 2), ("qwen3.5-moe", 1), ("qwen3-next", 1)]
+)
+def test_an_mtp_layer_proposes_what_pytorch_does(tmp_path, family, ranks, device, monkeypatch):
+    if device == "cuda" and family != "qwen3.5":
+        pytest.skip("a GPU's rounding may change a token's experts")
+    monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
+    save_family(CASES[family], tmp_path)
+    check_drafts(
+        tmp_path, {"method": "mtp"}, Mtp(tmp_path).logits, device, tensor_parallel_size=ranks
+    )
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"temperature": 0},
+        {"temperature": 0.8, "top_k": 4, "frequency_penalty": 0.3},
+        {"stop": ["at", "e "], "min_tokens": 3},
+        {"structured_outputs": StructuredOutputsParams(regex="(the cat ){3,6}sat")},
+        {
+            "structured_outputs": StructuredOutputsParams(
+                json={"type": "array", "items": {"type": "boolean"}}
+            )
+        },
+    ],
+)
+def test_answers_keep_their_bits(tiny_model, params):
+    prompts = ["the cat sat on the mat " * 3, "the cat the cat the", "[true, true, false]"]
+    sampling = SamplingParams(**{"n": 2, "seed": 5, "max_tokens": 60, "logprobs": 2} | params)
+    own = {"model": str(tiny_model), "quantization": "fp8"} | FIXED
+    plain, looked_up, drafted = (
+        load(tiny_model, kv_cache_dtype="fp8", speculative_config=each)
+        for each in (None, NGRAM, own)
+    )
+    expected = [each.outputs for each in plain.generate(prompts, sampling, use_tqdm=False)]
+    for llm in (looked_up, drafted):
+        assert [
+            each.outputs for each in llm.generate(prompts, sampling, use_tqdm=False)
+        ] == expected
+    assert any(llm._model.engine.stats().accepted_drafts[0] for llm in (looked_up, drafted))
+
+
+def test_acceptance_is_in_the_log_and_in_the_metrics(tiny_model, caplog):
+    caplog.set_level(logging.INFO, "octavo")
+    llm = load(tiny_model, speculative_config={"model": tiny_model, "enforce_eager": True} | FIXED)
+    for _ in range(2):  # A prompt's token, a plain decode, and five decodes with drafts.
+        complete(llm, ids([5, 6, 7]), max_tokens=22, ignore_eos=True)
+        llm.sleep()
+        llm.wake_up()
+    metrics = {m.name.removeprefix("vllm:spec_decode_num_"): m for m in llm.get_metrics()}
+    totals = [metrics[name].value for name in ("drafts", "draft_tokens", "accepted_tokens")]
+    assert totals == [10, 30, 30] and metrics["accepted_tokens_per_pos"].values == [10, 10, 10]
+    assert f"speculation: draft_model, 3 drafts a step from {tiny_model}" in caplog.text
+    assert "15 of 15 drafts accepted (100%), or 4.00 tokens" in caplog.text
+    assert "enforce_eager changes nothing" in caplog.text
+    assert not any("spec_decode" in metric.name for metric in load(tiny_model).get_metrics())
+
+
+def test_the_short_flags_mean_the_same():
+    short = EngineArgs(
+        "m",
+        spec_method="eagle3",
+        spec_model="head",
+        speculative_config={"revision": "r"},
+        spec_tokens=2,
+    )
+    whole = {"method": "eagle3", "model": "head", "revision": "r", "num_speculative_tokens": 2}
+    assert short.speculation() == EngineArgs("m", speculative_config=whole).speculation()
+    with one_line_error(ValueError, "spec_method and speculative_config's method"):
+        EngineArgs("m", spec_method="mtp", speculative_config=whole)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"num_speculative_tokens": 3}, "method must be one of ngram, draft_model, eagle3, mtp"),
+        ({"method": "medusa"}, "not 'medusa'"),
+        (
+            {"method": "ngram", "num_speculative_tokens": 16},
+            "num_speculative_tokens must be at most 15",
+        ),
+        (
+            {"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3},
+            "at most prompt_lookup_max",
+        ),
+        ({"method": "ngram", "model": "small"}, "model must be left out"),
+        ({"method": "mtp", "parallel_drafting": True}, "parallel_drafting is not supported"),
+        ({"method": "eagle3"}, "model must be a hub name or a folder"),
+        ({"method": "mtp"}, "mtp is for Qwen3.5 and Qwen3-Next, but the model is llama"),
+    ],
+)
+def test_bad_options_are_refused_by_name(tiny_model, config, words):
+    with one_line_error(ValueError, words):
+        load(tiny_model, speculative_config=config)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"vocab_size": 640}, "vocab_size is 640, but the model's is 512"),
+        ({"hidden_size": 64}, "hidden_size is 64, but the model's is"),
+        ({"num_hidden_layers": 2}, "has 2 layers"),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 7]}, "reads layer 7"),
+        ({"eagle_config": {"norm_before_fc": True}}, "norm_before_fc = true is not supported"),
+        ({"draft_vocab_size": 64}, "d2t of 64 integers"),
+        ({"draft_vocab_size": None}, "no EAGLE-3 head"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused_by_name(llama, tmp_path, changes, words):
+    Eagle3(llama, tmp_path / "head", as_speculators=False)
+    edit_json(tmp_path / "head/config.json", **changes)
+    with one_line_error(ValueError, words):
+        load(llama, skip_tokenizer_init=True, spec_method="eagle3", spec_model=tmp_path / "head")
+
+
+def test_so_are_other_drafters(llama, tiny_model, tmp_path):
+    save_family(CASES["qwen3.5"], hybrid := tmp_path / "hybrid")
+    Eagle3(llama, tmp_path / "head", as_speculators=False)
+    for model, config, words in (
+        (llama, {"model": tiny_model}, "vocab_size is 384, but the model's is 512"),
+        (llama, {"model": hybrid}, "recurrent layers"),
+        (llama, {"model": tmp_path / "head"}, "use the method eagle3"),
+        (hybrid, {"method": "mtp"}, "has no MTP layer"),
+    ):
+        with one_line_error(ValueError, words):
+            load(model, skip_tokenizer_init=True, speculative_config=config)
