@@ -164,12 +164,6 @@ struct E2m1 : CodecBase<Codec::e2m1, Math, ScaleColumns> {
 /// What a lane reads to decode a tile, in shared or global memory.
 template <class C>
 struct TileReader {
-  /// The lane's codes on one side of the strip.
-  struct Words {
-    static constexpr int count = bits_of(C::kind) / 2;
-    std::uint32_t values[count];
-  };
-
   const Layout& layout;
   const std::byte* codes;    ///< of the tile
   const std::byte* records;  ///< from that of some column on
@@ -182,27 +176,31 @@ struct TileReader {
                        lane / 4);
   }
 
-  __device__ __forceinline__ Words read(int side) const {
-    using Read = std::conditional_t<Words::count == 2, uint2, uint4>;
-    Words words;
+  __device__ __forceinline__ void decode(int side, std::uint32_t (&pairs)[tile_pairs]) const {
+    constexpr int count = bits_of(C::kind) / 2;
+    using Read = std::conditional_t<count == 2, uint2, uint4>;
+    std::uint32_t words[count];
 #pragma unroll
-    for (int word = 0; word < Words::count; word += 4) {
+    for (int word = 0; word < count; word += 4) {
       const auto read =
           *reinterpret_cast<const Read*>(codes + word_offset(C::kind, side, lane, word));
-      memcpy(words.values + word, &read, sizeof(read));
+      memcpy(words + word, &read, sizeof(read));
     }
-    return words;
+    constexpr int in_word = tile_pairs / count;
+#pragma unroll
+    for (int pair = 0; pair < tile_pairs; ++pair) {
+      pairs[pair] = bits_as<std::uint32_t>(
+          C::decode(words[pair / in_word], pair % in_word, scale(pair), side));
+    }
   }
 
-  __device__ __forceinline__ std::uint32_t decode(const Words& words, int side, int pair) const {
-    constexpr int in_word = tile_pairs / Words::count;
-    return bits_as<std::uint32_t>(
-        C::decode(words.values[pair / in_word], pair % in_word, scale(pair), side));
-  }
-
-  __device__ __forceinline__ Fragment fragment(const Words (&sides)[2], int index) const {
-    return {{decode(sides[0], 0, 2 * index), decode(sides[1], 1, 2 * index),
-             decode(sides[0], 0, 2 * index + 1), decode(sides[1], 1, 2 * index + 1)}};
+  __device__ __forceinline__ void decode(Fragment (&fragments)[tile_fragments]) const {
+    std::uint32_t sides[2][tile_pairs];
+    decode(0, sides[0]);
+    decode(1, sides[1]);
+#pragma unroll
+    for (int i = 0; i < tile_fragments; ++i)
+      fragments[i] = {{sides[0][2 * i], sides[1][2 * i], sides[0][2 * i + 1], sides[1][2 * i + 1]}};
   }
 };
 

@@ -46,83 +46,6 @@ class InputFeed {
   const uint4* source_;
 };
 
-/// A warp's strips, which it multiplies by `Tokens` tokens half a tile at a time.
-template <class S, int Tokens>
-struct Strips {
-  using C = typename S::C;
-  static constexpr int count = S::warp_strips;
-  /// With eight tokens, each product would wait for the one before. So every other one goes to the
-  /// sums of the next eight, which do not exist.
-  static constexpr bool alternates = Tokens == 8 && !C::scales_sums;
-
-  struct Half {
-    Fragment fragments[count][2];
-    typename C::Scale scales[count];
-  };
-
-  /// A tile's half 1 must follow its half 0.
-  __device__ __forceinline__ Half decode(const S& stage, int tile, int half) {
-    Half weights;
-#pragma unroll
-    for (int strip = 0; strip < count; ++strip) {
-      const auto reader = stage.reader(layout, warp * count + strip, tile, lane);
-#pragma unroll
-      for (int side = 0; side < 2 && half == 0; ++side) words[strip][side] = reader.read(side);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        weights.fragments[strip][i] = reader.fragment(words[strip], 2 * half + i);
-      weights.scales[strip] = reader.scale(0);
-    }
-    return weights;
-  }
-
-  __device__ __forceinline__ void add(const Half& weights, const S& stage, int tile, int half) {
-#pragma unroll
-    for (int token = 0; token < Tokens; token += 8) {
-      const Fragment x = load_four_matrices<false>(
-          shared_address(stage.x) +
-          S::X::offset_below(token, lane % 8, 8 * tile + 4 * half + lane / 8));
-#pragma unroll
-      for (int strip = 0; strip < count; ++strip) add_eight(weights, strip, x, token / 4);
-    }
-  }
-
-  /// For eight tokens, of which the lane's are the sums' columns `first` and the next.
-  __device__ __forceinline__ void add_eight(const Half& weights, int strip, const Fragment& x,
-                                            int first) {
-    float part[2][2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int column = first + (alternates ? 2 * i : 0);
-      float* top = C::scales_sums ? part[0] : sums[strip][0] + column;
-      float* bottom = C::scales_sums ? part[1] : sums[strip][1] + column;
-      multiply_add<C::math>(weights.fragments[strip][i], x[2 * i], x[2 * i + 1], top[0], top[1],
-                            bottom[0], bottom[1]);
-    }
-    if constexpr (C::scales_sums) {
-      const float2 scale = weights.scales[strip];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float& sum = sums[strip][i / 2][first + i % 2];
-        sum = fmaf(part[i / 2][i % 2], i < 2 ? scale.x : scale.y, sum);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void finish() {
-    if constexpr (alternates) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[0][i / 2][i % 2] += sums[0][i / 2][2 + i % 2];
-    }
-  }
-
-  const Layout& layout;
-  const int warp;
-  const int lane;
-  Sums<S>& sums;
-  typename TileReader<C>::Words words[count][2] = {};  ///< of the tile that is being decoded
-};
-
 struct MmaCores {
   struct Input {
     template <class S>
@@ -150,28 +73,79 @@ struct MmaCores {
   template <class S>
   __device__ __forceinline__ static void become_producer() {}
 
-  /// A warp decodes half a tile while it multiplies the half before, also across stages.
   template <int Tokens, class S>
   __device__ __forceinline__ static void multiply(Ring<S>& ring, int steps, const Layout& layout,
                                                   int warp, int lane, Sums<S>& sums) {
-    Strips<S, Tokens> strips{layout, warp, lane, sums};
-    S* stage = &ring.next_full();
-    auto front = strips.decode(*stage, 0, 0);
 #pragma unroll 1
-    for (int left = steps; left > 0; --left) {
-      S* next = stage;  // after the last step, what is decoded goes unused
-#pragma unroll
-      for (int tile = 0; tile < S::tiles; ++tile) {
-        const auto back = strips.decode(*stage, tile, 1);
-        strips.add(front, *stage, tile, 0);
-        if (tile == S::tiles - 1 && left > 1) next = &ring.next_full();
-        front = strips.decode(*next, (tile + 1) % S::tiles, 0);
-        strips.add(back, *stage, tile, 1);
-      }
-      stage->free.arrive();
-      stage = next;
+    for (int step = 0; step < steps; ++step) {
+      S& stage = ring.next_full();
+      add_stage<Tokens>(stage, layout, warp, lane, sums);
+      stage.free.arrive();
     }
-    strips.finish();
+    if constexpr (alternates<Tokens, typename S::C>) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[0][i / 2][i % 2] += sums[0][i / 2][2 + i % 2];
+    }
+  }
+
+ private:
+  /// With eight tokens, each product would wait for the one before. So every other one goes to the
+  /// sums of the next eight, which do not exist.
+  template <int Tokens, class C>
+  static constexpr bool alternates = Tokens == 8 && !C::scales_sums;
+
+  template <int Tokens, class S>
+  __device__ __forceinline__ static void add_stage(const S& stage, const Layout& layout, int warp,
+                                                   int lane, Sums<S>& sums) {
+    using C = typename S::C;
+#pragma unroll
+    for (int tile = 0; tile < S::tiles; ++tile) {
+      Fragment weights[S::warp_strips][tile_fragments];
+      typename C::Scale scales[S::warp_strips];
+#pragma unroll
+      for (int strip = 0; strip < S::warp_strips; ++strip) {
+        const auto reader = stage.reader(layout, warp * S::warp_strips + strip, tile, lane);
+        reader.decode(weights[strip]);
+        scales[strip] = reader.scale(0);
+      }
+#pragma unroll
+      for (int token = 0; token < Tokens; token += 8) {
+        const auto x_at = [&](int unit) {
+          return load_four_matrices<false>(
+              shared_address(stage.x) +
+              S::X::offset_below(token, lane % 8, 8 * tile + unit + lane / 8));
+        };
+        const Fragment x[2] = {x_at(0), x_at(4)};
+#pragma unroll
+        for (int strip = 0; strip < S::warp_strips; ++strip)
+          add_tile<C, alternates<Tokens, C>>(weights[strip], scales[strip], x, sums[strip],
+                                             token / 4);
+      }
+    }
+  }
+
+  /// For eight tokens, of which the lane's are the sums' columns `first` and the next.
+  template <class C, bool Alternates, int Columns>
+  __device__ __forceinline__ static void add_tile(const Fragment (&weights)[tile_fragments],
+                                                  const typename C::Scale& scale,
+                                                  const Fragment (&x)[2], float (&sums)[2][Columns],
+                                                  int first) {
+    float part[2][2] = {};
+#pragma unroll
+    for (int i = 0; i < tile_fragments; ++i) {
+      const int column = first + (Alternates ? i % 2 * 2 : 0);
+      float* top = C::scales_sums ? part[0] : sums[0] + column;
+      float* bottom = C::scales_sums ? part[1] : sums[1] + column;
+      multiply_add<C::math>(weights[i], x[i / 2][i % 2 * 2], x[i / 2][i % 2 * 2 + 1], top[0],
+                            top[1], bottom[0], bottom[1]);
+    }
+    if constexpr (C::scales_sums) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& sum = sums[i / 2][first + i % 2];
+        sum = fmaf(part[i / 2][i % 2], i < 2 ? scale.x : scale.y, sum);
+      }
+    }
   }
 };
 

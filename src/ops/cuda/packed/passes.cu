@@ -44,12 +44,13 @@ __global__ void __launch_bounds__(widening_warps* warp_size)
     const TileReader<C> reader{
         layout, stack.codes + strip * layout.strip_code_bytes + tile * tile_bytes(C::kind),
         stack.records + strip * layout.strip_record_bytes, tile * tile_columns, lane};
-    const auto words = reader.read(place.side);
+    std::uint32_t pairs[tile_pairs];
+    reader.decode(place.side, pairs);
     float scale = factor;
     if constexpr (C::scales_sums) scale *= place.side == 0 ? reader.scale(0).x : reader.scale(0).y;
 #pragma unroll
     for (int pair = 0; pair < tile_pairs; ++pair) {
-      const float2 values = unpack_pair(C::math, reader.decode(words, place.side, pair));
+      const float2 values = unpack_pair(C::math, pairs[pair]);
       memory[warp][i][lane / 4][pair_column(lane, pair) / 2] =
           pack_pair(C::math, values.x * scale, values.y * scale);
     }

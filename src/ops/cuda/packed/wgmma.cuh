@@ -114,9 +114,7 @@ struct WgmmaCores {
                                                     float (&sums)[2][S::tokens / 4]) {
     const MatrixDescriptor<typename S::X> x(stage.x);
     Fragment weights[tile_fragments];
-    const typename TileReader<typename S::C>::Words sides[2] = {reader.read(0), reader.read(1)};
-#pragma unroll
-    for (int i = 0; i < tile_fragments; ++i) weights[i] = reader.fragment(sides, i);
+    reader.decode(weights);
 #pragma unroll
     for (Fragment& fragment : weights) pin(fragment);
     begin_products();
