@@ -48,7 +48,7 @@ class Cascade {
                              const BatchView& batch, Member* members)
       : threads_(threads), model_(model), batch_(batch), members_(members) {}
 
-  /// Returns whether any requests have enough in common to be looked at.
+  /// Returns whether there are any.
   OCTAVO_HOST_DEVICE bool find_runs() const {
     threads_.for_each(batch_.requests, [&](int request) {
       members_[request] = {.common = batch_.common_keys(request, model_.cascade_tokens)};
@@ -58,7 +58,8 @@ class Cascade {
       threads_.for_each(batch_.requests, [&](int request) { descend(members_[request]); });
       ++pass;
     }
-    return pass > 0;
+    const auto is_in_run = [&](int request) { return members_[request].levels > 0 ? 1 : 0; };
+    return pass > 0 && threads_.sum(batch_.requests, is_in_run) > 0;
   }
 
  private:

@@ -201,8 +201,9 @@ class Planner {
     if (narrow_.tiles == 0) return {};
     const Survey narrow = narrow_.times(model_.rounds());
     const Survey wide = wide_.times(model_.rounds());
-    if (wide.tiles == 0) return model_.share_of(model_.teams, narrow, wide);
-    return threads_.sum(model_.teams, [&](int i) { return model_.share_of(i + 1, narrow, wide); });
+    if (wide.tiles == 0) return model_.share_of(model_.teams, narrow, wide, has_runs_);
+    return threads_.sum(model_.teams,
+                        [&](int i) { return model_.share_of(i + 1, narrow, wide, has_runs_); });
   }
 
   OCTAVO_HOST_DEVICE Part narrow_part(const Share& share) const {
@@ -212,7 +213,7 @@ class Planner {
                         .teams = model_.teams};
     // Where memory is the limit, steps are slower than one warpgroup alone would make them.
     const Survey all = narrow_.times(model_.rounds());
-    TileCost cost = model_.narrow;
+    TileCost cost = model_.narrow_cost(has_runs_);
     const float excess = share.narrow_time * static_cast<float>(queues.count) - all.work(cost);
     if (all.steps > 0) cost.step += std::max(excess, 0.0F) / static_cast<float>(all.steps);
     return {.line = {cost, narrow_, model_.rounds(), scratch_.steps_before},

@@ -130,17 +130,24 @@ struct PlannerModel {
                        overhead(tiles + apart, join, join);
     const TileCost& cost = tiles.wide > 0 ? wide : narrow;
     const float whole = static_cast<float>(ceil_div(keys, cost.key_step)) * cost.step;
-    const float soonest =
-        allow_splits ? std::min(whole, 2 * std::sqrt(whole * cost.partial)) : whole;
+    const float soonest = allow_splits ? std::min(whole, std::sqrt(whole * cost.partial)) : whole;
     return std::max(busy, weight * soonest) + weight * join;
   }
 
+  /// In a batch with a cascade, most narrow tiles are short, and end in a join.
+  OCTAVO_HOST_DEVICE TileCost narrow_cost(bool has_runs) const {
+    TileCost cost = narrow;
+    if (has_runs) cost.start += join;
+    return cost;
+  }
+
   /// The share that gives the narrow tiles `count` teams. The surveys are of all rounds.
-  OCTAVO_HOST_DEVICE Share share_of(int count, const Survey& narrow_tiles,
-                                    const Survey& wide_tiles) const {
+  OCTAVO_HOST_DEVICE Share share_of(int count, const Survey& narrow_tiles, const Survey& wide_tiles,
+                                    bool has_runs) const {
     const auto n = static_cast<float>(count);
     const auto all = static_cast<float>(teams);
-    const float alone = narrow_tiles.work(narrow) / (n * static_cast<float>(narrow_queues));
+    const float alone =
+        narrow_tiles.work(narrow_cost(has_runs)) / (n * static_cast<float>(narrow_queues));
     const float memory_time = static_cast<float>(narrow_tiles.steps) * memory_step;
     if (wide_tiles.tiles == 0) return {count, std::max(alone, memory_time)};
 

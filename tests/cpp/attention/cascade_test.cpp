@@ -119,7 +119,7 @@ void share_in_a_tree(const ResidentBatch& resident, int requests, int page_size)
 
 TEST_P(Cascade, NestedRunsInOneLaunchEqualThePlainCall) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU reads common pages once";
-  Case c{.heads = 16, .kv_heads = 4, .query = DType::f16, .cascade = true, .padding_rows = 1};
+  Case c{.heads = 16, .kv_heads = 4, .query = DType::f16, .cascade = true};
   for (int i = 0; i < 96; ++i) c.requests.push_back({i % 7 == 0 ? 3 : 1, 9100 + 5 * i});
   c.requests.push_back({300, 300});
   const Problem problem(driver(), c);

@@ -123,6 +123,11 @@ TEST(Cascades, AShortPrefixOfAllDoesNotHideALongOneOfSome) {
               ElementsAre(Span{0, 63, 0, 20000}));
 }
 
+TEST(Cascades, AFewRequestsShareALongPrefix) {
+  EXPECT_THAT(runs_of(plan_sharing(Requests(8, {1, 40100}), std::vector(8, 40000))),
+              ElementsAre(Span{0, 8, 0, 40000}));
+}
+
 TEST(Cascades, ShareNothingThatDoesNotPay) {
   EXPECT_THAT(runs_of(plan_sharing(Requests(8, {1, 1280}), std::vector(8, 1024))), IsEmpty());
   EXPECT_THAT(runs_of(plan_sharing(Requests(4, {128, 9000}), std::vector(4, 8000))), IsEmpty());
