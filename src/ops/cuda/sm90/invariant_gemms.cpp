@@ -26,7 +26,7 @@ class InvariantChoice final : public HopperGemms {
     if (out.dtype != DType::f32 && gemm.weights.outputs % 8 == 0 && suits_tiles(gemm)) {
       tiled(gemm, {.kind = EpilogueKind::store, .out = {out}});
     } else {
-      queue_.launch(out, multiply_streamed, gemm, shares_of(gemm, gemm.weights.outputs), out);
+      queue_.launch(out, multiply_streamed, gemm, plain_shares(gemm), out);
     }
     return Result{out};
   }
@@ -51,6 +51,14 @@ class InvariantChoice final : public HopperGemms {
  private:
   Shares shares_of(const Gemm& gemm, int outputs) const {
     return Streamed::shares(gemm, outputs, multiprocessors_, 1);
+  }
+
+  /// Half tiles stand in for split-K, where whole ones would leave most multiprocessors idle.
+  Shares plain_shares(const Gemm& gemm) const {
+    const int outputs = gemm.weights.outputs;
+    const Shares whole = shares_of(gemm, outputs);
+    if (gemm.groups.list != nullptr || 2 * whole.count > multiprocessors_) return whole;
+    return Streamed::shares(gemm, outputs, multiprocessors_, 1, Streamed::tile_rows / 2);
   }
 
   bool suits_tiles(const Gemm& gemm) const {

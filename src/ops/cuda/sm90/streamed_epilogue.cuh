@@ -17,7 +17,7 @@ struct OutputTile {
   std::int64_t token;
   int tokens;
   int output;
-  int outputs;  ///< that the matrix has from `output` on
+  int outputs;  ///< in the tile
   int width;
 
   /// Within the tile: the first of this thread's two rows of sums.

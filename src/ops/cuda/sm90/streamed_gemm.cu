@@ -91,15 +91,15 @@ __device__ __forceinline__ void feed(const Params& p, Ring& ring, Copy copy) {
   });
 }
 
-/// Four steps in flight from each block keep memory busy, unless blocks are few, and more would
-/// only queue. While the previous kernel runs, it keeps to half, or that one's few reads would wait
-/// behind them.
+/// Four steps in flight from each block keep memory busy, unless blocks are few or small, and more
+/// would only queue. While the previous kernel runs, it keeps to half, or that one's few reads
+/// would wait behind them.
 template <class Ring>
 __device__ __forceinline__ void feed_weights(const Params& p, Ring& ring) {
   Cursor<Ring::size> oldest;
   int started = 0;
   int landed = 0;
-  const int most = p.shares.blocks < 64 ? 8 : 4;
+  const int most = p.shares.blocks * p.shares.tile_rows < 64 * Streamed::tile_rows ? 8 : 4;
   static_assert(Ring::size > 8);
   feed(p, ring, [&](const Task& task, int step, int stage) {
     const bool holds_back =
@@ -151,7 +151,7 @@ class Consumer {
       add_rows(task, sums);
     }
     const OutputTile tile{task.split * p_.gemm.x.rows() + task.token, task.tokens, task.row,
-                          p_.outputs - task.row, p_.outputs};
+                          min(p_.outputs - task.row, p_.shares.tile_rows), p_.outputs};
     if constexpr (Ring::is_gated) {
       if (task.is_gate) return keep_gate(sums);
 #pragma unroll
@@ -341,7 +341,7 @@ void launch(const Gemm& gemm, const Shares& shares, StreamedGate gate, const Ope
             cudaStream_t stream) {
   const int tokens = shares.height;
   const Params params{.x = {gemm.x.elements, tokens},
-                      .weights = {gemm.weights.elements, Streamed::tile_rows},
+                      .weights = {gemm.weights.elements, shares.tile_rows},
                       .gemm = gemm,
                       .shares = shares,
                       .out = out,

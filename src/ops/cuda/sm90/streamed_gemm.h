@@ -17,10 +17,12 @@ struct Streamed {
   static constexpr int max_rounding_tokens = 16;
   static constexpr int max_rounding_steps = 12;
 
-  static Shares shares(const Gemm& gemm, int outputs, int multiprocessors, int most_splits) {
+  /// Without a gate, `rows` may be half a tile's. The second consumer's sums then go unused.
+  static Shares shares(const Gemm& gemm, int outputs, int multiprocessors, int most_splits,
+                       int rows = tile_rows) {
     const TensorView& x = gemm.x.elements;
     const auto steps = static_cast<int>(ceil_div(x.shape[1] * size_of(x.dtype), step_bytes));
-    return Shares::of(gemm, {outputs, tile_rows, steps, max_tokens}, multiprocessors, most_splits);
+    return Shares::of(gemm, {outputs, rows, steps, max_tokens}, multiprocessors, most_splits);
   }
 };
 
