@@ -98,10 +98,10 @@ def answer_in_a_crowd(options, requests):
         engine.shutdown()
 
 
-def count_differences(options):
+def count_differences(options, crowds=CROWDS):
     requests = make_requests()
     alone = answer_alone(start_alone(options), requests)
-    crowded = (answer_in_a_crowd(options | crowd, requests) for crowd in CROWDS)
+    crowded = (answer_in_a_crowd(options | crowd, requests) for crowd in crowds)
     return [sum(a != b for a, b in zip(alone, each, strict=True)) for each in crowded]
 
 
@@ -116,6 +116,14 @@ def kernels(request, monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_no_bit_depends_on_the_crowd(name, kernels):
     assert count_differences(options_of(name)) == [0, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8", "sinks", "delta"])
+def test_nor_on_speculation(name):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    crowd = CROWDS[0] | {"speculative_config": drafts | {"adaptive": False}}
+    assert count_differences(options_of(name), [crowd]) == [0]
 
 
 @pytest.mark.gpu
