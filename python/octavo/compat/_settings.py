@@ -59,7 +59,8 @@ def shared_attention(spec: CacheSpec, settings: Settings, batch: Limits) -> Atte
         if on_gpu and torch.cuda.is_current_stream_capturing():
             return _for_graphs(kind)
         key = (kind, threading.get_ident(), stream)
-        attention = _recent[key] = _recent.pop(key, None) or settings.make(spec, kind[2])
+        attention = _recent.pop(key) if key in _recent else settings.make(spec, kind[2])
+        _recent[key] = attention
         if len(_recent) > _MOST_RECENT:
             del _recent[next(iter(_recent))]
         return attention

@@ -40,7 +40,7 @@ class OctavoMetadataBuilder(AttentionMetadataBuilder):
         )
         self._limits = _limits_of(vllm_config)
         extra = vllm_config.additional_config
-        self._math = extra.get("octavo_math", "exact") if isinstance(extra, dict) else "exact"
+        self._math: Any = extra.get("octavo_math", "exact") if isinstance(extra, dict) else "exact"
         self._shared: dict[Settings, SharedPlan] = {}
         self._plans = {True: self._make_plans(causal=True)}
 
