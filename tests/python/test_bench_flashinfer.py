@@ -12,14 +12,13 @@ from octavo.bench._attention import flashinfer_calls
 from octavo.bench._attention.problem import Problem
 from octavo.bench._attention.workloads import Requests, Workload
 from octavo.compat import flashinfer
-from octavo.compat._arguments import page_lists
 
 
 def attend(q, halves, offsets, lengths, table, scale, out, mask=None):
     cache = KvCache(*halves)
     options = {} if mask is None else {"causal": False, "custom_mask": "tree"}
     attention = Attention(cache, num_heads=q.shape[1], **options)
-    attention.plan(offsets, lengths, *page_lists(table))
+    attention.plan(offsets, lengths, torch.arange(len(table) + 1) * table.shape[1], table.flatten())
     attention.run(q, cache, out, softmax_scale=scale, mask=mask)
 
 
