@@ -6,6 +6,9 @@ Takes the engine's flags. The two engines take turns, so the device must hold th
   useless  throughput with the tuner on, where random weights make drafts wrong
   chat     one stream's speed on ordinary questions, with trained weights
   edit     the same on tasks that change a given text a little
+
+In a large vocabulary, ngram finds no match in random text, and proposes nothing. To make it propose
+wrong drafts, give useless a vocab_size of 256 in --hf-overrides, and a prompt_lookup_min of 1.
 """
 
 import argparse
@@ -105,12 +108,15 @@ def measure_step(options: EngineOptions, args: argparse.Namespace) -> None:
 
 
 def measure_useless(options: EngineOptions, args: argparse.Namespace) -> None:
+    # Random weights repeat themselves if they are greedy, which a lookup would find. If they are
+    # not, the noise decides, and a drafting model has the same noise.
+    looks_up = (config := options.speculation()) is not None and config.method == "ngram"
+    params = SamplingParams(temperature=int(looks_up), max_tokens=args.tokens, ignore_eos=True)
+
     def speed(llm: LLM, turn: int) -> float:
         prompts = [random_prompt(llm, args.tokens, turn * streams + i) for i in range(streams)]
         start = time.perf_counter()
-        llm.generate(
-            prompts, SamplingParams(max_tokens=args.tokens, ignore_eos=True), use_tqdm=False
-        )
+        llm.generate(prompts, params, use_tqdm=False)
         return streams * args.tokens / (time.perf_counter() - start)
 
     pair = Pair(options, max(args.streams), 2 * args.tokens)
