@@ -68,9 +68,11 @@ class Decoder {
     float scale = 1;        ///< multiplies the sum
   };
 
+  // In decoder_memory.cpp, with the constructor.
   void allocate(const ModelSpec& model, const DecoderLimits& limits);
   void allocate_for_drafts(const ModelSpec& model, const DecoderLimits& limits,
                            const DecoderRole& role);
+
   /// The other ranks add zeros to the first one's embeddings, and so need neither the table nor the
   /// tokens.
   void embed(const TensorView& tokens, const Flow& flow);
