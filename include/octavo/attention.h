@@ -133,7 +133,8 @@ struct Options {
   Kernels kernels = Kernels::automatic;
   Limits limits = {};
   /// A token's result has the same bits in any batch and any chunk, on a GPU as it always has on
-  /// the CPU. A GPU then splits no keys and runs no cascade. It excludes `Math::fast`.
+  /// the CPU. A GPU then splits keys only at fixed places, and runs no cascade. It excludes
+  /// `Math::fast`.
   bool batch_invariant = false;
 };
 

@@ -83,7 +83,14 @@ class Planner {
     threads_.for_each(model_.queues(), [&](int queue) { pieces_[queue] = Piece{}; });
     has_runs_ = batch_.common_pages != nullptr && model_.cascade_tokens > 0 &&
                 Cascade(threads_, model_, batch_, scratch_.members).find_runs();
-    const Census census = list_narrow_tiles();
+    spreads_ = model_.spread_rows > 0;
+    Census census = {};
+    // A second time if there are more segments than partials.
+    for (bool fits = false; !fits; spreads_ &= fits) {
+      census = list_narrow_tiles();
+      fits = !spreads_ ||
+             census.wide_tiles <= static_cast<unsigned>(model_.spread_tiles / model_.rounds());
+    }
     if (census.malformed > 0) return;
     narrow_ = census.narrow;
     wide_ = list_wide_tiles(census.wide_tiles);
@@ -135,7 +142,7 @@ class Planner {
       return batch_.mask.visible(readers.first_position + row / model_.group, readers.keys.end);
     };
     int begin = std::max(seen_by(first_row).begin, readers.keys.begin);
-    if (model_.aligns_steps) begin -= begin % model_.wide.key_step;
+    if (model_.has_segments) begin -= begin % model_.wide.key_step;
     const int end = std::min(seen_by(first_row + rows - 1).end, readers.keys.end);
     return {.page_ids = batch_.pages_of(readers.request),
             .first_token = readers.first_token,
@@ -150,12 +157,31 @@ class Planner {
     return tile_at(readers, model_.wide_rows_of(readers.tokens * model_.group));
   }
 
-  /// A tile of the first round, once it is listed.
+  /// Few rows with segments have a wide tile for each of those, which is a split. 0 for others.
+  OCTAVO_HOST_DEVICE int spread_of(const Readers& readers) const {
+    const int rows = readers.tokens * model_.group;
+    if (!spreads_ || rows == 0 || rows > model_.spread_rows) return 0;
+    const KeyRange keys = tile_at(readers, 0).keys;
+    const int segments = ceil_div(keys.end, segment_keys) - keys.begin / segment_keys;
+    return std::min(segments, model_.spread_tiles + 1);  // which is too many all the same
+  }
+
+  /// A tile of the first round, once it is listed. A segment's `partial` is its number.
   OCTAVO_HOST_DEVICE Piece listed_tile(bool is_wide, int tile) const {
     const int index = scratch_.readers[is_wide ? narrow_.tiles + tile : tile];
     const Readers readers = readers_at(index);
-    return tile_at(readers, is_wide ? (tile - scratch_.wide_tiles_before[index]) * model_.wide.rows
-                                    : model_.wide_rows_of(readers.tokens * model_.group));
+    const int number = tile - scratch_.wide_tiles_before[index];
+    const int segments = spread_of(readers);
+    Piece piece = tile_at(readers, !is_wide ? model_.wide_rows_of(readers.tokens * model_.group)
+                                   : segments > 0 ? 0
+                                                  : number * model_.wide.rows);
+    if (segments <= 1) return piece;
+    const int begin = (piece.keys.begin / segment_keys + number) * segment_keys;
+    piece.keys = {std::max(piece.keys.begin, begin),
+                  std::min(piece.keys.end, begin + segment_keys)};
+    piece.splits = static_cast<std::int16_t>(segments);
+    piece.partial = static_cast<std::int16_t>(number);
+    return piece;
   }
 
   OCTAVO_HOST_DEVICE Census list_narrow_tiles() const {
@@ -163,7 +189,7 @@ class Planner {
       if (index < batch_.requests && batch_.check_lengths(index)) return Census{.malformed = 1};
       const Readers readers = readers_at(index);
       const Tiles tiles = model_.tiles_of(readers.tokens);
-      Census own{.wide_tiles = static_cast<unsigned>(tiles.wide)};
+      Census own{.wide_tiles = static_cast<unsigned>(std::max(tiles.wide, spread_of(readers)))};
       if (tiles.narrow > 0)
         own.narrow = Survey::of_tile(model_.narrow.steps_of(narrow_tile_of(readers)));
       return own;
@@ -252,6 +278,10 @@ class Planner {
       Piece piece = listed_tile(part.is_wide, tile % part.line.round.tiles);
       piece.first_head = tile / part.line.round.tiles * model_.team_size;
       piece.depth = part.depth;
+      if (piece.splits > 1) {
+        piece.first_partial = static_cast<std::int16_t>(tile - piece.partial);
+        piece.partial = static_cast<std::int16_t>(tile);
+      }
       writer.write(queue, tile, piece);
     });
   }
@@ -262,7 +292,8 @@ class Planner {
   PlannerScratch scratch_;
   Piece* pieces_;
   bool has_runs_ = false;
-  Survey narrow_ = {};  ///< of one round
+  bool spreads_ = false;  ///< the segments of few rows
+  Survey narrow_ = {};    ///< of one round
   Survey wide_ = {};
 };
 

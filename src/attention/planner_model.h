@@ -63,8 +63,11 @@ struct PlannerModel {
   int kv_heads = 0;
   int group = 0;  ///< query heads for each KV head
   bool allow_splits = true;
-  bool aligns_steps = false;  ///< a wide tile's steps start at multiples of its `key_step`
-  int cascade_tokens = 0;     ///< only the batch's first so many query tokens can be in a cascade
+  /// A wide tile's steps start at multiples of its `key_step`, and it is only cut into segments.
+  bool has_segments = false;
+  int spread_rows = 0;   ///< the most in a tile whose segments are splits
+  int spread_tiles = 0;  ///< the most in all rounds of a batch that has such splits, those included
+  int cascade_tokens = 0;  ///< only the batch's first so many query tokens can be in a cascade
   TileCost narrow = {};
   TileCost wide = {};
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
@@ -80,7 +83,9 @@ struct PlannerModel {
   constexpr PlannerModel batch_invariant() const {
     PlannerModel model = *this;
     model.allow_splits = false;
-    model.aligns_steps = true;
+    model.has_segments = true;
+    model.spread_rows = allow_splits ? narrow.rows : 0;
+    model.spread_tiles = 4096 / team_size;
     model.cascade_tokens = 0;
     model.narrow.rows = 0;
     return model;
@@ -99,7 +104,7 @@ struct PlannerModel {
   /// The most tiles in one round of a batch within these limits.
   OCTAVO_HOST_DEVICE constexpr std::int64_t max_tiles(int requests, int query_tokens) const {
     const std::int64_t cascaded = std::min(query_tokens, cascade_tokens);
-    return requests + std::min<std::int64_t>(requests, cascaded) +
+    return requests + std::min<std::int64_t>(requests, cascaded) + spread_tiles / rounds() +
            (query_tokens + Level::most * cascaded) * group / wide.rows;
   }
   constexpr std::int64_t max_pieces(int requests, int query_tokens) const {

@@ -42,6 +42,7 @@ class Level {
 /// A tile, or one split of a tile.
 struct alignas(16) Piece {
   static constexpr std::int32_t none = -1;
+  static constexpr std::int16_t folded = 0;  ///< in place of `splits`: see segments.cuh
 
   /// The request's, in device memory: in the caller's table, or in the copy of a host batch.
   const std::int32_t* page_ids = nullptr;
@@ -73,6 +74,11 @@ struct TileCost {
     return ceil_div(piece.keys.size(), key_step);
   }
 };
+
+/// With batch invariance, the multiples of this are the only places where keys are cut.
+constexpr int segment_keys = 4096;
+/// What a team needs to fold a tile's segments as it goes.
+constexpr int folding_partials = 3;
 
 /// Each boundary between two queues can cut one tile, which leaves a split on either side.
 constexpr int max_partials(int queues) { return 2 * (queues - 1); }

@@ -61,7 +61,8 @@ class Group {
 /// Ranks that sum float32 tensors in the host's memory.
 std::unique_ptr<Group> make_cpu_group(int size);
 /// Rank r is on GPU r, and they sum through NCCL. Throws a `DeviceError` if that cannot be loaded.
-std::unique_ptr<Group> make_nccl_group(int size);
+/// If `is_ordered`, they add the ranks' terms in order, as the other groups do, which is slower.
+std::unique_ptr<Group> make_nccl_group(int size, bool is_ordered = false);
 /// Ranks that share GPU `index`, which NCCL refuses, and sum through its memory. That gains
 /// nothing, but lets a machine with one GPU test a sharded model.
 std::unique_ptr<Group> make_one_gpu_group(int index, int size);

@@ -91,10 +91,6 @@ void validate(const EngineConfig& config, const model::ModelSpec& model) {
           "engine: kv_offloading_size extends the prefix cache, so it needs enable_prefix_caching");
   require(!config.batch_invariant || config.attention_math == attention::Math::exact,
           "engine: attention_math='fast' depends on the batch; leave out that or batch_invariant");
-  const bool uses_nccl = config.device.is_cuda() && !config.ranks_share_gpu;
-  require(!config.batch_invariant || !uses_nccl || config.tensor_parallel_size <= 2,
-          "engine: batch_invariant takes at most 2 GPUs, since NCCL sums more in an order that ",
-          "depends on the batch; tensor_parallel_size is ", config.tensor_parallel_size);
   if (config.target_itl_ms) {
     require(*config.target_itl_ms > 0, "engine: target_itl_ms is ", *config.target_itl_ms,
             ", but it must be positive");

@@ -15,7 +15,7 @@ std::unique_ptr<device::Group> make_group(const EngineConfig& config) {
   if (config.make_group) return config.make_group();
   if (size == 1 || !config.device.is_cuda()) return device::make_cpu_group(size);
   return config.ranks_share_gpu ? device::make_one_gpu_group(config.device.index, size)
-                                : device::make_nccl_group(size);
+                                : device::make_nccl_group(size, config.batch_invariant && size > 2);
 }
 
 }  // namespace

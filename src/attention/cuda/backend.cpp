@@ -76,8 +76,7 @@ Plan summarise(const PlannerModel& model, const Piece* pieces) {
 
 Scoring scoring_of(const Options& options) {
   const bool plain = options.soft_cap == 0 && options.alibi_slopes.empty() &&
-                     options.custom_mask == CustomMask::none &&
-                     !(options.batch_invariant && options.window > 0);
+                     options.custom_mask == CustomMask::none && !options.batch_invariant;
   return plain ? Scoring::plain : Scoring::general;
 }
 
@@ -104,8 +103,8 @@ class CudaBackend final : public Backend {
         work_list_(driver_, work_list_bytes(model_, options.limits)),
         device_planner_(*driver_, model_, options.limits.max_requests,
                         options.limits.max_query_tokens),
-        narrow_(make_partials(model_.narrow_queues, kernel_.narrow)),
-        wide_(make_partials(1, kernel_.wide)),
+        narrow_(make_partials(model_.narrow_queues, model_.spread_tiles, kernel_.narrow)),
+        wide_(make_partials(1, folding_partials * model_.teams, kernel_.wide)),
         levels_(*driver_, model_.cascade_tokens, options.num_heads, spec.head_dim),
         soft_cap_(options.soft_cap),
         alibi_slopes_(upload(*driver_, options.alibi_slopes)) {
@@ -183,6 +182,7 @@ class CudaBackend final : public Backend {
                              Rows{call.sinks.data, 0, call.sinks.strides[0]}},
                   .softmax_scale = call.softmax_scale,
                   .cache = Pages::of("attention.run", call.cache),
+                  .has_segments = model_.has_segments,
                   .narrow = narrow_.view(),
                   .wide = wide_.view(),
                   .levels = levels_.view(),
@@ -193,8 +193,9 @@ class CudaBackend final : public Backend {
  private:
   Piece* pieces() const { return reinterpret_cast<Piece*>(work_list_.device_data()); }
 
-  PartialStore make_partials(int queues_per_team, const TileCost& tile) const {
-    const int count = model_.allow_splits ? max_partials(queues_per_team * model_.teams) : 0;
+  PartialStore make_partials(int queues_per_team, int for_segments, const TileCost& tile) const {
+    const int for_splits = model_.allow_splits ? max_partials(queues_per_team * model_.teams) : 0;
+    const int count = model_.has_segments ? for_segments : for_splits;
     return {*driver_, count * model_.team_size, tile.rows, kernel_.head_dim};
   }
 

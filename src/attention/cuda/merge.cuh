@@ -7,45 +7,10 @@
 #include "attention/cuda/arrivals.cuh"
 #include "attention/cuda/join.cuh"
 #include "attention/cuda/layout.h"
+#include "attention/cuda/state.cuh"
 #include "attention/cuda/task.cuh"
 
 namespace octavo::attention::cuda {
-
-/// Attention over some of a row's keys, for `Count` fours of its channels.
-template <int Count>
-struct State {
-  float4 means[Count];
-  float log_sum;  ///< base 2
-
-  __device__ __forceinline__ static State empty() { return {{}, -INFINITY}; }
-
-  __device__ __forceinline__ void scale(float factor) {
-#pragma unroll
-    for (float4& mean : means) {
-      mean = {mean.x * factor, mean.y * factor, mean.z * factor, mean.w * factor};
-    }
-  }
-
-  /// That of the lane `distance` away. The whole warp must call it.
-  __device__ __forceinline__ State across(int distance) const {
-    const auto other = [&](float own) { return __shfl_xor_sync(all_lanes, own, distance); };
-    State state{{}, other(log_sum)};
-#pragma unroll
-    for (int i = 0; i < Count; ++i)
-      state.means[i] = {other(means[i].x), other(means[i].y), other(means[i].z), other(means[i].w)};
-    return state;
-  }
-
-  /// Counts in one more key, whose value is 0.
-  __device__ __forceinline__ void add_sink(float score) {
-    if (score == -INFINITY) return;
-    const float peak = fmaxf(log_sum, score);
-    const float own = fast_exp2(log_sum - peak);
-    const float total = own + fast_exp2(score - peak);
-    scale(__fdividef(own, total));
-    log_sum = peak + __log2f(total);
-  }
-};
 
 /// The four channels from `first_delivered_channel` on, given a lane's sums for a fragment of V in
 /// the order of `value_channel`. The whole warp must call it.
@@ -61,45 +26,6 @@ __device__ __forceinline__ float4 delivered_channels(const float* own) {
   }
 }
 
-/// Folds states into one, in the order given.
-template <int Count>
-class Merger {
- public:
-  template <int Batch>
-  __device__ __forceinline__ void add(const State<Count> (&states)[Batch]) {
-    float peak = peak_;
-#pragma unroll
-    for (const auto& state : states) peak = fmaxf(peak, state.log_sum);
-    const float fade = fast_exp2(peak_ - peak);
-    peak_ = peak;
-    total_ *= fade;
-    sums_.scale(fade);
-#pragma unroll
-    for (const auto& state : states) {
-      const float weight = fast_exp2(state.log_sum - peak);
-      total_ += weight;
-#pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        const float4 mean = state.means[i];
-        float4& sum = sums_.means[i];
-        sum = {fmaf(weight, mean.x, sum.x), fmaf(weight, mean.y, sum.y),
-               fmaf(weight, mean.z, sum.z), fmaf(weight, mean.w, sum.w)};
-      }
-    }
-  }
-
-  __device__ __forceinline__ State<Count> finish() {
-    sums_.scale(total_ == 0 ? 0 : __fdividef(1, total_));
-    sums_.log_sum = peak_ + __log2f(total_);
-    return sums_;
-  }
-
- private:
-  State<Count> sums_ = State<Count>::empty();
-  float total_ = 0;
-  float peak_ = -3e38F;
-};
-
 /// Finished rows in shared memory.
 template <int HeadDim, int Rows>
 struct ResultTile {
@@ -110,6 +36,14 @@ struct ResultTile {
     return {{*reinterpret_cast<const float4*>(&means[row][channel])}, log_sums[row]};
   }
 };
+
+/// Where a wide task's partial results go.
+template <Scoring Kind>
+__device__ __forceinline__ const Partials& wide_partials(const Task& task) {
+  const bool is_spread =
+      Kind == Scoring::general && task.params.has_segments && task.piece.splits > 1;
+  return is_spread ? task.params.narrow : task.params.wide;
+}
 
 /// Delivers a warpgroup's rows, four channels at a time. They are part `part` of the `Parts` in a
 /// tile, each of `Rows` rows.
@@ -128,7 +62,7 @@ class Delivery {
     if (task_.piece.splits == 1) {
       store_output<Span>(row, channel, state);
     } else if (row < task_.piece.rows) {
-      store_partial<Span>(row, channel, state);
+      store_partial<Span>(task_.piece.partial, row, channel, state);
     }
   }
 
@@ -149,6 +83,18 @@ class Delivery {
       store_output<HeadDim>(row, channel, merge_splits<Count, Batch>(0, 1, row, channel));
     });
     return true;
+  }
+
+  /// `finish` for a wide tile, which may have segments.
+  template <int Count, int Batch>
+  __device__ __forceinline__ bool finish_wide() const {
+    if (Kind == Scoring::plain || !task_.params.has_segments) return finish<Count, Batch>();
+    if (task_.piece.splits == Piece::folded) {
+      fold_into_earlier<Count>();
+    } else if (task_.piece.splits > 1 && arrives_last()) {
+      fold_splits();
+    }
+    return false;  // there is no cascade to join
   }
 
   /// Must follow a `finish` that returned true.
@@ -177,9 +123,7 @@ class Delivery {
         State<1> state = merge_splits<1, 16>(lane_index() / quarter, 4, row, channel);
 #pragma unroll
         for (int distance = quarter; distance < warp_size; distance *= 2) {
-          Merger<1> merger;
-          merger.add({state, state.across(distance)});
-          state = merger.finish();
+          state = fold(state, state.across(distance));
         }
         if (lane_index() < quarter) store_output<HeadDim>(row, channel, state);
       }
@@ -187,6 +131,39 @@ class Delivery {
   }
 
  private:
+  template <int Count>
+  __device__ __forceinline__ void fold_into_earlier() const {
+    const Piece& piece = task_.piece;
+    const int turn = piece.keys.begin / segment_keys % 2;
+    if (piece.partial == piece.first_partial + turn) return;  // it is the first segment
+    sync_group();  // its results are written, and so is the fold of the earlier ones
+    for_each_share<Count>([&](int row, int channel) {
+      const auto state = fold(load_partial<Count>(piece.first_partial + 1 - turn, row, channel),
+                              load_partial<Count>(piece.partial, row, channel));
+      if (task_.has_rest) {
+        store_partial<HeadDim>(piece.first_partial + turn, row, channel, state);
+      } else {
+        store_output<HeadDim>(row, channel, state);
+      }
+    });
+    sync_group();  // they are read, and the next task may overwrite them
+  }
+
+  __device__ __forceinline__ void fold_splits() const {
+    constexpr int batch = 8;
+    for_each_share<1>([&](int row, int channel) {
+      auto state = State<1>::empty();
+      for (int first = 0; first < task_.piece.splits; first += batch) {
+        State<1> states[batch];
+#pragma unroll
+        for (int s = 0; s < batch; ++s) states[s] = load_split<1>(first + s, row, channel);
+#pragma unroll
+        for (const State<1>& next : states) state = fold(state, next);
+      }
+      store_output<HeadDim>(row, channel, state);
+    });
+  }
+
   /// Every `stride`-th split from `first` on.
   template <int Count, int Batch>
   __device__ __forceinline__ State<Count> merge_splits(int first, int stride, int row,
@@ -196,14 +173,14 @@ class Delivery {
       State<Count> states[Batch];
 #pragma unroll
       for (int s = 0; s < Batch; ++s)
-        states[s] = load_partial<Count>(split + s * stride, row, channel);
+        states[s] = load_split<Count>(split + s * stride, row, channel);
       merger.add(states);
     }
     return merger.finish();
   }
 
   __device__ __forceinline__ unsigned* arrivals() const {
-    return partials_.arrivals + index_of(task_.piece.first_partial);
+    return partials_.arrivals + index_of(task_.piece.first_partial) * Parts + part_;
   }
 
   /// Deals the rows out: calls `visit(row, channel)` for `Count` fours, spread evenly over the row.
@@ -218,13 +195,17 @@ class Delivery {
   }
 
   __device__ __forceinline__ int index_of(int partial) const {
-    return static_cast<int>(partial * gridDim.x + blockIdx.x) * Parts + part_;
+    return static_cast<int>(partial * gridDim.x + blockIdx.x);
+  }
+  __device__ __forceinline__ int index_of(int partial, int row) const {
+    return index_of(partial) * (Kind == Scoring::plain ? Parts * Rows : partials_.rows) +
+           part_ * Rows + row;
   }
 
   template <int Span, int Count>
-  __device__ __forceinline__ void store_partial(int row, int channel,
+  __device__ __forceinline__ void store_partial(int partial, int row, int channel,
                                                 const State<Count>& state) const {
-    const int index = index_of(task_.piece.partial) * Rows + row;
+    const int index = index_of(partial, row);
     auto* target = reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel);
 #pragma unroll
     for (int i = 0; i < Count; ++i) __stcg(target + i * Span / Count / 4, state.means[i]);
@@ -232,10 +213,15 @@ class Delivery {
   }
 
   template <int Count>
-  __device__ __forceinline__ State<Count> load_partial(int split, int row, int channel) const {
-    auto state = State<Count>::empty();
-    if (split >= task_.piece.splits) return state;
-    const int index = index_of(task_.piece.first_partial + split) * Rows + row;
+  __device__ __forceinline__ State<Count> load_split(int split, int row, int channel) const {
+    if (split >= task_.piece.splits) return State<Count>::empty();
+    return load_partial<Count>(task_.piece.first_partial + split, row, channel);
+  }
+
+  template <int Count>
+  __device__ __forceinline__ State<Count> load_partial(int partial, int row, int channel) const {
+    State<Count> state;
+    const int index = index_of(partial, row);
     const auto* source =
         reinterpret_cast<const float4*>(partials_.values + index * HeadDim + channel);
 #pragma unroll

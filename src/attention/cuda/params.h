@@ -41,12 +41,13 @@ constexpr int max_tile_parts = 2;
 /// Where the splits of one kind of tile meet. Each array is indexed by [partial][team member]
 /// first.
 struct Partials {
-  float* values = nullptr;       ///< then [tile's rows][padded head size]
-  float* log_sums = nullptr;     ///< then [tile's rows]
+  float* values = nullptr;       ///< then [rows][padded head size]
+  float* log_sums = nullptr;     ///< then [rows]
   unsigned* arrivals = nullptr;  ///< then [warpgroups]; a tile uses its first partial's. 0 at rest
+  int rows = 0;
 };
 
-/// Whether a kernel reads `ScoreOptions`, and takes wide pieces that start behind a window. Their
+/// Whether a kernel reads `ScoreOptions`, and takes segments. Their
 /// code alone would cost plain attention up to 7%.
 enum class Scoring : std::uint8_t { plain, general };
 
@@ -77,7 +78,8 @@ struct Params {
   ScoreOptions scores = {};
   float softmax_scale = 0;
   Pages cache = {};
-  Partials narrow = {};
+  bool has_segments = false;  ///< see segments.cuh
+  Partials narrow = {};       ///< or with segments, of those that are splits
   Partials wide = {};
   Levels levels = {};
   Stages stages = {};

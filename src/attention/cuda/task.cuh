@@ -10,6 +10,7 @@ struct Task {
   const Params& params;
   Piece piece;
   int kv_head;
+  bool has_rest = false;  ///< it is a segment, and its block goes on to the next
 
   /// This block's task in its team's piece.
   __device__ __forceinline__ static Task of(const Params& params, const Piece& piece) {

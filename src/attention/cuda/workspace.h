@@ -28,7 +28,8 @@ class PartialStore {
         arrivals_(make_arrivals(driver, count * max_tile_parts)) {}
 
   Partials view() const {
-    return {values_.as<float>(), log_sums_.as<float>(), arrivals_.as<unsigned>()};
+    return {values_.as<float>(), log_sums_.as<float>(), arrivals_.as<unsigned>(),
+            static_cast<int>(log_sums_.shape[1])};
   }
   std::size_t bytes() const { return values_.bytes() + log_sums_.bytes() + arrivals_.bytes(); }
 

@@ -13,6 +13,7 @@ namespace {
 // Values of NCCL's enumerations.
 constexpr int success = 0;
 constexpr int in_progress = 7;
+constexpr int uint8 = 1;
 constexpr int float16 = 6;
 constexpr int float32 = 7;
 constexpr int bfloat16 = 9;
@@ -39,6 +40,7 @@ Nccl::Nccl() {
   }
   find(library, "ncclCommInitAll", init_all_);
   find(library, "ncclAllReduce", all_reduce_);
+  find(library, "ncclAllGather", all_gather_);
   find(library, "ncclCommGetAsyncError", background_status_);
   find(library, "ncclCommAbort", abort_);
   find(library, "ncclGetErrorString", status_text_);
@@ -54,6 +56,11 @@ void Nccl::all_reduce(Handle handle, const TensorView& tensor, cudaStream_t stre
                                                  : float16;
   check(all_reduce_(tensor.data, tensor.data, tensor.elements(), type, sum, handle, stream),
         "device.all_reduce");
+}
+
+void Nccl::all_gather(Handle handle, const void* source, void* target, std::size_t bytes,
+                      cudaStream_t stream) const {
+  check(all_gather_(source, target, bytes, uint8, handle, stream), "device.all_reduce");
 }
 
 void Nccl::check_health(Handle handle) const {

@@ -1,6 +1,6 @@
 #include <atomic>
 
-#include "device/cuda/elements.cuh"
+#include "device/cuda/ordered_sum.h"
 #include "device/cuda/runtime.h"
 #include "device/driver.h"
 #include "device/group.h"
@@ -10,12 +10,6 @@ namespace {
 
 constexpr int max_ranks = 8;
 
-struct Terms {
-  void* data[max_ranks];
-  int count;
-  DType dtype;
-};
-
 /// Holds a stream until the others have got as far. `arrivals` counts each rank's calls, on the
 /// device, so that a graph can replay them.
 __global__ void await_ranks(volatile unsigned* arrivals, int rank, int ranks,
@@ -24,26 +18,6 @@ __global__ void await_ranks(volatile unsigned* arrivals, int rank, int ranks,
   arrivals[rank] = own;
   for (int other = 0; other < ranks; ++other) {
     while (static_cast<int>(arrivals[other] - own) < 0 && *is_released == 0) __nanosleep(200);
-  }
-}
-
-/// Sums the octets [begin, end) in float32, and writes them to every rank.
-__global__ void sum_slice(Terms terms, std::int64_t begin, std::int64_t end) {
-  using cuda::Octet;
-  for (std::int64_t octet = begin + blockIdx.x * blockDim.x + threadIdx.x; octet < end;
-       octet += gridDim.x * blockDim.x) {
-    Octet total{};
-    for (int rank = 0; rank < terms.count; ++rank) {
-      const Octet term = Octet::load(terms.data[rank], terms.dtype, octet * Octet::size);
-      for (int i = 0; i < Octet::size; ++i) total[i] += term[i];
-    }
-    for (int rank = 0; rank < terms.count; ++rank) {
-      if (terms.dtype == DType::f32) {
-        static_cast<Octet*>(terms.data[rank])[octet] = total;
-      } else {
-        total.store(terms.data[rank], terms.dtype, octet * Octet::size);
-      }
-    }
   }
 }
 
@@ -63,13 +37,16 @@ class OneGpuGroup final : public Group {
  private:
   void sum(int rank, std::span<const TensorView> tensors, Stream stream) override {
     const cuda::DeviceScope scope(index_);
-    Terms terms{.data = {}, .count = size(), .dtype = tensors[rank].dtype};
-    for (int other = 0; other < size(); ++other) terms.data[other] = tensors[other].data;
-    const std::int64_t octets = tensors[rank].elements() / cuda::Octet::size;
+    const std::int64_t octets = tensors[rank].elements() / 8;
+    cuda::OrderedSum slice{.term_count = size(),
+                           .target_count = size(),
+                           .dtype = tensors[rank].dtype,
+                           .begin = octets * rank / size() * 8,
+                           .end = octets * (rank + 1) / size() * 8};
+    for (int i = 0; i < size(); ++i) slice.terms[i] = slice.targets[i] = tensors[i].data;
 
     await_others(rank, stream);  // every term is written
-    sum_slice<<<128, 256, 0, cuda::native(stream)>>>(terms, octets * rank / size(),
-                                                     octets * (rank + 1) / size());
+    cuda::queue_sum(slice, cuda::native(stream));
     await_others(rank, stream);  // and so is every slice of the sum
   }
 

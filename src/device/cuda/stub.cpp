@@ -14,7 +14,7 @@ int cuda_device_count() { return 0; }
 
 std::shared_ptr<const Driver> open_cuda(int /*index*/) { fail_without_cuda(); }
 
-std::unique_ptr<Group> make_nccl_group(int /*size*/) { fail_without_cuda(); }
+std::unique_ptr<Group> make_nccl_group(int /*size*/, bool /*is_ordered*/) { fail_without_cuda(); }
 
 std::unique_ptr<Group> make_one_gpu_group(int /*index*/, int /*size*/) { fail_without_cuda(); }
 

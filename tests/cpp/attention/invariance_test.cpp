@@ -12,7 +12,7 @@ namespace {
 
 class Invariance : public Conformance {
  protected:
-  static constexpr int keys = 700;
+  static constexpr int tokens = 700;
 
   /// The tokens [begin, end) of one long request, with `neighbours` after it. Its queries and its
   /// keys grow now and then, so that rows rescale their sums at steps of their own.
@@ -30,11 +30,13 @@ class Invariance : public Conformance {
     return result;
   }
 
-  bool is_invariant(const Case& c) const {
-    const Result whole = solve_part(c, 0, keys, {});
+  /// For the `tokens` from `first` on.
+  bool is_invariant(const Case& c, int first = 0) const {
+    const Result whole = solve_part(c, first, first + tokens, {});
     Result joined;
-    int begin = 0;
-    for (const int end : {1, 130, 131, 135, 384, 385, 420, 699, keys}) {
+    int begin = first;
+    for (const int done : {1, 130, 131, 135, 384, 385, 420, 699, tokens}) {
+      const int end = first + done;
       const Result part = solve_part(c, begin, end, {{1, 900}, {end % 40, 100}});
       joined.out.insert(joined.out.end(), part.out.begin(), part.out.end());
       joined.lse.insert(joined.lse.end(), part.lse.begin(), part.lse.end());
@@ -66,10 +68,21 @@ TEST_P(Invariance, AlsoWithAWindowACapSlopesAndSinks) {
   EXPECT_TRUE(is_invariant({.soft_cap = 20, .alibi = true, .batch_invariant = true}));
 }
 
+TEST_P(Invariance, AlsoWhereADecodeIsSplitAndAChunkIsNot) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU's segments are short enough for the tests above";
+  constexpr int first = 3 * 4096 - 300;
+  for (const int head_dim : {128, 512}) {
+    EXPECT_TRUE(is_invariant(
+        {.heads = 2, .kv_heads = 1, .head_dim = head_dim, .batch_invariant = true}, first));
+  }
+  EXPECT_TRUE(is_invariant({.window = 200, .sinks = {2, -1}, .batch_invariant = true}, first));
+}
+
 TEST_P(Invariance, AGpuNeedsTheOption) { EXPECT_EQ(is_invariant({}), !on_gpu()); }
 
 TEST_P(Invariance, ResultsAreRightAndPagesBehindAWindowUnread) {
-  const std::vector<Request> requests = {{1, 1000}, {150, 700}, {0, 40}, {3, 3}, {5, 300}};
+  const std::vector<Request> requests = {{1, 1000}, {70, 8230}, {0, 40},
+                                         {3, 3},    {5, 300},   {2, 12290}};
   for (const int window : {0, 7, 200}) {
     expect_reference({.requests = requests, .window = window, .batch_invariant = true});
   }

@@ -70,22 +70,22 @@ class Term {
 class Groups : public testing::TestWithParam<Link> {
  protected:
   void SetUp() override {
-    const int gpus = kind == "cpu" ? 0 : kind == "nccl" ? size : 1;
+    const int gpus = kind == "cpu" ? 0 : uses_nccl ? size : 1;
     if (cuda_device_count() < gpus) GTEST_SKIP() << "it needs " << gpus << " GPUs";
     // One machine needs no network, nor a cloud's plug-in for it.
     setenv("NCCL_NET_PLUGIN", "none", 1);
     setenv("NCCL_TUNER_PLUGIN", "none", 1);
     setenv("NCCL_IB_DISABLE", "1", 1);
-    group = kind == "cpu"    ? make_cpu_group(size)
-            : kind == "nccl" ? make_nccl_group(size)
-                             : make_one_gpu_group(0, size);
+    group = kind == "cpu" ? make_cpu_group(size)
+            : uses_nccl   ? make_nccl_group(size, kind == "ordered_nccl")
+                          : make_one_gpu_group(0, size);
   }
 
   void on_each_rank(DType gpu_dtype, const std::function<void(Communicator&, Term&)>& work) {
     std::vector<Term> terms;
     terms.reserve(size);
     for (int rank = 0; rank < size; ++rank) {
-      terms.emplace_back(kind == "cpu" ? Device::cpu() : Device::cuda(kind == "nccl" ? rank : 0),
+      terms.emplace_back(kind == "cpu" ? Device::cpu() : Device::cuda(uses_nccl ? rank : 0),
                          kind == "cpu" ? DType::f32 : gpu_dtype);
     }
     std::vector<std::future<void>> threads(size);
@@ -99,6 +99,7 @@ class Groups : public testing::TestWithParam<Link> {
   void fail() { group->fail(std::make_exception_ptr(DeviceError("the cause"))); }
 
   const std::string kind = GetParam().kind;
+  const bool uses_nccl = kind.ends_with("nccl");
   const int size = GetParam().size;
   const int sum_of_ranks = size * (size - 1) / 2;
   std::unique_ptr<Group> group;
@@ -165,7 +166,8 @@ TEST_P(Groups, AFailureReleasesTheDevicesThatWait) {
 INSTANTIATE_TEST_SUITE_P(Links, Groups,
                          testing::Values(Link{"cpu", 1}, Link{"cpu", 2}, Link{"cpu", 5},
                                          Link{"one_gpu", 2}, Link{"one_gpu", 4}, Link{"nccl", 1},
-                                         Link{"nccl", 2}),
+                                         Link{"nccl", 2}, Link{"ordered_nccl", 1},
+                                         Link{"ordered_nccl", 3}),
                          [](const auto& test) {
                            return test.param.kind + '_' + std::to_string(test.param.size);
                          });

@@ -92,6 +92,39 @@ TEST(Planner, CoversEveryRowAndKeyOnceWithinItsBounds) {
   }
 }
 
+TEST(Planner, BatchInvarianceCutsOnlyDecodesAndOnlyIntoSegments) {
+  const Planned planned(hopper().batch_invariant(), {{1, 30000}, {300, 9000}, {2, 4096}, {4, 4097}},
+                        {.window = 20000});
+  std::map<int, std::map<int, Piece>> splits;  // by first partial, and by first key
+  for (std::size_t queue = 0; queue < planned.queues.size(); ++queue) {
+    for (const Piece& piece : planned.queues[queue]) {
+      EXPECT_TRUE(planned.is_wide(queue));
+      EXPECT_EQ(piece.keys.begin % planned.model.wide.key_step, 0);
+      EXPECT_EQ(piece.splits, piece.first_token == 0 ? 6 : piece.first_token == 303 ? 2 : 1);
+      if (piece.splits > 1) splits[piece.first_partial].emplace(piece.keys.begin, piece);
+    }
+  }
+  ASSERT_EQ(std::ssize(splits), 2 * planned.model.rounds());
+  int partial = 0;
+  for (const auto& [first, pieces] : splits) {
+    EXPECT_GE(first, partial);
+    partial = first;
+    int key = pieces.begin()->first;
+    EXPECT_TRUE(key == 0 || key == 9984);
+    for (const auto& [begin, piece] : pieces) {
+      EXPECT_EQ(begin, key);
+      EXPECT_EQ(piece.partial, partial++);
+      key = piece.keys.end;
+      EXPECT_TRUE(key % segment_keys == 0 || key == 30000 || key == 4097);
+    }
+  }
+}
+
+TEST(Planner, SegmentsStayTogetherWherePartialsWouldRunOut) {
+  const Planned planned(hopper().batch_invariant(), Requests(70, {1, 30000}));
+  ASSERT_NO_FATAL_FAILURE(expect_valid(planned));
+}
+
 TEST(Planner, PlansNothingOfAMalformedBatch) {
   for (const Requests& requests : {Requests{{1, 90}, {1, -1}}, Requests{{900, 900}, {-899, 5}}}) {
     EXPECT_EQ(Planned(hopper(), requests).busy_teams(), 0);

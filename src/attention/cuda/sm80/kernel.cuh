@@ -7,6 +7,7 @@
 
 #include "attention/cuda/kernel.h"
 #include "attention/cuda/narrow_tile.cuh"
+#include "attention/cuda/segments.cuh"
 #include "attention/cuda/sm80/budget.h"
 #include "attention/cuda/sm80/wide_tile.cuh"
 
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(group_threads, 2) attend(const __grid_constant
   for_each_task(params, narrow, [&](const Task& task) {
     SlicedNarrowTile<Format, HeadDim, Kind>::compute(task, shared.narrow);
   });
-  for_each_task(params, wide, [&](const Task& task) {
+  for_each_segment<Kind>(params, wide, [&](const Task& task) {
     WideTile<Format, HeadDim, Kind>::compute(task, shared.wide);
   });
 }

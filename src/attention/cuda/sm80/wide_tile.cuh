@@ -220,7 +220,7 @@ class WideTile {
 
   __device__ __forceinline__ void deliver(Rows& softmax) const {
     constexpr bool fp8 = size_of(format) == 1;
-    const Delivery<head_dim, rows, Kind> delivery(task_, task_.params.wide);
+    const Delivery<head_dim, rows, Kind> delivery(task_, wide_partials<Kind>(task_));
     const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
     const int channel = place_.slice * slice_dim + first_delivered_channel(fp8, lane_index());
 #pragma unroll
@@ -233,7 +233,7 @@ class WideTile {
       }
       delivery.template put<slice_dim>(row_of(r), channel, state);
     }
-    if (delivery.template finish<slice_dim / 16, 256 / head_dim + 1>()) delivery.join();
+    if (delivery.template finish_wide<slice_dim / 16, 256 / head_dim + 1>()) delivery.join();
   }
 
   const Task& task_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/cuda/merge.cuh"
+#include "attention/cuda/segments.cuh"
 #include "attention/cuda/sm90/walks.cuh"
 
 namespace octavo::attention::cuda::sm90 {
@@ -26,7 +27,7 @@ class Consumer {
       } else if (task.piece.keys.size() > 0) {
         Walk(intake_, softmax).attend(task);
       }
-      piece = next.get();
+      piece = task.has_rest ? rest_of(piece, task) : next.get();
       if constexpr (has_room) queries = Queries(own_part(params, piece));
       deliver(task, softmax);
       if constexpr (!has_room) queries = Queries(own_part(params, piece));
@@ -41,7 +42,7 @@ class Consumer {
   using Walk = std::conditional_t<Tile::fp8_sums, Fp8Walk<Tile>, DirectWalk<Tile>>;
 
   __device__ __forceinline__ Task own_part(const Params& params, const Piece& piece) const {
-    return Task::of(params, piece).part(index_ * consumer_rows, consumer_rows);
+    return first_segment<Tile::scoring>(params, piece).part(index_ * consumer_rows, consumer_rows);
   }
 
   __device__ __forceinline__ void share(const Task& task, const Queries& queries) {
@@ -60,7 +61,7 @@ class Consumer {
 
   __device__ __forceinline__ void deliver(const Task& task, Rows& softmax) const {
     const Delivery<head_dim, consumer_rows, Tile::scoring, consumers> delivery(
-        task, task.params.wide, index_);
+        task, wide_partials<Tile::scoring>(task), index_);
     const float scale = task.params.cache.v_scale.at(task.kv_head);
     constexpr bool arranged = Tile::Values::change != Change::none;
 #pragma unroll
@@ -71,7 +72,7 @@ class Consumer {
       for (int i = 0; i < head_dim / 16; ++i) state.means[i] = four_channels(softmax.sums[r], i);
       delivery.put(row_of(r), first_delivered_channel(arranged, lane_index()), state);
     }
-    if (delivery.template finish<head_dim / 16, 256 / head_dim + 1>()) delivery.join();
+    if (delivery.template finish_wide<head_dim / 16, 256 / head_dim + 1>()) delivery.join();
   }
 
   /// Four consecutive channels of a row's i-th 16. The producer has arranged that for FP8; else
