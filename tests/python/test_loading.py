@@ -19,7 +19,8 @@ from checkpoints import (
 )
 from running import complete, ids, load, one_line_error, run_python, wait_until_idle
 
-from octavo import SamplingParams, _core, _device, _source
+from octavo import SamplingParams, _core, _device
+from octavo._checkpoint import weight_files
 from octavo._checkpoint.weights import open_weights
 
 NORM = "model.norm.weight"
@@ -152,7 +153,7 @@ def test_a_file_that_changes_while_it_loads(model_copy, device, monkeypatch, cha
         CHANGES[change](model_copy / "model.safetensors")
         return tensors
 
-    monkeypatch.setattr(_source, "open_weights", open_and_change)
+    monkeypatch.setattr(weight_files, "open_weights", open_and_change)
     with one_line_error(ValueError, "model.safetensors changed while"):
         load(model_copy, device=device, kv_cache_dtype=cache)
 

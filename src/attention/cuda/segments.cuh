@@ -8,40 +8,60 @@
 
 namespace octavo::attention::cuda {
 
-/// The task of a piece's first segment.
+/// Walks a queue of wide pieces, a segment at a time. Registers are short while a segment is
+/// computed, so all that is needed afterwards stays in a `PendingPiece`.
 template <Scoring Kind>
-__device__ __forceinline__ Task first_segment(const Params& params, const Piece& piece) {
-  Task task = Task::of(params, piece);
-  const int index = piece.keys.begin / segment_keys;
-  if (Kind == Scoring::plain || !params.has_segments) return task;
-  task.has_rest = (index + 1) * segment_keys < piece.keys.end;
-  if (task.has_rest) task.piece.keys.end = (index + 1) * segment_keys;
-  const bool is_first = piece.splits != Piece::folded;
-  if (is_first && !task.has_rest) return task;
-  // The first two of the team's partials take turns at the fold so far.
-  task.piece.splits = Piece::folded;
-  task.piece.first_partial = static_cast<std::int16_t>(folding_partials * blockIdx.y);
-  task.piece.partial = task.piece.first_partial + (is_first ? index % 2 : 2);
-  return task;
-}
+class SegmentQueue {
+ public:
+  __device__ __forceinline__ SegmentQueue(const Params& params, PendingPiece first)
+      : params_(params), planned_(first), next_(first), segment_(first_segment(first.get())) {}
 
-/// What is left of a piece after that task, if it `has_rest`.
-__device__ __forceinline__ Piece rest_of(Piece piece, const Task& task) {
-  piece.keys.begin = task.piece.keys.end;
-  piece.splits = Piece::folded;
-  return piece;
-}
+  /// Has no rows at the queue's end.
+  __device__ __forceinline__ const Piece& segment() const { return segment_; }
+  /// Starts to load the next piece.
+  __device__ __forceinline__ void look_ahead() { next_ = PendingPiece(params_, segment_.next); }
 
-/// As `for_each_task`, with a task for each segment.
-template <Scoring Kind, class Work>
-__device__ __forceinline__ void for_each_segment(const Params& params, PendingPiece next,
-                                                 Work work) {
-  for (Piece piece = next.get(); piece.rows > 0;) {
-    next = PendingPiece(params, piece.next);
-    const Task task = first_segment<Kind>(params, piece);
-    work(task);
-    piece = task.has_rest ? rest_of(piece, task) : next.get();
+  /// A task of this segment, with the place that its results go to.
+  __device__ __forceinline__ Task for_delivery(Task task) const {
+    if (!has_segments()) return task;
+    const KeyRange whole = planned_.get().keys;
+    const bool is_first = segment_.keys.begin == whole.begin;
+    task.has_rest = segment_.keys.end < whole.end;
+    if (is_first && !task.has_rest) return task;
+    // The first two of the team's partials take turns at the fold so far.
+    const int first = folding_partials * static_cast<int>(blockIdx.y);
+    task.piece.splits = Piece::folded;
+    task.piece.first_partial = static_cast<std::int16_t>(first);
+    task.piece.partial =
+        static_cast<std::int16_t>(first + (is_first ? whole.begin / segment_keys % 2 : 2));
+    return task;
   }
-}
+
+  /// Must follow `look_ahead`.
+  __device__ __forceinline__ void advance() {
+    const int reached = segment_.keys.end;
+    const bool has_rest = has_segments() && reached < planned_.get().keys.end;
+    if (!has_rest) planned_ = next_;
+    Piece piece = planned_.get();
+    if (has_rest) piece.keys.begin = reached;
+    segment_ = first_segment(piece);
+  }
+
+ private:
+  __device__ __forceinline__ bool has_segments() const {
+    return Kind == Scoring::general && params_.has_segments;
+  }
+
+  __device__ __forceinline__ Piece first_segment(Piece piece) const {
+    const int end = (piece.keys.begin / segment_keys + 1) * segment_keys;
+    if (has_segments()) piece.keys.end = min(piece.keys.end, end);
+    return piece;
+  }
+
+  const Params& params_;
+  PendingPiece planned_;  ///< the whole of the segment's piece
+  PendingPiece next_;
+  Piece segment_;
+};
 
 }  // namespace octavo::attention::cuda

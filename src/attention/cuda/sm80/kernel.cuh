@@ -7,7 +7,6 @@
 
 #include "attention/cuda/kernel.h"
 #include "attention/cuda/narrow_tile.cuh"
-#include "attention/cuda/segments.cuh"
 #include "attention/cuda/sm80/budget.h"
 #include "attention/cuda/sm80/wide_tile.cuh"
 
@@ -32,9 +31,10 @@ __global__ void __launch_bounds__(group_threads, 2) attend(const __grid_constant
   for_each_task(params, narrow, [&](const Task& task) {
     SlicedNarrowTile<Format, HeadDim, Kind>::compute(task, shared.narrow);
   });
-  for_each_segment<Kind>(params, wide, [&](const Task& task) {
-    WideTile<Format, HeadDim, Kind>::compute(task, shared.wide);
-  });
+  for (SegmentQueue<Kind> queue(params, wide); queue.segment().rows > 0; queue.advance()) {
+    queue.look_ahead();
+    WideTile<Format, HeadDim, Kind>::compute(Task::of(params, queue.segment()), queue, shared.wide);
+  }
 }
 
 template <DType Format, int HeadDim, Scoring Kind>

@@ -18,6 +18,7 @@
 #include "attention/cuda/page_reader.cuh"
 #include "attention/cuda/queries.cuh"
 #include "attention/cuda/scores.cuh"
+#include "attention/cuda/segments.cuh"
 #include "attention/cuda/softmax.cuh"
 
 namespace octavo::attention::cuda::sm80 {
@@ -48,8 +49,9 @@ class WideTile {
     Stage ring[stages];  ///< a launch may leave off all but the first
   };
 
-  __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
-    WideTile(task, shared).attend();
+  __device__ __forceinline__ static void compute(const Task& task, const SegmentQueue<Kind>& queue,
+                                                 Shared& shared) {
+    WideTile(task, shared).attend(queue);
     wait_for_copies<0>();
     sync_group();  // no warp reads or fills the ring and the queries, so the next task may
   }
@@ -67,14 +69,14 @@ class WideTile {
         shared_(shared),
         pages_(task, place_.crew * warp_keys, key_step, place_.slice * (row_bytes / slices)) {}
 
-  __device__ __forceinline__ void attend() {
+  __device__ __forceinline__ void attend(const SegmentQueue<Kind>& queue) {
     const bool has_one_stage = task_.params.stages.wide == 1;
     has_one_stage ? start_ring<true>() : start_ring<false>();
     shared_.queries.fill(task_, QueryRows<head_dim, rows>(task_));
     sync_group();  // the queries are written
     Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
     has_one_stage ? walk_keys<true>(softmax) : walk_keys<false>(softmax);
-    deliver(softmax);
+    deliver(queue.for_delivery(task_), softmax);
   }
 
   /// Each kind of ring has a loop of its own, since choosing at every step is slow.
@@ -218,9 +220,9 @@ class WideTile {
     }
   }
 
-  __device__ __forceinline__ void deliver(Rows& softmax) const {
+  __device__ __forceinline__ void deliver(const Task& task, Rows& softmax) const {
     constexpr bool fp8 = size_of(format) == 1;
-    const Delivery<head_dim, rows, Kind> delivery(task_, wide_partials<Kind>(task_));
+    const Delivery<head_dim, rows, Kind> delivery(task, wide_partials<Kind>(task));
     const float scale = task_.params.cache.v_scale.at(task_.kv_head) * widening_scale(format);
     const int channel = place_.slice * slice_dim + first_delivered_channel(fp8, lane_index());
 #pragma unroll

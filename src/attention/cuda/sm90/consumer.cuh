@@ -15,11 +15,11 @@ class Consumer {
 
   /// Walks a queue. A task's queries are loaded while the previous task's rows are delivered.
   __device__ __forceinline__ void compute(const Params& params, PendingPiece first) {
-    Piece piece = first.get();
-    Queries queries(own_part(params, piece));
-    while (piece.rows > 0) {
-      const Task task = own_part(params, piece);
-      const PendingPiece next(params, piece.next);
+    SegmentQueue<Tile::scoring> queue(params, first);
+    Queries queries(own_part(params, queue.segment()));
+    while (queue.segment().rows > 0) {
+      const Task task = own_part(params, queue.segment());
+      queue.look_ahead();
       share(task, queries);
       Rows softmax([&](int r) { return shared_.queries[index_].scales[row_of(r)]; });
       if (task.piece.rows <= 0) {
@@ -27,10 +27,11 @@ class Consumer {
       } else if (task.piece.keys.size() > 0) {
         Walk(intake_, softmax).attend(task);
       }
-      piece = task.has_rest ? rest_of(piece, task) : next.get();
-      if constexpr (has_room) queries = Queries(own_part(params, piece));
-      deliver(task, softmax);
-      if constexpr (!has_room) queries = Queries(own_part(params, piece));
+      const Task done = queue.for_delivery(task);
+      queue.advance();
+      if constexpr (has_room) queries = Queries(own_part(params, queue.segment()));
+      deliver(done, softmax);
+      if constexpr (!has_room) queries = Queries(own_part(params, queue.segment()));
     }
   }
 
@@ -42,7 +43,7 @@ class Consumer {
   using Walk = std::conditional_t<Tile::fp8_sums, Fp8Walk<Tile>, DirectWalk<Tile>>;
 
   __device__ __forceinline__ Task own_part(const Params& params, const Piece& piece) const {
-    return first_segment<Tile::scoring>(params, piece).part(index_ * consumer_rows, consumer_rows);
+    return Task::of(params, piece).part(index_ * consumer_rows, consumer_rows);
   }
 
   __device__ __forceinline__ void share(const Task& task, const Queries& queries) {
