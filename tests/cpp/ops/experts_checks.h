@@ -27,7 +27,7 @@ struct Batch {
   Activation activation = Activation::silu;
   int declared_tokens = 0;  ///< for which the scratch is made, if that is more
   int nan_token = -1;       ///< one that holds a NaN
-  bool has_bias = false;  ///< in the update that the norm before the router adds
+  bool has_bias = false;    ///< in the update that the norm before the router adds
 
   bool is_padding(std::int64_t token) const { return !presence.empty() && presence[token] < 0; }
 };

@@ -120,7 +120,8 @@ void ExpertsTest::read_choices(const Layer& layer, const Batch& batch, const Rou
   }
 }
 
-Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int width, bool has_bias) {
+Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int width,
+                                  bool has_bias) {
   std::vector<float> residual = x;
   std::vector<float> update(x.size());
   std::vector<float> bias(width);
@@ -130,7 +131,8 @@ Norm ExpertsTest::norm_that_gives(const std::vector<float>& x, int tokens, int w
     update[i] = i % 3 == 0 && own == 0 ? 2 * std::exchange(residual[i], 0) : -own;
   }
   return {.residual = activations(residual, tokens, width),
-          .update = {.elements = activations(update, tokens, width), .bias = has_bias ? upload(bias) : nullptr},
+          .update = {.elements = activations(update, tokens, width),
+                     .bias = has_bias ? upload(bias) : nullptr},
           .factor = 0.5F,
           .gains = tensor(std::vector<float>(width, gain), DType::f32, {width}),
           .epsilon = gain * gain};
