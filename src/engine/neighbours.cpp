@@ -32,7 +32,7 @@ std::vector<Neighbour> line_up(const Step& step, const model::CacheGroups& group
   const auto is_decode = [&](const Neighbour& each) {
     return step.chunks[each.chunk].is_decode && step.chunks[each.chunk].tokens() > 0;
   };
-  const std::span decodes(line.begin(), std::ranges::stable_partition(line, is_decode).begin());
+  const std::span decodes(line.begin(), std::stable_partition(line.begin(), line.end(), is_decode));
   std::ranges::sort(decodes, comes_before, pages_of);
   for (std::size_t i = 1; i < decodes.size(); ++i) {
     decodes[i].common_pages = count_common(pages_of(decodes[i - 1]), pages_of(decodes[i]));
