@@ -1,7 +1,6 @@
 #include "engine/neighbours.h"
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 
 namespace octavo::engine {
@@ -9,14 +8,18 @@ namespace {
 
 using Pages = std::span<const PageId>;
 
-/// Any order of the ids will do, and that of their bytes is the quickest to find.
-bool comes_before(Pages a, Pages b) {
-  const int order = std::memcmp(a.data(), b.data(), std::min(a.size_bytes(), b.size_bytes()));
-  return order != 0 ? order < 0 : a.size() < b.size();
+/// A binary search. Requests share a page only through the prefix tree, and so share all the pages
+/// before it too.
+int count_common(Pages a, Pages b) {
+  const Pages both = a.first(std::min(a.size(), b.size()));
+  if (both.empty() || a.front() != b.front()) return 0;
+  const auto is_common = [&](const PageId& page) { return page == b[&page - a.data()]; };
+  return static_cast<int>(std::ranges::partition_point(both, is_common) - both.begin());
 }
 
-int count_common(Pages a, Pages b) {
-  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+bool comes_before(Pages a, Pages b) {
+  const int common = count_common(a, b);
+  return common < std::ssize(b) && (common == std::ssize(a) || a[common] < b[common]);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <memory>
+#include <numeric>
 #include <utility>
 
 namespace octavo::engine {
@@ -10,6 +11,7 @@ namespace {
 
 using testing::ElementsAre;
 using testing::FieldsAre;
+using testing::Ne;
 
 Chunk chunk_with(std::vector<PageId> pages, bool is_decode = true) {
   auto request = std::make_shared<Request>(Submission{.prompt = {1}}, RequestLimits{9, 99, 99});
@@ -24,6 +26,19 @@ TEST(Neighbours, DecodesThatSharePagesLieSideBySide) {
   EXPECT_THAT(line_up(step, {.paged = {{}}}),
               ElementsAre(FieldsAre(4, 0), FieldsAre(0, 3), FieldsAre(2, 2), FieldsAre(1, 0),
                           FieldsAre(5, 1), FieldsAre(3, 0)));
+}
+
+TEST(Neighbours, APrefixOfAnyLengthIsFound) {
+  std::vector<PageId> pages(70);
+  std::iota(pages.begin(), pages.end(), 0);
+  for (int common = 0; common <= std::ssize(pages); ++common) {
+    const std::vector<PageId> prefix(pages.begin(), pages.begin() + common);
+    std::vector<PageId> branch = prefix;
+    branch.insert(branch.end(), {100, 101, 102});
+    const Step step{.chunks = {chunk_with(branch), chunk_with(prefix), chunk_with(prefix)}};
+    EXPECT_THAT(line_up(step, {.paged = {{}}}),
+                ElementsAre(FieldsAre(Ne(0), 0), FieldsAre(Ne(0), common), FieldsAre(0, common)));
+  }
 }
 
 TEST(Neighbours, WindowsShareNothing) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/integer.h"
+#include "engine/neighbours.h"
 
 namespace octavo::engine {
 namespace {
@@ -49,6 +50,19 @@ EngineConfig without_pages(EngineConfig config) {
   return config;
 }
 
+/// The search for common pages finds what a comparison of every page does.
+void check_neighbours(const Step& step, const model::CacheGroups& groups) {
+  if (groups.paged.front().window > 0) return;
+  std::span<const PageId> before;
+  for (const auto [index, common_pages] : line_up(step, groups)) {
+    const Chunk& chunk = step.chunks[index];
+    if (!chunk.is_decode || chunk.tokens() == 0) return;
+    const std::span<const PageId> own = chunk.request->cache.tables.front().pages;
+    EXPECT_EQ(common_pages, std::ranges::mismatch(own, before).in1 - own.begin());
+    before = own;
+  }
+}
+
 }  // namespace
 
 Simulator::Simulator(const EngineConfig& config, model::CacheGroups groups, int spare,
@@ -87,6 +101,7 @@ const Step& Simulator::step() {
   scheduler_.note_transfers(host_.count_finished());
   Step next = scheduler_.schedule();
   check_accounts(next);
+  check_neighbours(next, groups_);
   transfer();
   const std::vector<std::uint64_t> rows = run_layers(next);
   commit();
