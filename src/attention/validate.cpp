@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "attention/batch_view.h"
+#include "attention/work_list.h"
 #include "core/aliasing.h"
 #include "core/check.h"
 #include "core/integer.h"
@@ -106,6 +107,10 @@ void check_cascade(const CacheSpec& spec, const Options& options) {
   const int tokens = options.limits.max_cascade_tokens;
   require(tokens >= 0 && tokens <= options.limits.max_query_tokens,
           "attention: max_cascade_tokens is ", tokens, ", outside 0 to max_query_tokens");
+  // The rows of all levels' results are numbered in an int.
+  constexpr std::int64_t most_tokens = (std::int64_t{1} << 31) / (Level::most + 1);
+  require(tokens <= most_tokens, "attention: max_cascade_tokens is ", tokens,
+          ", but it can be at most ", most_tokens);
   const auto refuse = [&](bool asked, const char* what) {
     require(tokens == 0 || !asked, "attention: a cascade (max_cascade_tokens) cannot have ", what);
   };

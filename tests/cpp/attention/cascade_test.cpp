@@ -14,6 +14,7 @@ namespace {
 
 OCTAVO_CONFORMANCE_SUITE(Merge);
 OCTAVO_CONFORMANCE_SUITE(Cascade);
+OCTAVO_CONFORMANCE_SUITE(SanitizeCascade);
 
 // Part p has the value p + channel % 8 and the weight p + 1, far above what exp can take. Token 0
 // saw no key in part 0, and token 1 none in any part; their values there are NaN.
@@ -77,7 +78,7 @@ Case sharing(Case c) {
   return c;
 }
 
-TEST_P(Cascade, EqualsThePlainCall) {
+TEST_P(SanitizeCascade, EqualsThePlainCall) {
   for (const DType cache : cache_formats) {
     SCOPED_TRACE(cache);
     expect_reference(sharing({.cache = cache, .per_head_scales = true, .padding_rows = 2}));
@@ -141,7 +142,23 @@ TEST_P(Cascade, NestedRunsInOneLaunchEqualThePlainCall) {
   EXPECT_TRUE(same_bits(solve(resident.batch()).out, shared.out));
 }
 
-TEST_P(Cascade, PagesThatAreNotCommonAreReported) {
+// The planner looks for runs before it knows that the batch is malformed.
+TEST_P(SanitizeCascade, RunsInAMalformedBatchAreNotFollowed) {
+  const Case c = sharing({});
+  const Problem problem(driver(), c);
+  const ResidentBatch resident(driver(), c, problem, Form::table);
+  Attention attention = make_attention(problem.cache().spec(), c.options());
+  for (int i = 0; i <= std::ssize(c.requests); ++i) {
+    resident.query_offsets.host.as<std::int32_t>()[i] = i % 5;
+  }
+  resident.upload();
+  attention.plan_on_device(resident.batch());
+  problem.run(attention);
+  EXPECT_THAT(problem.take_result().out, testing::Each(testing::IsNan()));
+  EXPECT_THROW(attention.check(), InvalidArgument);
+}
+
+TEST_P(SanitizeCascade, PagesThatAreNotCommonAreReported) {
   const Case c = sharing({});
   const Problem problem(driver(), c);
   const ResidentBatch resident(driver(), c, problem, Form::table);

@@ -63,6 +63,17 @@ TEST_P(Errors, Options) {
        {"4 heads allow at most", [](auto& a) { a.options.limits.max_query_tokens = 1 << 29; }}});
 }
 
+TEST(ErrorsWithoutDevice, ACascadesRowsAreNumberedInAnInt) {
+  const auto make = [](int tokens) {
+    const Limits limits{.max_query_tokens = 1 << 30, .max_cascade_tokens = tokens};
+    return Attention({Device::cpu(), DType::e4m3, 8, 16, 1, 64},
+                     {.num_heads = 1, .kernels = Kernels::reference, .limits = limits});
+  };
+  EXPECT_NO_THROW(make(1 << 29));
+  EXPECT_THAT([&] { make((1 << 29) + 1); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("at most 536870912")));
+}
+
 TEST(ErrorsWithoutDevice, ReferenceKernelsNeedAHostCache) {
   const CacheSpec spec{Device::cuda(), DType::e4m3, 8, 16, 2, 64};
   EXPECT_THROW(Attention(spec, {.num_heads = 4, .kernels = Kernels::reference}), InvalidArgument);
