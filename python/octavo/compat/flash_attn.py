@@ -113,8 +113,16 @@ def flash_attn_with_kvcache(
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ValueError(f"{name}: k and v go together, and need cache_seqlens")
     batch, tokens = q.shape[:2]
+    if k is not None and v is not None and (len(k) != batch or k.shape != v.shape):
+        raise ValueError(
+            f"{name}: k and v must have one shape, with q's {batch} requests, "
+            f"but they are {list(k.shape)} and {list(v.shape)}"
+        )
     page_size = k_cache.shape[1]
     table = _page_table(name, q, block_table, cache_batch_idx)
+    if len(table) != batch:
+        given = "cache_batch_idx" if block_table is None else "block_table"
+        raise ValueError(f"{name}: q has {batch} requests, but {given} has {len(table)}")
     if isinstance(cache_seqlens, Tensor):
         lengths = _indices(cache_seqlens, f"{name}: cache_seqlens", q)
     else:
