@@ -109,6 +109,7 @@ class Answering:
                 message = "stream is not supported in a batch; leave it out"
                 raise ApiError(400, message, "stream", reason="unsupported_field")
             generation, render = dialect.parse(body, recalled)
+            generation = self._planner.prioritise(generation, exchange.headers)
             return self._planner.order(generation, exchange.default_seed), render
 
         return await self._run(size, plan)

@@ -1,6 +1,7 @@
 """From a generation to work for the engine. Any thread may call it; tokenising is slow."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from octavo._checks import BadInput
@@ -23,6 +24,8 @@ from octavo._server.protocol.order import Order
 from octavo._server.protocol.prompter import Prompter
 from octavo._text import lark
 
+_PRIORITY_HEADER = "X-Vllm-Priority"
+
 
 class Planner:
     """For a bad request, its methods raise `ApiError` or `BadInput`."""
@@ -35,6 +38,15 @@ class Planner:
         self._grammars = self._maker.grammars
         if model.tokenizer is not None and model.end_token_ids:
             self._grammars.vocabulary()  # Now, while there is no stream for it to pause.
+
+    def prioritise(self, generation: Generation, headers: Mapping[str, str]) -> Generation:
+        """The header replaces the field. Gateways add it whatever the server's policy is."""
+        given = headers.get(_PRIORITY_HEADER)
+        if given is None or not self._model.has_priorities:
+            return generation
+        if not re.fullmatch("[+-]?[0-9]{1,19}", given):
+            raise ApiError(400, f"the header {_PRIORITY_HEADER} must be an integer of 64 bits")
+        return replace(generation, priority=int(given))
 
     def order(self, generation: Generation, default_seed: int | None) -> Order:
         """Nothing is made for each completion until the cost of them all is known to be allowed."""
