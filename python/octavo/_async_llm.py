@@ -105,7 +105,10 @@ class AsyncLLM:
     async def check_health(self) -> None:
         self._require_alive()
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """As `LLM.reset_prefix_cache`."""
         self._resident.maker.forget_prefixes()
         return True
 

@@ -129,8 +129,13 @@ class LLM:
         self._resident.require_own_process()
         return list(snapshot(self._resident.metrics.collect()))
 
-    def reset_prefix_cache(self) -> bool:
-        """No later request reuses what earlier ones computed."""
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """No later request reuses what earlier ones computed, on the device or in the host tier.
+
+        The arguments are vLLM's, and change nothing. Running requests go on.
+        """
         self._maker.forget_prefixes()
         return True
 

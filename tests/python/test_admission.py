@@ -55,6 +55,7 @@ def test_an_urgent_stream_preempts_an_endless_one(tiny_model):
         endless = engine.generate([5], UNLIMITED, "endless")
         await anext(endless)
         *_, last = [each async for each in engine.generate([6], BRIEF, "urgent", priority=-1)]
+        assert await engine.reset_prefix_cache(reset_running_requests=True)
         assert last.finished and not (await anext(endless)).finished
         await endless.aclose()
 
@@ -71,4 +72,11 @@ def test_every_route_takes_a_priority(tiny_model):
             server.wait_for_load(1, 0)
             server.ask(path, conversing(path, priority=-1))
             assert server.metrics()["num_preemptions_total"] == count
+        server.wait_for_load(1, 0)
+        body = conversing(CHAT, priority=5)
+        assert server.fetch(CHAT, body, {"x-vllm-priority": "-1"})[0] == 200
+        assert server.metrics()["num_preemptions_total"] == 4
+        for bad in ("high", "0.5", "9" * 19, "9" * 20):
+            status, message = server.refusal(CHAT, body, {"X-Vllm-Priority": bad})
+            assert status == 400 and "priority" in message.lower()
         connection.close()

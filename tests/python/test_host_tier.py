@@ -61,7 +61,7 @@ def test_salts_a_reset_and_a_sleep_reach_the_host_too(tiny_model):
 
     assert [found_after_eviction(), found_after_eviction()] == [0, 160]
     assert found_after_eviction(cache_salt="a") == 0
-    llm.reset_prefix_cache()
+    assert llm.reset_prefix_cache(reset_connector=True)
     assert [found_after_eviction(), found_after_eviction()] == [0, 160]
     before = counters(llm)
     llm.sleep()
