@@ -39,13 +39,15 @@ def main() -> None:
             with serve(
                 model, [*flags, "--served-model-name", args.shape.name], model / "log"
             ) as url:
-                _cli.main(
+                status = _cli.main(
                     [
                         *("bench", "serve", "--base-url", url),
                         *("--workload", "agents", "--label", label, "--json", str(result)),
                         *args.load_flags,
                     ]
                 )
+            if status:
+                raise SystemExit(status)
 
 
 if __name__ == "__main__":
