@@ -9,7 +9,8 @@ import torch
 from checkpoints import byte_level_tokenizer, save_tokenizer
 from families import CASES, HYBRIDS, save_family
 from fp8_checkpoints import edit_tensors
-from running import ids, load, one_line_error
+from running import ids, load, one_line_error, wait_until_idle
+from templates import LIKE_QWEN
 from test_accuracy import reference_logprobs
 
 from octavo import SamplingParams, StructuredOutputsParams
@@ -117,6 +118,40 @@ def test_bits_do_not_depend_on_prefix_hits(folder, ranks):
     found += answers(llm, prompts[-1:])
     assert llm._model.engine.stats().prefix_hits - hits >= 128
     assert found == alone(folder, prompts, tensor_parallel_size=ranks)
+
+
+def test_bits_do_not_depend_on_the_host_tier(folder):
+    llm = load(
+        folder,
+        max_model_len=256,
+        max_num_seqs=1,
+        num_gpu_blocks_override=12,
+        kv_offloading_size=0.01,
+    )
+    prompts = [text(140, seed) for seed in range(4)]
+    found = answers(llm, prompts)
+    assert answers(llm, prompts[:1]) == found[:1]
+    assert llm._model.engine.stats().host_hits == 128
+    wait_until_idle(llm)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-4-small"])
+def test_each_of_20_turns_computes_what_changed_and_at_most_64_more(saved, name):
+    """The template shows thoughts through a round of calls, and drops them when the user speaks."""
+    llm = load(saved(name), hf_overrides={"max_position_embeddings": 4096}, max_model_len=4096)
+    params = SamplingParams(max_tokens=20, ignore_eos=True)
+    template = LIKE_QWEN.replace("{{ prefill }}", "<think>")
+    messages, last, dropped = [{"role": "system", "content": "Be brief. " * 20}], [], 0
+    for turn in range(20):
+        messages.append({"role": "tool" if turn % 3 else "user", "content": f"Part {turn}."})
+        (output,) = llm.chat(messages, params, chat_template=template, use_tqdm=False)
+        prompt = output.prompt_token_ids
+        unchanged = next((i for i, token in enumerate(last) if token != prompt[i]), len(last))
+        assert output.num_cached_tokens >= unchanged - 64, turn
+        dropped += unchanged < len(last) - 64
+        last = prompt
+        messages.append({"role": "assistant", "content": "So.", "reasoning_content": "Hm. " * 9})
+    assert dropped == 6
 
 
 def test_bits_do_not_depend_on_preemption(folder):

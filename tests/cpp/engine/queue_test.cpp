@@ -171,6 +171,18 @@ TEST(Queue, AnUrgentRequestPreemptsAsFewAsItMustForASeatOrForPages) {
   }
 }
 
+TEST(Queue, ABurstOfUrgentRequestsTakesAFullEngineOverOneAStep) {
+  EngineConfig config = pool(100, 512);
+  config.max_num_seqs = 8;
+  Simulator simulator(config);
+  for (RequestId id = 0; id < 8; ++id) simulator.add(ask(id, 8, 50));
+  simulator.step();
+  for (RequestId id = 8; id < 16; ++id) simulator.add(with_priority(-1, ask(id, 40, 20)));
+  EXPECT_LE(steps_to_first_token(simulator, 15), 9);
+  expect_right(simulator, {0, 7, 8, 15});
+  EXPECT_EQ(simulator.stats().preemptions, 8);
+}
+
 TEST(Queue, NobodyIsPreemptedInVain) {
   Simulator simulator(pool(30, 512));
   block_a_long_request(simulator);

@@ -189,5 +189,36 @@ TEST_F(SchedulerProperty, AnEndlessStreamOfShortRequestsStarvesNoLongOne) {
   EXPECT_GT(times_passed, 30);
 }
 
+TEST_F(SchedulerProperty, NorDoesAStreamThatSharesItsPrefixThroughBothTiers) {
+  int times_passed = 0;
+  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Setup setup = random_setup(seed, /*has_groups=*/seed % 2 == 1);
+    setup.config.enable_prefix_caching = true;
+    Simulator simulator(setup.config, setup.groups, PoolSize{}.spare, between(1, 100));
+    simulator.delay_transfers([&] { return one_in(2); });
+    simulator.add(ask(0, between(1, setup.longest), 30));
+    simulator.add(ask(1, setup.longest, 1));
+    const int shared = between(1, setup.longest);
+    // It may follow one that passed it, while that computes the tokens that they share.
+    const int patience = setup.config.grace_steps + shared + 2;
+    std::int64_t turn = 0;
+    bool is_passed = false;
+    RequestId id = 2;
+    for (; simulator.state(1) == Request::State::waiting; ++id) {
+      if (!simulator.answer(0).finish_reason) turn = simulator.stats().steps + 1;
+      ASSERT_LE(simulator.stats().steps, turn + patience);
+      ASSERT_LT(id, 1000);
+      is_passed |= id > 2 && simulator.state(2) != Request::State::waiting;
+      simulator.add(ask(id, random_tokens(between(1, shared), 1), 30));
+      simulator.step();
+    }
+    times_passed += is_passed ? 1 : 0;
+    while (--id > 1) simulator.abort(id);
+    expect_right(simulator, {0, 1});
+  }
+  EXPECT_GT(times_passed, 30);
+}
+
 }  // namespace
 }  // namespace octavo::engine
