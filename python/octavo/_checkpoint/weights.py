@@ -60,10 +60,16 @@ def weight_files(files: ModelFiles) -> list[Path]:
 
 def _single_file(files: ModelFiles) -> Path | None:
     """None if the weights are in shards."""
-    if files.find(_SINGLE) is None and files.find(_INDEX):
+    if files.find(_INDEX) and (files.find(_SINGLE) is None or _is_one_of_shards(files)):
         return None
     found = files.find(_SINGLE) or _autogptq_file(files)
     return found or files.require(_SINGLE, "convert its weights to safetensors")
+
+
+def _is_one_of_shards(files: ModelFiles) -> bool:
+    """Some quantisers add a file with the MTP layer beside the single one, and an index of both."""
+    shards = set(map(str, files.fields(_INDEX).nested("weight_map").values.values()))
+    return shards > {_SINGLE} and all(map(files.find, shards))
 
 
 def _autogptq_file(files: ModelFiles) -> Path | None:
