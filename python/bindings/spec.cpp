@@ -195,15 +195,17 @@ void bind_whole(const nb::module_& module) {
               field("norm", &HeadSpec::norm), field("table", &HeadSpec::table),
               field("logits", &HeadSpec::logits), field("tokens", &HeadSpec::tokens));
 
-  bind_struct(
-      module, "FusionSpec", "Makes a decoder a draft head, which reads another's states.",
-      field("taps", &FusionSpec::taps), field("taps_projection", &FusionSpec::taps_projection),
-      field("embedding_norm", &FusionSpec::embedding_norm),
-      field("hidden_norm", &FusionSpec::hidden_norm), field("projection", &FusionSpec::projection),
-      field("norms_residual", &FusionSpec::norms_residual),
-      field("norms_output", &FusionSpec::norms_output),
-      field("borrows_embedding", &FusionSpec::borrows_embedding),
-      field("borrows_head", &FusionSpec::borrows_head));
+  bind_struct(module, "FusionSpec", "Makes a decoder a draft head, which reads another's states.",
+              field("taps", &FusionSpec::taps), field("tap_norms", &FusionSpec::tap_norms),
+              field("taps_norm", &FusionSpec::taps_norm),
+              field("taps_projection", &FusionSpec::taps_projection),
+              field("embedding_norm", &FusionSpec::embedding_norm),
+              field("hidden_norm", &FusionSpec::hidden_norm),
+              field("projection", &FusionSpec::projection),
+              field("norms_residual", &FusionSpec::norms_residual),
+              field("norms_output", &FusionSpec::norms_output),
+              field("borrows_embedding", &FusionSpec::borrows_embedding),
+              field("borrows_head", &FusionSpec::borrows_head));
 
   bind_struct(module, "ModelSpec", "A decoder.", field("vocab_size", &ModelSpec::vocab_size),
               field("hidden_size", &ModelSpec::hidden_size), field("dtype", &ModelSpec::dtype),

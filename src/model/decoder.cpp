@@ -28,7 +28,8 @@ bool Decoder::forward(const Inputs& inputs, Cache& cache, const KeepGoing& keep_
     if (is_last && !taps_states_) return true;
     update = finish_layer(index, flow, mixed);
     if (is_last) {
-      rank_.ops.norm(norm_of(flow, update, weights_.final_norm), {taps_.slice(0, 0, tokens)});
+      rank_.ops.norm(norm_of(flow, update, weights_.final_norm),
+                     {taps_.select(0, 0).slice(0, 0, tokens)});
       return true;
     }
   }
@@ -45,7 +46,7 @@ ops::Operand Decoder::begin_layer(int index, const Flow& flow, const Update& upd
     feed_scratch_->clear();
     const TensorView hidden =
         inputs.taps
-            ? weights_.fusion->read_taps(rank_.ops, inputs.taps.slice(0, 0, tokens), *feed_scratch_)
+            ? weights_.fusion->read_taps(rank_.ops, inputs.taps.slice(1, 0, tokens), *feed_scratch_)
             : carried_.slice(0, 0, tokens);
     const TensorView joined =
         weights_.fusion->run(rank_.ops, hidden, flow.residual, *feed_scratch_);
@@ -55,7 +56,7 @@ ops::Operand Decoder::begin_layer(int index, const Flow& flow, const Update& upd
   rank_.ops.norm(norm_of(flow, update, layer.before_mixer), x);
   for (int tap = 0; tap < std::ssize(tapped_layers_); ++tap) {
     if (tapped_layers_[tap] != index) continue;
-    rank_.ops.copy_rows(flow.residual, taps_.slice(0, 0, tokens).slice(1, tap * width, width));
+    rank_.ops.copy_rows(flow.residual, taps_.select(0, tap).slice(0, 0, tokens));
   }
   return x;
 }
@@ -64,7 +65,7 @@ void Decoder::finish(const TensorView& rows) {
   const std::int64_t count = rows.shape[0];
   if (count == 0) return;
   const TensorView states = residual_.slice(0, 0, count);
-  if (taps_states_) return rank_.ops.gather_rows(taps_, rows, states);
+  if (taps_states_) return rank_.ops.gather_rows(taps_.select(0, 0), rows, states);
   const int last = static_cast<int>(weights_.layers.size()) - 1;
   const auto gather = [&](const TensorView& all) {
     const TensorView some = mixer_scratch_->plain(count, all.shape[1]);

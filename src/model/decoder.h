@@ -41,7 +41,8 @@ class Decoder {
   void finish(const TensorView& rows);
   /// [the limit on tokens or more, hidden_size]
   TensorView states() const { return residual_; }
-  /// For a `reader`: [the limit on tokens or more, any width]. `forward` fills it for every token.
+  /// For a `reader`: [taps, the limit on tokens or more, hidden_size]. `forward` fills it for every
+  /// token.
   TensorView taps() const { return taps_; }
   /// Fills float32 `out` [rows, vocabulary] with the logits of rows like those. Only the first
   /// shard can.

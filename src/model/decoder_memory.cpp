@@ -80,7 +80,7 @@ void Decoder::allocate_for_drafts(const ModelSpec& model, const DecoderLimits& l
   const std::int64_t rows = residual_.shape[0];
   if (role.reader != nullptr) {
     const std::int64_t taps = taps_states_ ? 1 : std::ssize(tapped_layers_);
-    taps_ = allocate(residual_.dtype, {rows, taps * model.hidden_size});
+    taps_ = allocate(residual_.dtype, {taps, rows, model.hidden_size});
   }
   if (model.fusion) carried_ = allocate(residual_.dtype, {rows, model.hidden_size});
   const std::vector<std::int32_t>& tokens = model.head.tokens;

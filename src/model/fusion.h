@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "model/weight_source.h"
 
@@ -14,7 +15,7 @@ class Fusion {
 
   /// For the next two.
   ops::ScratchNeed need(const ops::Ops& ops, std::int64_t tokens) const;
-  /// The hidden states that the model's taps stand for.
+  /// The hidden states that the model's taps, [taps, tokens, width], stand for.
   TensorView read_taps(ops::Ops& ops, const TensorView& taps, ops::Scratch& scratch) const;
   /// Turns `residual`, which holds the embeddings, into the residual. Returns the mixer's input,
   /// which is absent if that is a norm of the residual as usual.
@@ -28,6 +29,8 @@ class Fusion {
   float norm_epsilon_;
   bool norms_residual_;
   bool norms_output_;
+  std::vector<device::Tensor> tap_norms_;         ///< for all taps or none
+  device::Tensor taps_norm_;                      ///< optional
   std::unique_ptr<ops::Matrix> taps_projection_;  ///< optional
   device::Tensor embedding_norm_;
   device::Tensor hidden_norm_;

@@ -198,8 +198,11 @@ struct FusionSpec {
   /// The other model's layers whose inputs, side by side, `taps_projection` turns into the hidden
   /// state. Without any, the hidden state is the input of that model's output head.
   std::vector<int> taps = {};
+  /// Optional norms before that: one for each tap, and one over all of them.
+  std::vector<VectorSpec> tap_norms = {};
+  VectorSpec taps_norm = {};
   WeightSpec taps_projection = {};
-  // The two are normed, and put side by side in this order.
+  // The embedding and the hidden state are normed, and put side by side in this order.
   VectorSpec embedding_norm = {};
   VectorSpec hidden_norm = {};
   /// Turns that into the residual. Without it, that is the mixer's input, in place of a norm of the

@@ -75,12 +75,16 @@ class Mtp(Head):
 
 
 class Eagle3(Head):
-    """In its authors' format, or with every option that speculators' format has."""
+    """In its authors' format, or with every option that speculators' format has.
+
+    `norm` is the key of a norm before the taps' projection, if there is one.
+    """
 
     HEADS, KV_HEADS, HEAD_DIM, ROWS, THETA = 4, 2, 32, 128, 500.0
 
-    def __init__(self, folder, own_folder, *, as_speculators):
+    def __init__(self, folder, own_folder, *, as_speculators, norm=None):
         super().__init__(folder)
+        self.norm = norm
         self.is_varied = as_speculators
         width, vocab_size = self.config.hidden_size, self.config.vocab_size
         self.taps = [0, 3] if as_speculators else [2, 3, 4]
@@ -92,7 +96,8 @@ class Eagle3(Head):
         tensors["d2t"] = self.tokens - torch.arange(self.ROWS)
         own_folder.mkdir()
         save_file(tensors, own_folder / "model.safetensors")
-        write_json(own_folder / "config.json", self._config(width, vocab_size))
+        config = self._config(width, vocab_size) | ({norm: True} if norm else {})
+        write_json(own_folder / "config.json", config)
 
     def _random_tensors(self, width, vocab_size):
         queries, keys = self.HEADS * self.HEAD_DIM, self.KV_HEADS * self.HEAD_DIM
@@ -111,6 +116,10 @@ class Eagle3(Head):
             "norm": (width,),
             "lm_head": (self.ROWS, width),
         }
+        if self.norm == "fc_norm":
+            shapes |= {f"fc_norm.{i}": (width,) for i in range(len(self.taps))}
+        if self.norm == "norm_before_fc":
+            shapes["input_norm"] = (len(self.taps) * width,)
         if self.is_varied:
             shapes |= {f"layer.self_attn.{part}_norm": (self.HEAD_DIM,) for part in "qk"}
             shapes["embed_tokens"] = (vocab_size, width)
@@ -145,7 +154,13 @@ class Eagle3(Head):
         }
 
     def read(self, states):
-        return torch.cat([states[tap] for tap in self.taps], -1) @ self.own["fc.weight"].T
+        taps = [states[tap] for tap in self.taps]
+        if self.norm == "fc_norm":
+            taps = [self._norm(x, f"fc_norm.{i}") for i, x in enumerate(taps)]
+        joined = torch.cat(taps, -1)
+        if self.norm == "norm_before_fc":
+            joined = self._norm(joined, "input_norm")
+        return self._times(joined, "fc")
 
     def run(self, tokens, hidden):
         table = self.own.get("embed_tokens.weight", self.target.get_input_embeddings().weight)

@@ -5,10 +5,12 @@ import random
 
 import pytest
 import torch
-from checkpoints import edit_json
+from checkpoints import edit_json, write_json
 from draft_heads import Eagle3, Mtp
 from families import CASES, save_family
+from narrow_checkpoints import FORMATS, save_narrow_model
 from running import complete, ids, load, one_line_error
+from safetensors.torch import load_file, save_file
 from test_accuracy import Case, reference_logprobs, save_random_model
 
 from octavo import EngineArgs, SamplingParams, StructuredOutputsParams
@@ -86,16 +88,30 @@ def test_a_draft_model_proposes_what_it_would_say(llama, tmp_path, device):
     )
 
 
-@pytest.mark.parametrize("as_speculators", [False, True])
-def test_an_eagle3_head_proposes_what_pytorch_does(llama, tmp_path, as_speculators, device):
-    head = Eagle3(llama, tmp_path / "head", as_speculators=as_speculators)
+@pytest.mark.parametrize(
+    ("as_speculators", "norm", "ranks"),
+    [(False, None, 1), (True, None, 1), (False, "fc_norm", 2), (True, "norm_before_fc", 1)],
+)
+def test_an_eagle3_head_proposes_what_pytorch_does(
+    llama, tmp_path, as_speculators, norm, ranks, device, monkeypatch
+):
+    monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
+    head = Eagle3(llama, tmp_path / "head", as_speculators=as_speculators, norm=norm)
+    config = {"method": "eagle3", "model": tmp_path / "head"}
     check_drafts(
-        llama,
-        {"method": "eagle3", "model": tmp_path / "head"},
-        head.logits,
-        device,
-        head.tokens.tolist(),
+        llama, config, head.logits, device, head.tokens.tolist(), tensor_parallel_size=ranks
     )
+
+
+def test_a_head_is_known_without_a_method_and_under_other_keys(llama, tmp_path):
+    head = Eagle3(llama, tmp_path / "head", as_speculators=False)
+    head.taps = [1, 3, 6]
+    edit_json(
+        tmp_path / "head/config.json",
+        model_type="qwen3",
+        spec_config={"target_layer_ids": [0, 2, 5]},
+    )
+    check_drafts(llama, {"model": tmp_path / "head"}, head.logits, "cpu", head.tokens.tolist())
 
 
 @pytest.mark.parametrize(
@@ -111,12 +127,33 @@ def test_an_mtp_layer_proposes_what_pytorch_does(tmp_path, family, ranks, device
     )
 
 
+def test_a_quantised_model_may_keep_its_mtp_layer_wide_in_a_file_of_its_own(tmp_path):
+    wide, packed = tmp_path / "wide", tmp_path / "packed"
+    save_family(CASES["qwen3-next"], wide, as_published=False)
+    save_narrow_model(wide, packed, FORMATS["awq"])
+    Mtp(wide)
+    layer = {n: t for n, t in load_file(wide / "model.safetensors").items() if n.startswith("mtp.")}
+    save_file(layer, packed / "model_mtp.safetensors")
+    files = dict.fromkeys(load_file(packed / "model.safetensors"), "model.safetensors")
+    files |= dict.fromkeys(layer, "model_mtp.safetensors")
+    write_json(packed / "model.safetensors.index.json", {"weight_map": files})
+
+    plain, drafted = (
+        load(packed, skip_tokenizer_init=True, speculative_config=each)
+        for each in (None, {"method": "mtp"} | FIXED)
+    )
+    params = {"seed": 0, "max_tokens": 40, "allowed_token_ids": [7, 8], "logprobs": 1}
+    assert complete(drafted, ids([5, 6]), **params) == complete(plain, ids([5, 6]), **params)
+    assert drafted._model.engine.stats().accepted_drafts[0] > 0
+
+
 @pytest.mark.parametrize(
     "params",
     [
         {"temperature": 0},
         {"temperature": 0.8, "top_k": 4, "frequency_penalty": 0.3},
         {"stop": ["at", "e "], "min_tokens": 3},
+        {"allowed_token_ids": [64, 65, 66], "bad_words": ["aab"], "logit_bias": {64: 2}},
         {"structured_outputs": StructuredOutputsParams(regex="(the cat ){3,6}sat")},
         {
             "structured_outputs": StructuredOutputsParams(
@@ -155,6 +192,23 @@ def test_acceptance_is_in_the_log_and_in_the_metrics(tiny_model, caplog):
     assert "15 of 15 drafts accepted (100%), or 4.00 tokens" in caplog.text
     assert "enforce_eager changes nothing" in caplog.text
     assert not any("spec_decode" in metric.name for metric in load(tiny_model).get_metrics())
+
+
+def test_a_server_streams_the_same_answer_and_reports_acceptance(tiny_model):
+    from serving import COMPLETIONS, serve
+
+    params = {"seed": 1, "max_tokens": 80, "allowed_token_ids": [64, 65], "temperature": 1}
+    plain = load(tiny_model)
+    params["stop"] = complete(plain, "the cat", **params).text[10:40]
+    expected = complete(plain, "the cat", **params)
+    flags = ("--spec-model", tiny_model, "--speculative-config.adaptive", "false")
+    with serve(tiny_model, *flags, "--log-interval", 0.1) as server:
+        body = {"prompt": "the cat", "stream": True} | params
+        choices = [event["choices"][0] for event in server.ask(COMPLETIONS, body)]
+        server.logged(r"drafts accepted \(100%\)")
+        assert server.metrics()["spec_decode_num_accepted_tokens_total"] > 0
+    assert "".join(each["text"] for each in choices) == expected.text
+    assert choices[-1]["finish_reason"] == expected.finish_reason == "stop"
 
 
 def test_the_short_flags_mean_the_same():
@@ -202,7 +256,9 @@ def test_bad_options_are_refused_by_name(tiny_model, config, words):
         ({"hidden_size": 64}, "hidden_size is 64, but the model's is"),
         ({"num_hidden_layers": 2}, "has 2 layers"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 7]}, "reads layer 7"),
-        ({"eagle_config": {"norm_before_fc": True}}, "norm_before_fc = true is not supported"),
+        ({"eagle_config": {"norm_before_fc": True}}, "no tensor eagle3.input_norm.weight"),
+        ({"norm_before_fc": True, "fc_norm": True}, "but not both"),
+        ({"speculators_model_type": "dflash"}, '"dflash" is not supported'),
         ({"draft_vocab_size": 64}, "d2t of 64 integers"),
         ({"draft_vocab_size": None}, "no EAGLE-3 head"),
     ],
@@ -220,7 +276,8 @@ def test_so_are_other_drafters(llama, tiny_model, tmp_path):
     for model, config, words in (
         (llama, {"model": tiny_model}, "vocab_size is 384, but the model's is 512"),
         (llama, {"model": hybrid}, "recurrent layers"),
-        (llama, {"model": tmp_path / "head"}, "use the method eagle3"),
+        (llama, {"method": "draft_model", "model": tmp_path / "head"}, "use the method eagle3"),
+        (tmp_path / "head", None, "is a draft head; load the model that it drafts for"),
         (hybrid, {"method": "mtp"}, "has no MTP layer"),
     ):
         with one_line_error(ValueError, words):

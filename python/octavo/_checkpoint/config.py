@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import ModelFiles
@@ -66,6 +66,8 @@ def read_config(
     files: ModelFiles, overrides: Mapping[str, Any] | None = None, max_model_len: int | None = None
 ) -> ModelConfig:
     stored, changes = Fields.read(files.require("config.json")), dict(overrides or {})
+    if is_draft_head(stored):
+        _refuse_draft_head(files.name, stored)
     model_type = _model_type(_override(stored, changes))
     if has_vision := model_type in WITH_VISION:
         stored, changes = (
@@ -104,6 +106,17 @@ def read_config(
             *(stored.source, ", ".join(map(repr, keys))),
         )
     return model
+
+
+def is_draft_head(stored: Fields) -> bool:
+    is_marked = stored.has("draft_vocab_size") or stored.has("speculators_model_type")
+    return is_marked or "eagle3" in str(stored.get("architectures")).lower()
+
+
+def _refuse_draft_head(name: str, stored: Fields) -> NoReturn:
+    verifier = stored.nested("speculators_config").nested("verifier")
+    model = verifier.text("name_or_path", "the model that it drafts for")
+    raise ValueError(f"{name} is a draft head; load {model}, and pass the head as spec_model")
 
 
 def _model_type(config: Fields) -> str:

@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from octavo import _checks
 from octavo._core.engine import MAX_DRAFTS, MAX_LOOKUP
 from octavo._vllm.rules import announce_no_effect
 
-_OTHER_NAMES = {"ngram_gpu": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
+_OTHER_NAMES = {
+    "ngram_gpu": "ngram",
+    "[ngram]": "ngram",
+    "qwen3_5_mtp": "mtp",
+    "qwen3_next_mtp": "mtp",
+}
 _COMMON_KEYS = ("method", "model", "num_speculative_tokens", "adaptive")
 _OWN_KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
@@ -24,6 +29,10 @@ _NO_EFFECT = {
     "attention_backend": "Octavo chooses among its own kernels",
     "moe_backend": "Octavo chooses among its own kernels",
     "disable_padded_drafter_batch": "Octavo pads a drafter's batches in one way",
+    "use_local_argmax_reduction": "only the first rank has a drafter's logits",
+    "draft_sample_method": "a drafter samples as its request does, with the same noise",
+    "enable_adaptive_verification": "the key adaptive decides that, and is true by default",
+    "code_revision": "no model's code is ever run",
 }
 _USUAL_DRAFTS = 5
 _USUAL_LOOKUP = (2, 8)
@@ -40,7 +49,8 @@ class SpeculativeConfig:
     """Empty for a method that needs none."""
     revision: str | None
     quantization: str | None
-    ignored: tuple[str, ...]
+    given: Mapping[str, Any] = field(hash=False)
+    """The keys that were not left to their defaults."""
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "SpeculativeConfig":
@@ -63,11 +73,11 @@ class SpeculativeConfig:
             model=_model(given, method),
             revision=given.get("revision"),
             quantization=given.get("quantization"),
-            ignored=tuple(key for key in given if key in _NO_EFFECT),
+            given=given,
         )
 
     def announce_ignored(self) -> None:
-        for key in self.ignored:
+        for key in filter(_NO_EFFECT.__contains__, self.given):
             announce_no_effect(_name(key), _NO_EFFECT[key])
 
 
@@ -76,9 +86,8 @@ def _name(key: str) -> str:
 
 
 def _method(given: Mapping[str, Any]) -> str:
-    implied = (
-        None if "model" not in given else "ngram" if given["model"] == "ngram" else "draft_model"
-    )
+    model = given.get("model")
+    implied = "ngram" if model in ("ngram", "[ngram]") else None if model is None else "draft_model"
     method = given.get("method", implied)
     return _checks.choice(_name("method"), _OTHER_NAMES.get(str(method), method), _OWN_KEYS)
 
@@ -86,7 +95,7 @@ def _method(given: Mapping[str, Any]) -> str:
 def _model(given: Mapping[str, Any], method: str) -> str | os.PathLike[str]:
     model = given.get("model")
     if method in ("ngram", "mtp"):
-        if model not in (None, method):
+        if model not in (None, method, f"[{method}]"):
             _checks.reject(_name("model"), f"left out with the method {method}", model)
         return ""
     if not isinstance(model, str | os.PathLike):

@@ -3,6 +3,7 @@
 import functools
 
 from octavo._cache.formats import Fp8Cache
+from octavo._checkpoint.config import is_draft_head
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.files import locate
 from octavo._checkpoint.modules import Weights
@@ -65,9 +66,6 @@ class Drafter:
 class _DraftModel(Drafter):
     def __init__(self, config: SpeculativeConfig, source: Source) -> None:
         super().__init__(config, source)
-        files = locate(config.model, config.revision, source.options.download_dir)
-        if heads.is_eagle3(files.fields("config.json")):
-            raise ValueError(f"{config.model} is an EAGLE-3 head; use the method eagle3")
         options = EngineOptions(
             config.model,
             revision=config.revision,
@@ -129,7 +127,16 @@ class _Eagle3(_Head):
         return self._describe(Weights(self.tensors(), dtype=self._source.dtype))
 
 
+def _names_a_head(config: SpeculativeConfig, source: Source) -> bool:
+    files = locate(config.model, config.revision, source.options.download_dir)
+    return is_draft_head(files.fields("config.json"))
+
+
 def open_drafter(config: SpeculativeConfig, source: Source) -> Drafter:
     kinds = {"ngram": Drafter, "draft_model": _DraftModel, "mtp": _Mtp, "eagle3": _Eagle3}
+    if config.method == "draft_model" and _names_a_head(config, source):
+        if "method" in config.given:
+            raise ValueError(f"{config.model} is a draft head; use the method eagle3")
+        config = SpeculativeConfig.read({**config.given, "method": "eagle3"})
     config.announce_ignored()
     return kinds[config.method](config, source)

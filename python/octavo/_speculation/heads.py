@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from octavo._checkpoint.config import ModelConfig
+from octavo._checkpoint.config import ModelConfig, is_draft_head
 from octavo._checkpoint.fields import Fields
 from octavo._checkpoint.modules import Module, Weights
 from octavo._core import spec
@@ -18,7 +18,7 @@ EAGLE3_ROOT = "eagle3"
 """An EAGLE-3 head's tensors have no common prefix, and are given this one."""
 
 _MTP_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-_EAGLE3_LACKS = ("norm_before_fc", "fc_norm", "mlp_bias", "quantization_config")
+_EAGLE3_LACKS = ("mlp_bias", "quantization_config")
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -62,17 +62,13 @@ def mtp(model: ModelConfig, weights: Weights) -> spec.ModelSpec:
     )
 
 
-def is_eagle3(stored: Fields) -> bool:
-    names = "".join(stored.texts("architectures")) + stored.text("speculators_model_type", "")
-    return stored.has("draft_vocab_size") or "eagle3" in names.lower()
-
-
 def eagle3(stored: Fields, model: spec.ModelSpec, weights: Weights) -> spec.ModelSpec:
     """`stored` is the head's config.json, in its authors' format or in that of speculators."""
     config = _eagle3_config(stored)
     root = Module(weights, EAGLE3_ROOT)
     at = root / ("midlayer" if root.find("midlayer.hidden_norm.weight") else "layers.0")
-    is_qwen = config.text("model_type") == "qwen3"
+    # A config made from the model's keeps its model_type, even if the head's layer is Llama's.
+    is_qwen = (at / "self_attn.q_norm").has_weight()
     biased = config.flag("attention_bias")
     layer = spec.LayerSpec(
         mixer=attention(
@@ -83,6 +79,8 @@ def eagle3(stored: Fields, model: spec.ModelSpec, weights: Weights) -> spec.Mode
     )
     vocab_size = config.integer("vocab_size")
     rows = config.integer("draft_vocab_size", vocab_size, most=vocab_size)
+    taps = _taps(config, len(model.layers))
+    normed_taps = range(len(taps) if config.flag("fc_norm") else 0)
     return spec.ModelSpec(
         vocab_size=vocab_size,
         hidden_size=config.integer("hidden_size"),
@@ -98,7 +96,11 @@ def eagle3(stored: Fields, model: spec.ModelSpec, weights: Weights) -> spec.Mode
             tokens=_tokens_of_rows(weights.tensors, rows) if rows < vocab_size else [],
         ),
         fusion=spec.FusionSpec(
-            taps=_taps(config, len(model.layers)),
+            taps=taps,
+            tap_norms=[root.norm(f"fc_norm.{tap}") for tap in normed_taps],
+            taps_norm=root.norm("input_norm")
+            if config.flag("norm_before_fc")
+            else spec.VectorSpec(),
             taps_projection=(root / "fc").wide(),
             embedding_norm=at.norm("input_layernorm"),
             hidden_norm=at.norm("hidden_norm"),
@@ -111,12 +113,14 @@ def eagle3(stored: Fields, model: spec.ModelSpec, weights: Weights) -> spec.Mode
 
 
 def _eagle3_config(stored: Fields) -> Config:
-    if not is_eagle3(stored):
+    if stored.text("speculators_model_type", "eagle3") != "eagle3":
+        stored.refuse("speculators_model_type", "Octavo has eagle3")
+    if not is_draft_head(stored):
         stored.fail("this is no EAGLE-3 head; name one, or use the method draft_model")
     values: dict[str, Any] = {"model_type": "llama", "max_position_embeddings": 2048}
     if stored.has("transformer_layer_config"):
         values |= {"norm_before_residual": True, **stored.nested("transformer_layer_config").values}
-    for more in (stored.nested("eagle_config"), stored):
+    for more in (stored.nested("eagle_config"), stored.nested("spec_config"), stored):
         values |= {key: value for key, value in more.values.items() if value is not None}
     config = Config(values, stored.source, max_model_len=None, has_vision=False)
     if config.text("model_type") not in ("llama", "qwen3"):
@@ -128,6 +132,8 @@ def _eagle3_config(stored: Fields) -> Config:
         unlike.append("layer_types")
     if config.get("target_hidden_size") not in (None, config.integer("hidden_size")):
         unlike.append("target_hidden_size")
+    if config.flag("fc_norm") and config.flag("norm_before_fc"):
+        config.refuse("fc_norm", "an EAGLE-3 head may have that or norm_before_fc, but not both")
     for key in unlike:
         config.refuse(key, "Octavo's EAGLE-3 heads lack it")
     return config
@@ -135,7 +141,8 @@ def _eagle3_config(stored: Fields) -> Config:
 
 def _taps(config: Config, layers: int) -> list[int]:
     """The layers whose inputs the head reads: by default an early, a middle and a late one."""
-    named = config.integers(_TAPS_KEY) or config.integers("layer_ids")
+    after_outputs = [layer + 1 for layer in config.integers("target_layer_ids")]
+    named = config.integers(_TAPS_KEY) or after_outputs or config.integers("layer_ids")
     return sorted(named or (2, layers // 2, layers - 3))
 
 
