@@ -181,6 +181,7 @@ class AsyncLLM:
             while self._dispatcher.unfinished and self._failure is None:
                 await asyncio.wrap_future(self._waiter.submit(self._poll))
                 watch.check(had_events=bool(self._events))
+                resident.model.acceptance.check()
                 while self._events:
                     if request := self._dispatcher.deliver(self._events.popleft()):
                         self._submitted[request.id].changed.set()
