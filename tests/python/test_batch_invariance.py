@@ -16,6 +16,12 @@ from octavo import AsyncEngineArgs, AsyncLLM, SamplingParams
 SHAPES = Path(__file__).parents[2] / "bench" / "shapes"
 VOCAB_SIZE, REQUESTS, LONGEST = 16384, 200, 1500
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
+SMALL_GEMMA = {
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+}
 # A shape, its layers, and options.
 MODELS = {
     "dense": ("llama-3.1-8b", 2, {}),
@@ -25,45 +31,59 @@ MODELS = {
     "sinks": ("gpt-oss-20b", 2, FP8_CACHE),
     "windows": ("gemma-4-26b-a4b", 6, FP8_CACHE | {"quantization": "fp8"}),
     "delta": ("qwen3.5-35b-a3b-fp8", 4, FP8_CACHE),
+    "wide-f16": ("llama-2-13b", 2, {"dtype": "float16"}),  # past 4,096, norms take another kernel
+    "wide-delta": ("qwen3.5-27b-fp8", 4, {}),
+    "plain-experts": ("gemma-4-26b-a4b", 6, {"hf_overrides": SMALL_GEMMA}),
 }
-CROWDS = [
-    {"max_num_batched_tokens": 4096, "num_gpu_blocks_override": 6000},
-    {"max_num_batched_tokens": 200, "num_gpu_blocks_override": 130, "kv_offloading_size": 0.25},
-]
+NGRAM, MTP = {"method": "ngram", "prompt_lookup_min": 1}, {"method": "mtp"}
 
 
 def options_of(name):
     shape, layers, options = MODELS[name]
+    overrides = {"num_hidden_layers": layers, "vocab_size": VOCAB_SIZE}
     return options | {
         "model": SHAPES / shape,
         "device": "cuda",
         "load_format": "dummy",
         "skip_tokenizer_init": True,
-        "hf_overrides": {"num_hidden_layers": layers, "vocab_size": VOCAB_SIZE},
+        "hf_overrides": overrides | options.get("hf_overrides", {}),
         "max_model_len": LONGEST + 100,
         "max_num_seqs": 128,
         "batch_invariant": True,
     }
 
 
-def make_requests():
-    """Half begin with a part of one of a few stems."""
+def crowds_of(name):
+    """With the delta rule, a block is as large as a state, and holds many pages."""
+    many, few = (1000, 12) if "delta" in name else (6000, 130)
+    cramped = {"kv_offloading_size": 0.5, "scheduling_policy": "priority"}
+    return [
+        {"max_num_batched_tokens": 4096, "num_gpu_blocks_override": many},
+        {"max_num_batched_tokens": 200, "num_gpu_blocks_override": few} | cramped,
+    ]
+
+
+def make_requests(count=REQUESTS, longest=LONGEST):
+    """Half begin with a part of one of a few stems. Some have so few tokens to choose from that
+    drafts come true."""
     draw = random.Random(0)
-    stems = [draw.choices(range(VOCAB_SIZE), k=LONGEST - 300) for _ in range(4)]
+    stems = [draw.choices(range(VOCAB_SIZE), k=longest - 300) for _ in range(4)]
     return [
         (
-            draw.choice(stems)[: draw.choice([0, draw.randrange(LONGEST - 300)])]
+            draw.choice(stems)[: draw.choice([0, draw.randrange(longest - 300)])]
             + draw.choices(range(VOCAB_SIZE), k=draw.choice([1, 9, 60, 300])),
             SamplingParams(
                 temperature=draw.choice([0, 1]),
                 top_p=draw.choice([1, 0.9]),
+                top_k=draw.choice([0, 0, 20]),
+                allowed_token_ids=draw.choice([None, None, [5, 6]]),
                 seed=index,
                 max_tokens=draw.randint(1, 40),
                 ignore_eos=True,
                 logprobs=2,
             ),
         )
-        for index in range(REQUESTS)
+        for index in range(count)
     ]
 
 
@@ -85,24 +105,28 @@ def answer_in_a_crowd(options, requests):
     engine, draw = AsyncLLM.from_engine_args(AsyncEngineArgs(**options)), random.Random(1)
 
     async def arrive(index, prompt, params):
-        await asyncio.sleep(draw.choice([0, draw.uniform(0, 0.3)]))
-        outputs = [output async for output in engine.generate(ids(prompt), params, str(index))]
+        delay = draw.choice([0, draw.randrange(300)])
+        await asyncio.sleep(delay / 1000)
+        priority = -delay if "scheduling_policy" in options else 0  # so that latecomers preempt
+        stream = engine.generate(ids(prompt), params, str(index), priority=priority)
+        outputs = [output async for output in stream]
         return bits_of(outputs[-1].outputs[0])
 
     async def gather():
         return await asyncio.gather(*(arrive(i, *each) for i, each in enumerate(requests)))
 
     try:
-        return asyncio.run(gather())
+        return asyncio.run(gather()), engine._resident.model.engine.stats()
     finally:
         engine.shutdown()
 
 
-def count_differences(options, crowds=CROWDS):
-    requests = make_requests()
+def compare(options, crowds, requests=None):
+    """For each crowd, how many answers differ from those given alone, and its engine's stats."""
+    requests = requests or make_requests()
     alone = answer_alone(start_alone(options), requests)
-    crowded = (answer_in_a_crowd(options | crowd, requests) for crowd in crowds)
-    return [sum(a != b for a, b in zip(alone, each, strict=True)) for each in crowded]
+    crowded, stats = zip(*(answer_in_a_crowd(options | c, requests) for c in crowds), strict=True)
+    return [sum(a != b for a, b in zip(alone, each, strict=True)) for each in crowded], stats
 
 
 @pytest.fixture(params=["own", "ampere"])
@@ -115,26 +139,57 @@ def kernels(request, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", MODELS)
 def test_no_bit_depends_on_the_crowd(name, kernels):
-    assert count_differences(options_of(name)) == [0, 0]
+    differences, (roomy, cramped) = compare(options_of(name), crowds_of(name))
+    assert differences == [0, 0]
+    assert roomy.prefix_hits > 0
+    assert cramped.preemptions > 0
+    assert cramped.host_loads > 0
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fp8", "sinks", "delta"])
-def test_nor_on_speculation(name):
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    crowd = CROWDS[0] | {"speculative_config": drafts | {"adaptive": False}}
-    assert count_differences(options_of(name), [crowd]) == [0]
+@pytest.mark.parametrize("name", ["dense", "sinks", "windows"])
+def test_nor_where_keys_span_several_segments(name, kernels):
+    options = options_of(name) | {"max_model_len": 13100, "num_gpu_blocks_override": 6000}
+    crowds = [{"max_num_batched_tokens": 4096}, {"max_num_batched_tokens": 300}]
+    assert compare(options, crowds, make_requests(24, 13000))[0] == [0, 0]
 
 
 @pytest.mark.gpu
-def test_nor_does_one_with_two_ranks(monkeypatch):
+@pytest.mark.parametrize("name", ["fp8", "delta"])
+def test_nor_where_a_prompt_holds_an_earlier_answer(name):
+    llm, alone = load(**options_of(name)), start_alone(options_of(name))
+    params = SamplingParams(seed=0, max_tokens=100, ignore_eos=True, logprobs=2)
+    prompt = list(range(50))
+    ((answer, _),) = answer_alone(llm, [(prompt, params)])
+    turn = [([*prompt, *answer, 1, 2, 3], params)]
+    assert answer_alone(llm, turn) == answer_alone(alone, turn)
+    assert llm._model.engine.stats().prefix_hits > len(prompt)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "drafter"), [("fp8", NGRAM), ("sinks", NGRAM), ("delta", NGRAM), ("delta", MTP)]
+)
+def test_nor_on_speculation(name, drafter):
+    drafts = drafter | {"num_speculative_tokens": 3, "adaptive": False}
+    crowds = [crowd | {"speculative_config": drafts} for crowd in crowds_of(name)]
+    differences, (stats, _) = compare(options_of(name), crowds)
+    assert differences == [0, 0]
+    assert stats.drafts > sum(stats.accepted_drafts)
+    assert sum(stats.accepted_drafts) > 0 or drafter == MTP  # a random head guesses nothing
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "ranks"), [("fp8", 2), ("delta", 2), ("dense", 4)])
+def test_nor_does_one_with_several_ranks(name, ranks, monkeypatch):
     monkeypatch.setenv("OCTAVO_RANKS_SHARE_GPU", "1")
-    assert count_differences(options_of("fp8") | {"tensor_parallel_size": 2}) == [0, 0]
+    options = options_of(name) | {"tensor_parallel_size": ranks}
+    assert compare(options, crowds_of(name))[0] == [0, 0]
 
 
 @pytest.mark.gpu
 def test_some_do_without_the_option():
-    assert min(count_differences(options_of("fp8") | {"batch_invariant": False})) > 0
+    assert min(compare(options_of("fp8") | {"batch_invariant": False}, crowds_of("fp8"))[0]) > 0
 
 
 @pytest.mark.gpu

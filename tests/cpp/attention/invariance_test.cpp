@@ -71,9 +71,15 @@ TEST_P(Invariance, AlsoWithAWindowACapSlopesAndSinks) {
 TEST_P(Invariance, AlsoWhereADecodeIsSplitAndAChunkIsNot) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU's segments are short enough for the tests above";
   constexpr int first = 3 * 4096 - 300;
-  for (const int head_dim : {128, 512}) {
-    EXPECT_TRUE(is_invariant(
-        {.heads = 2, .kv_heads = 1, .head_dim = head_dim, .batch_invariant = true}, first));
+  for (const int head_dim : {64, 128, 256, 512}) {
+    for (const DType cache : {DType::e4m3, DType::bf16}) {
+      SCOPED_TRACE(concat(cache, " heads of ", head_dim));
+      Case c{.heads = 2, .kv_heads = 1, .head_dim = head_dim, .cache = cache};
+      c.batch_invariant = true;
+      EXPECT_TRUE(is_invariant(c, first));
+      c.sinks = {30.3F, 9.7F};  // one outweighs the keys
+      EXPECT_TRUE(is_invariant(c, first));
+    }
   }
   EXPECT_TRUE(is_invariant({.window = 200, .sinks = {2, -1}, .batch_invariant = true}, first));
 }

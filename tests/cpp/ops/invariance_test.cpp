@@ -45,11 +45,8 @@ TEST_P(InvariantGemms, GiveARowTheSameBitsAmongAnyNumber) {
       activations(random_values(most_rows * depth, weight_dtype(), 1), most_rows, depth);
   for_each_generation([&] {
     ops = make_ops(driver().device(), weight_dtype(), stream(), /*batch_invariant=*/true);
-    for (const Encoding encoding :
-         {Encoding{}, Encoding{Scales::rows, Rounding::per_row}, Encoding{Scales::rows}, block_fp8,
-          Encoding{Scales::gptq}, Encoding{Scales::awq}, Encoding{Scales::mxfp4}}) {
-      expect_same_rows(x, encoding);
-    }
+    for (const Encoding encoding : all_encodings()) expect_same_rows(x, encoding);
+    for (const Encoding encoding : narrow_encodings()) expect_same_rows(x, encoding);
   });
 }
 
