@@ -38,6 +38,11 @@ if(OCTAVO_WITH_CUDA)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   message(STATUS "Octavo: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
+  # Both kinds of Ampere have the same PTX, which takes half of the time, so it is made once.
+  if("80-real" IN_LIST CMAKE_CUDA_ARCHITECTURES AND "86-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+    list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES 86-real)
+    set(OCTAVO_SM86_FLAG "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_86>")
+  endif()
 endif()
 
 # GCC otherwise fuses a loop's tail and not its body, and a row's bits would depend on the batch.
@@ -54,6 +59,7 @@ function(octavo_library name)
   add_library(octavo::${name} ALIAS octavo_${name})
   set_target_properties(octavo_${name} PROPERTIES EXPORT_NAME ${name})
   target_compile_features(octavo_${name} PUBLIC cxx_std_20)
+  target_compile_options(octavo_${name} PRIVATE ${OCTAVO_SM86_FLAG})
   target_include_directories(octavo_${name} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>
