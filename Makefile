@@ -70,10 +70,12 @@ endif
 # A manylinux wheel in $(DIST), for every GPU unless CUDAARCHS is given. Built with Python 3.12 or
 # later, it serves all of those.
 wheel:
+	rm -rf "$(WHEEL)-cmake"
 	$(PYTHON) -m venv --clear "$(WHEEL)"
 	"$(WHEEL)/bin/pip" install --quiet --disable-pip-version-check 'auditwheel>=6,<7' patchelf
 	CMAKE_ARGS="$(CMAKE_FLAGS)" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	  "$(WHEEL)/bin/pip" wheel --verbose --no-deps --wheel-dir "$(WHEEL)/raw" .
+	  "$(WHEEL)/bin/pip" wheel --verbose --no-deps --wheel-dir "$(WHEEL)/raw" \
+	  --config-settings build-dir="$(WHEEL)-cmake" .
 	PATH="$(WHEEL)/bin:$$PATH" auditwheel repair --wheel-dir "$(DIST)" "$(WHEEL)"/raw/*.whl
 
 googletest:
