@@ -91,6 +91,8 @@ void bind_mixers(const nb::module_& module) {
               field("attention_factor", &RopeSpec::attention_factor),
               field("query_scales", &RopeSpec::query_scales),
               field("query_scale_period", &RopeSpec::query_scale_period))
+      .def("pair_distance", pair_distance,
+           "How far apart two channels that turn together then lie.")
       .def("channel_order", channel_order,
            "The stored channel that each of a head's comes from. Empty if none moves.");
 

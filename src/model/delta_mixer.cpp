@@ -28,8 +28,12 @@ class Delta final : public Mixer {
   }
 
   const ops::Matrix& first_matrix() const override { return *qkvz_; }
-  /// Plain, since quantised checkpoints keep `ba` in 16 bits.
-  ops::InputFormat input() const override { return {}; }
+  /// Quantised checkpoints keep `ba` in 16 bits.
+  ops::InputFormat input() const override {
+    ops::InputFormat format = qkvz_->input();
+    format.keeps_plain = true;
+    return format;
+  }
   const ops::Matrix& out() const override { return *out_; }
   TensorView out_bias() const override { return {}; }
 
@@ -42,8 +46,10 @@ class Delta final : public Mixer {
   void mix(const ops::Operand& x, const TensorView& mixed, const MixerPass& pass) const override {
     ops::Ops& ops = pass.rank.ops;
     const LayerStates states = pass.cache.states(pass.first_layer + pass.layer, pass.inputs.states);
-    const ops::Result qkvz = ops.round_and_linear(x.elements, *qkvz_, {}, pass.scratch);
-    const ops::Result ba = ops.round_and_linear(x.elements, *ba_, {}, pass.scratch);
+    // The small GEMM comes first, so that it runs while a GPU prefetches the large one's weights.
+    const TensorView plain = x.plain ? x.plain : x.elements;
+    const ops::Result ba = ops.round_and_linear(plain, *ba_, {}, pass.scratch);
+    const ops::Result qkvz = ops.linear(x, *qkvz_, {}, pass.scratch);
     ops.delta_rule({.shape = shape_,
                     .qkvz = qkvz,
                     .ba = ba,

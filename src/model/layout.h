@@ -24,6 +24,16 @@ struct Section {
     const int channel = row % static_cast<int>(order.size());
     return share.begin + row - channel + order[channel];
   }
+
+  /// Whether `order` moves no row out of its block of so many.
+  bool stays_within(int block) const {
+    const auto period = static_cast<int>(order.size());
+    if (period == 0 || block % period == 0) return true;
+    for (int row = 0; row < period; ++row) {
+      if (order[row] / block != row / block) return false;
+    }
+    return period % block == 0;
+  }
 };
 
 using Sections = std::vector<Section>;
@@ -59,7 +69,7 @@ struct Layout {
       constexpr int block = ops::group_columns;
       const bool is_last = experts == 1 && &section == &sections.back();
       return section.share.begin % block == 0 && (is_last || section.share.count % block == 0) &&
-             (section.order.empty() || block % section.order.size() == 0);
+             section.stays_within(block);
     });
   }
 };

@@ -65,6 +65,7 @@ class Attention final : public Mixer {
          .mean_squares = norms_span_heads_ ? mean_squares(qkv, pass) : TensorView{},
          .norm_epsilon = norm_epsilon_,
          .rotations = pass.ropes[rope_].rotations,
+         .pair_distance = pass.ropes[rope_].pair_distance,
          .query_scales = pass.ropes[rope_].query_scales,
          .mixes_keys = pass.cache.mixes_keys(layer),
          .positions = pass.inputs.positions,

@@ -1,7 +1,9 @@
 #include "model/rope.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "core/check.h"
 
@@ -22,10 +24,19 @@ void write_rotation(const RopeSpec& rope, int position, float* cosines, float* s
 
 }  // namespace
 
+int pair_distance(const RopeSpec& rope) {
+  constexpr int block = ops::group_columns;
+  const bool has_blocks =
+      rope.head_dim > block && std::has_single_bit(static_cast<unsigned>(rope.head_dim));
+  return (has_blocks && 2 * std::ssize(rope.inverse_frequencies) <= block ? block : rope.head_dim) /
+         2;
+}
+
 std::vector<int> channel_order(const RopeSpec& rope) {
   const auto turning = static_cast<int>(rope.inverse_frequencies.size());
-  const int half = rope.head_dim / 2;
+  const int half = pair_distance(rope);
   std::vector<int> order(rope.head_dim);
+  std::iota(order.begin(), order.end(), 0);
   for (int i = 0; i < turning; ++i) {
     order[i] = rope.is_interleaved ? 2 * i : i;
     order[half + i] = rope.is_interleaved ? 2 * i + 1 : turning + i;
@@ -38,7 +49,8 @@ std::vector<int> channel_order(const RopeSpec& rope) {
   return order;
 }
 
-RopeTable::RopeTable(const RopeSpec& rope, const Rank& rank, int positions) {
+RopeTable::RopeTable(const RopeSpec& rope, const Rank& rank, int positions)
+    : pair_distance(model::pair_distance(rope)) {
   require(positions <= rope.max_positions, "model: it has ", rope.max_positions, " positions, not ",
           positions);
   constexpr int slab = 4096;  // positions a copy, so that the host never holds the whole table

@@ -1,7 +1,7 @@
 #pragma once
 
-// The kernels turn channel i of a head with channel i + head_dim / 2. Every other pairing is put in
-// that order while Q's and K's weights load, which changes no score.
+// The kernels turn channel i of a head with channel i + `pair_distance`. Every other pairing is put
+// in that order while Q's and K's weights load, which changes no score.
 
 #include <vector>
 
@@ -11,6 +11,10 @@
 
 namespace octavo::model {
 
+/// Half a head, unless all channels that turn lie in its first block of FP8 weights. They then stay
+/// there, so that the block keeps its scale.
+int pair_distance(const RopeSpec& rope);
+
 /// The stored channel that each of a head's channels comes from. Empty if none moves.
 std::vector<int> channel_order(const RopeSpec& rope);
 
@@ -18,6 +22,7 @@ std::vector<int> channel_order(const RopeSpec& rope);
 struct RopeTable {
   RopeTable(const RopeSpec& rope, const Rank& rank, int positions);
 
+  int pair_distance;
   device::Tensor rotations;
   device::Tensor query_scales;  ///< optional
 };

@@ -32,6 +32,7 @@ enum class Rounding : std::uint8_t {
 struct InputFormat {
   Rounding rounding = Rounding::none;
   float fixed_scale = 1;
+  bool keeps_plain = false;  ///< another matrix wants the same input unrounded
 };
 
 /// Memory for activations has room for a multiple of this many rows.
@@ -43,6 +44,8 @@ struct Operand {
   InputFormat format = {};
   /// [rows] for `Rounding::per_row`, [groups, `scale_stride()`] for `Rounding::per_group`.
   float* scales = nullptr;
+  /// If it is rounded and the format `keeps_plain`: the values before that, from `norm` or `round`.
+  TensorView plain = {};
 
   OCTAVO_HOST_DEVICE std::int64_t rows() const { return elements.shape[0]; }
   OCTAVO_HOST_DEVICE std::int64_t width() const { return elements.shape[1]; }

@@ -63,9 +63,11 @@ struct RopeAppend {
   TensorView k_norm = {};        ///< likewise; present if and only if `q_norm` is
   TensorView mean_squares = {};  ///< optional: as `Ops::mean_squares` writes them
   float norm_epsilon = 0;
-  /// float32 [positions, head_dim]: head_dim / 2 cosines, then as many sines. Channel i turns with
-  /// channel i + head_dim / 2.
+  /// float32 [positions, head_dim]: head_dim / 2 cosines, then as many sines, one for each pair.
   TensorView rotations = {};
+  /// A head is runs of twice this many channels, in which channel i turns with channel i + this. 0
+  /// stands for head_dim / 2. If it is less, head_dim is a power of two, and this a multiple of 8.
+  int pair_distance = 0;
   TensorView query_scales = {};  ///< optional: float32 [positions]
   /// Multiplies each query and key head by one orthogonal matrix, which changes no score, but
   /// spreads large channels over the rest before the cache rounds them. With n the largest power of

@@ -22,7 +22,9 @@ ScratchNeed ScratchNeed::of_tensor(DType dtype, std::int64_t rows, std::int64_t 
 
 ScratchNeed ScratchNeed::of_operand(InputFormat format, DType plain, std::int64_t rows,
                                     std::int64_t width) {
-  return of_tensor(format.rounding == Rounding::none ? plain : DType::e4m3, rows, width) +
+  if (format.rounding == Rounding::none) return of_tensor(plain, rows, width);
+  return of_tensor(DType::e4m3, rows, width) +
+         of_tensor(plain, rows, format.keeps_plain ? width : 0) +
          of_tensor(DType::f32, rows, scales_in_row(format.rounding, width));
 }
 
@@ -47,6 +49,7 @@ Operand Scratch::operand(InputFormat format, std::int64_t rows, std::int64_t wid
   if (const std::int64_t scales = scales_in_row(format.rounding, width)) {
     operand.scales = tensor(DType::f32, rows, scales).as<float>();
   }
+  if (format.keeps_plain) operand.plain = plain(rows, width);
   return operand;
 }
 

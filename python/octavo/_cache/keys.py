@@ -44,7 +44,8 @@ def _pairs_by_head(source: Source, layer: int, squares: list[float]) -> list[lis
     rope = source.stored_spec.ropes[source.attention[layer].rope]
     size = rope.head_dim
     order = rope.channel_order() or range(size)
-    pairs = list(zip(order[: size // 2], order[size // 2 :], strict=True))
+    distance = rope.pair_distance()
+    pairs = [(order[i], order[i + distance]) for i in range(size) if i // distance % 2 == 0]
     starts = range(0, len(squares) - size + 1, size)
     return [[squares[at + i] + squares[at + j] for i, j in pairs] for at in starts]
 

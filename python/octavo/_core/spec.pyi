@@ -184,6 +184,9 @@ class RopeSpec:
     @property
     def query_scale_period(self) -> int: ...
 
+    def pair_distance(self) -> int:
+        """How far apart two channels that turn together then lie."""
+
     def channel_order(self) -> list[int]:
         """
         The stored channel that each of a head's comes from. Empty if none moves.

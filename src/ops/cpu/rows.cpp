@@ -66,14 +66,14 @@ void norm(const Norm& args, const TensorView& out, std::int64_t row) {
   }
 }
 
-void rotate_head(float* head, const float* rotation, std::int64_t half) {
+void rotate_run(float* run, const float* cosines, const float* sines, std::int64_t half) {
   for (std::int64_t i = 0; i < half; i += lanes) {
-    const Floats cos = load(rotation + i, half - i);
-    const Floats sin = load(rotation + half + i, half - i);
-    const Floats x = load(head + i, half - i);
-    const Floats y = load(head + half + i, half - i);
-    store(x * cos - y * sin, head + i, half - i);
-    store(y * cos + x * sin, head + half + i, half - i);
+    const Floats cos = load(cosines + i, half - i);
+    const Floats sin = load(sines + i, half - i);
+    const Floats x = load(run + i, half - i);
+    const Floats y = load(run + half + i, half - i);
+    store(x * cos - y * sin, run + i, half - i);
+    store(y * cos + x * sin, run + half + i, half - i);
   }
 }
 
@@ -97,6 +97,8 @@ void rotate_heads(const RopeAppend& args, std::int64_t token, int part, float* h
                   std::int64_t width) {
   const std::int64_t head_dim = args.cache.k.shape[3];
   const std::int32_t position = args.positions.as<std::int32_t>()[token];
+  const float* cosines = args.rotations.as<float>() + position * head_dim;
+  const std::int64_t distance = args.pair_distance > 0 ? args.pair_distance : head_dim / 2;
   const TensorView& gains = part == 0 ? args.q_norm : args.k_norm;
   if (gains && args.mean_squares) {
     const float variance = row_of(args.mean_squares, token)[part] + args.norm_epsilon;
@@ -107,7 +109,9 @@ void rotate_heads(const RopeAppend& args, std::int64_t token, int part, float* h
       const float variance = mean_square(head, head_dim) + args.norm_epsilon;
       normalize(head, variance, gains.as<float>(), head, head_dim);
     }
-    rotate_head(head, args.rotations.as<float>() + position * head_dim, head_dim / 2);
+    for (std::int64_t pair = 0; pair < head_dim / 2; pair += distance) {
+      rotate_run(head + 2 * pair, cosines + pair, cosines + head_dim / 2 + pair, distance);
+    }
     if (part == 0 && args.query_scales) {
       scale(head, args.query_scales.as<float>()[position], head, head_dim);
     }

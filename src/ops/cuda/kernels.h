@@ -31,7 +31,7 @@ bool suits_sandwich_norm(const Norm& args);
 void sandwich_norm(const Norm& args, const Operand& out, cudaStream_t stream);
 void mean_squares(const Result& qkv, int q_width, int k_width, float factor, const TensorView& out,
                   cudaStream_t stream);
-void rope_append(const RopeAppend& args, bool is_invariant, cudaStream_t stream);
+void rope_append(const RopeAppend& args, cudaStream_t stream);
 void gate(const Gate& args, cudaStream_t stream);
 /// Each row of `gate_up` is its gate followed by its up.
 void apply_gate(const Result& gate_up, const GateRule& gate, const Operand& out,

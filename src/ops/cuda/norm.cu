@@ -126,6 +126,7 @@ __global__ void __launch_bounds__(max_row_threads)
     const Octet own_gains = Held == 1 ? only_gains : gains_at(slot);
 #pragma unroll
     for (int i = 0; i < Octet::size; ++i) x[i] *= factor * own_gains[i];
+    keep_plain<Kind>(out, slot.column, x);
     return x;
   });
 }
@@ -144,6 +145,7 @@ __global__ void __maxnreg__(quick_norm_registers)
   const Octet x = own.compute(squares, static_cast<int>(threadIdx.x / warp_size));
   own.store_residual();
   write_row<Kind>(share, out, [&](Slot) { return x; });
+  keep_plain<Kind>(out, column, x);
 }
 
 template <template <DType> class Update>

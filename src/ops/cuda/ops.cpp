@@ -121,7 +121,8 @@ class CudaOps final : public Ops {
 
   Operand round(const TensorView& x, InputFormat format, Scratch& scratch) override {
     if (format.rounding == Rounding::none) return {x};
-    const Operand out = scratch.operand(format, x.shape[0], x.shape[1]);
+    Operand out = scratch.operand(format, x.shape[0], x.shape[1]);
+    if (out.plain) out.plain = x;
     queue_.launch(x, convert_rows, Result{x}, out);
     return out;
   }
@@ -146,7 +147,7 @@ class CudaOps final : public Ops {
   }
 
   void rope_append(const RopeAppend& args) override {
-    queue_.launch(args.qkv.elements, cuda::rope_append, args, is_invariant_);
+    queue_.launch(args.qkv.elements, cuda::rope_append, args);
   }
 
   void gate(const Gate& args) override { queue_.launch(args.out, cuda::gate, args); }

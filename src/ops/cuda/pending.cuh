@@ -127,6 +127,13 @@ class PendingMixture {
     for (const uint4*& output : outputs_) output = pinned(output);
   }
 
+  __device__ __forceinline__ void prefetch() const {
+#pragma unroll
+    for (const uint4* output : outputs_) {
+      if (output != nullptr && threadIdx.x % 2 == 0) prefetch_to_l2(output);
+    }
+  }
+
   /// Adds the mixture to `sum`.
   __device__ __forceinline__ Octet load(Octet sum = {}) const {
     uint4 words[most_choices];
@@ -153,7 +160,9 @@ class PendingSharedMixture {
  public:
   /// For the whole block, which has one row.
   __device__ __forceinline__ PendingSharedMixture(const Result& result, OctetPlace place)
-      : shared_(PendingResult<Type>(result, place).load()), mixture_(result, place) {
+      : mixture_(result, place) {
+    mixture_.prefetch();  // or with many rows, memory would idle until the weight is known
+    shared_ = PendingResult<Type>(result, place).load();
     const float weight = shared_weight(result, place.row);
 #pragma unroll
     for (float& value : shared_.values) value *= weight;

@@ -32,8 +32,10 @@ struct RopeParams {
   const float* q_norm;
   const float* k_norm;
   const float* mean_squares;
+  float inverse_head_dim;
   float norm_epsilon;
   const float* rotations;
+  Divisor pair_distance;
   const float* query_scales;
   bool mixes_keys;
   bool norms_values;
@@ -44,7 +46,8 @@ struct RopeParams {
   unsigned long long* saturated;
 };
 
-/// Eight channels from the first half of a head, and the eight that they turn with.
+/// Eight channels of a head, and the eight that they turn with. Which products
+/// are fused with a sum is spelt out, so that both versions of the kernel give the same bits.
 struct Partners {
   Octet low;
   Octet high;
@@ -74,13 +77,13 @@ struct Partners {
   }
 
   __device__ __forceinline__ void scale(float factor) {
-    combine(*this, [factor](float value, float) { return value * factor; });
+    combine(*this, [factor](float value, float) { return __fmul_rn(value, factor); });
   }
 
   __device__ __forceinline__ float squares() const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < Octet::size; ++i) sum += low[i] * low[i] + high[i] * high[i];
+    for (int i = 0; i < Octet::size; ++i) sum += fmaf(low[i], low[i], __fmul_rn(high[i], high[i]));
     return sum;
   }
 
@@ -95,8 +98,8 @@ struct Partners {
   __device__ __forceinline__ void rotate(const Octet& cosines, const Octet& sines) {
 #pragma unroll
     for (int i = 0; i < Octet::size; ++i) {
-      const float turned = low[i] * cosines[i] - high[i] * sines[i];
-      high[i] = high[i] * cosines[i] + low[i] * sines[i];
+      const float turned = fmaf(low[i], cosines[i], -__fmul_rn(high[i], sines[i]));
+      high[i] = fmaf(high[i], cosines[i], __fmul_rn(low[i], sines[i]));
       low[i] = turned;
     }
   }
@@ -134,7 +137,7 @@ struct Partners {
 __device__ __forceinline__ void append(const RopeParams& p, const HeadWriter& writer, Half target,
                                        int channel, const Partners& x) {
   writer.write(channel, x.low);
-  writer.write(channel + p.cache.head_dim / 2, x.high);
+  writer.write(channel + p.pair_distance.value(), x.high);
   if (p.saturated == nullptr || !writer.is_in_pool()) return;
   const int count = x.count_above(p.largest * writer.scale());
   if (count > 0) atomicAdd(p.saturated + static_cast<int>(target), count);
@@ -145,9 +148,10 @@ struct HeadPlace {
   __device__ __forceinline__ explicit HeadPlace(const RopeParams& p) {
     const auto thread = static_cast<int>(blockIdx.y * threads + threadIdx.x);
     const int index = p.lanes_per_head.quotient(thread);
-    channel = p.lanes_per_head.remainder(thread) * Octet::size;
+    pair = p.lanes_per_head.remainder(thread) * Octet::size;
+    channel = pair + p.pair_distance.quotient(pair) * p.pair_distance.value();
     column = index * p.cache.head_dim + channel + (index < p.first_key ? 0 : p.skipped_columns);
-    exists = index < p.heads && channel < p.cache.head_dim / 2;
+    exists = index < p.heads && pair < p.cache.head_dim / 2;
     is_query = index < p.first_gate;
     is_cached = exists && index >= p.first_key;
     turns = exists && (is_query || is_cached) && index < p.first_value;
@@ -156,6 +160,7 @@ struct HeadPlace {
 
   __device__ __forceinline__ Half half() const { return turns ? Half::k : Half::v; }
 
+  int pair;  ///< the first of its eight
   int channel;
   int column;
   int head;  ///< among those of its kind, unless it is a gate
@@ -170,12 +175,12 @@ __device__ __forceinline__ Partners load_gains(const RopeParams& p, const HeadPl
   if (!at.turns || p.q_norm == nullptr) return {};
   const int first = p.mean_squares == nullptr ? 0 : at.head * p.cache.head_dim;
   return Partners::load(at.is_query ? p.q_norm : p.k_norm, DType::f32, first + at.channel,
-                        p.cache.head_dim / 2);
+                        p.pair_distance.value());
 }
 
 /// `squares` is the sum over the head.
 __device__ __forceinline__ float mean_of_head(const RopeParams& p, float squares) {
-  return __fdividef(squares, static_cast<float>(p.cache.head_dim));
+  return __fmul_rn(squares, p.inverse_head_dim);
 }
 
 __device__ __forceinline__ void normalize(const RopeParams& p, bool is_key, float squares,
@@ -200,7 +205,7 @@ __device__ __forceinline__ void prefetch_later_token(const TensorView& qkv, std:
 /// registers on all that can be done before the wait.
 template <DType Type, bool Few>
 __device__ __forceinline__ Partners await_head(const RopeParams& p, const HeadPlace& at) {
-  const int half = p.cache.head_dim / 2;
+  const int half = p.pair_distance.value();
   if constexpr (Few) {
     const PendingResult<Type> low(p.qkv, {blockIdx.x, at.column, at.exists});
     const PendingResult<Type> high(p.qkv, {blockIdx.x, at.column + half, at.exists});
@@ -210,7 +215,7 @@ __device__ __forceinline__ Partners await_head(const RopeParams& p, const HeadPl
     await_inputs();
     return {sum_of(low.load(), bias.low), sum_of(high.load(), bias.high)};
   } else {
-    if (at.exists) prefetch_later_token(p.qkv.elements, at.column + at.channel);
+    if (at.exists) prefetch_later_token(p.qkv.elements, at.column - at.channel + 2 * at.pair);
     prefetch_vector(p.qkv.column_scales, p.qkv.elements.shape[1]);
     await_inputs();
     return at.exists ? Partners::read(RowReader(p.qkv), at.column, half) : Partners{};
@@ -225,7 +230,7 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
   const int half = p.cache.head_dim / 2;
   const std::int64_t position = p.positions[blockIdx.x];
   const Partners turn = Partners::load(p.rotations, DType::f32,
-                                       2 * half * position + (at.exists ? at.channel : 0), half);
+                                       2 * half * position + (at.exists ? at.pair : 0), half);
   const std::int64_t slot = at.is_cached ? p.slots[blockIdx.x] : -1;
   const auto make_writer = [&] {
     return HeadWriter(p.cache, at.half(), slot, at.is_cached ? at.head : 0);
@@ -252,13 +257,13 @@ __global__ void __launch_bounds__(threads, Few ? 2 : 8)
   } else if (at.exists) {
     const std::int64_t index = blockIdx.x * p.qkv.elements.shape[1] + at.column;
     x.low.store(p.qkv.elements.data, Type, index);
-    x.high.store(p.qkv.elements.data, Type, index + half);
+    x.high.store(p.qkv.elements.data, Type, index + p.pair_distance.value());
   }
 }
 
 }  // namespace
 
-void rope_append(const RopeAppend& args, bool is_invariant, cudaStream_t stream) {
+void rope_append(const RopeAppend& args, cudaStream_t stream) {
   const Pages cache = Pages::of("ops.rope", args.cache);
   const int skipped_columns = args.qkv.is_settled() ? args.gate_width : 0;
   const int heads = static_cast<int>(args.qkv.elements.shape[1] - skipped_columns) / cache.head_dim;
@@ -278,8 +283,10 @@ void rope_append(const RopeAppend& args, bool is_invariant, cudaStream_t stream)
       .q_norm = args.q_norm.as<float>(),
       .k_norm = args.k_norm.as<float>(),
       .mean_squares = args.mean_squares.as<float>(),
+      .inverse_head_dim = 1.0F / static_cast<float>(cache.head_dim),
       .norm_epsilon = args.norm_epsilon,
       .rotations = args.rotations.as<float>(),
+      .pair_distance = Divisor(args.pair_distance > 0 ? args.pair_distance : cache.head_dim / 2),
       .query_scales = args.query_scales.as<float>(),
       .mixes_keys = args.mixes_keys,
       .norms_values = args.norms_values,
@@ -295,8 +302,7 @@ void rope_append(const RopeAppend& args, bool is_invariant, cudaStream_t stream)
       is_bf16 ? rope_append_kernel<DType::bf16, true> : rope_append_kernel<DType::f16, true>;
   const auto many =
       is_bf16 ? rope_append_kernel<DType::bf16, false> : rope_append_kernel<DType::f16, false>;
-  const bool has_few = !is_invariant && grid.x * grid.y <= most_few_blocks;
-  launch_early(has_few ? few : many, {grid, threads}, stream, params);
+  launch_early(grid.x * grid.y <= most_few_blocks ? few : many, {grid, threads}, stream, params);
 }
 
 }  // namespace octavo::ops::cuda

@@ -157,6 +157,13 @@ __device__ __forceinline__ auto read_row(const RowShare<Held>& share, const RowR
   };
 }
 
+/// For a norm: stores an octet of row `blockIdx.x` in `Operand::plain`, if there is one.
+template <Rounding Kind>
+__device__ __forceinline__ void keep_plain(const Operand& out, int column, const Octet& x) {
+  if (Kind != Rounding::none && out.plain.data != nullptr && column < out.width())
+    x.store(out.plain.data, out.plain.dtype, blockIdx.x * out.width() + column);
+}
+
 /// Where `write_row` usually writes: row `blockIdx.x`.
 struct OwnRow {
   template <class Visit>

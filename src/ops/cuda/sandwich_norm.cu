@@ -51,6 +51,7 @@ __global__ void __maxnreg__(quick_norm_registers)
   x = Octet::unpack(Type, sum);
   if (norm.gains.data != nullptr) normalize(norm, gains, x);
   write_row<Kind>(RowShare<1>(out.elements), out, [&](Slot) { return x; });
+  keep_plain<Kind>(out, column, x);
 }
 
 template <Rounding Kind, DType Type>

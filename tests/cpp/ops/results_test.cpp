@@ -136,6 +136,29 @@ TEST_P(Results, NormFinishesThemAndRoundsItsOutput) {
   });
 }
 
+TEST_P(Results, NormMayKeepItsOutputPlainToo) {
+  for (const auto& [rows, width] : {std::pair(3, 400), {3, 5120}, {600, 400}}) {
+    for (const InputFormat format : input_formats()) {
+      if (format.rounding == Rounding::none) continue;
+      for (const bool is_sandwich : {false, true}) {
+        const auto gains = random_values(width, DType::f32, 6);
+        const auto values = random_values(rows * width, activation_dtype(), 10);
+        const Norm norm = {.residual = activations(values, rows, width),
+                           .update = {activations(values, rows, width)},
+                           .gains = floats(gains),
+                           .epsilon = 0.01F,
+                           .update_gains = is_sandwich ? floats(gains) : TensorView{}};
+        Operand out = blank_operand(format, rows, width);
+        out.plain = blank_operand({}, rows, width).elements;
+        ops->norm(norm, out);
+        const auto normed = rms_norm(read(norm.residual), gains, norm.epsilon);
+        EXPECT_TRUE(decode(out).is_rounding_of({normed.begin(), normed.end()}, 1e-4));
+        EXPECT_TRUE(decode({out.plain}).is_rounding_of({normed.begin(), normed.end()}, 1e-4));
+      }
+    }
+  }
+}
+
 // A GPU does all of this in one kernel, or rounds the update before its norm and after.
 TEST_P(Results, MayGetANormOfTheirOwnBeforeTheyAreAdded) {
   constexpr float epsilon = 0.01F;

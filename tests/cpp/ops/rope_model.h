@@ -26,6 +26,7 @@ struct Layer {
   int heads = 6;
   int kv_heads = 2;
   int head_dim = 64;
+  int pair_distance = head_dim / 2;
   DType format = DType::e4m3;
   bool bias = false;
   Norms norms = Norms::none;
@@ -100,12 +101,14 @@ struct Inputs {
     for (int d = 0; d < dim; ++d) x[d] = biased(token, head * dim + d);
     if (head >= layer.heads + layer.kv_heads) return x;
     if (layer.norms != Norms::none) normalize(token, head, x);
-    for (int d = 0; d < dim / 2; ++d) {
-      const double cos = rotations[positions[token] * dim + d];
-      const double sin = rotations[positions[token] * dim + dim / 2 + d];
+    const int distance = layer.pair_distance;
+    for (int pair = 0; pair < dim / 2; ++pair) {
+      const double cos = rotations[positions[token] * dim + pair];
+      const double sin = rotations[positions[token] * dim + dim / 2 + pair];
+      const int d = pair / distance * 2 * distance + pair % distance;
       const double first = x[d];
-      x[d] = first * cos - x[d + dim / 2] * sin;
-      x[d + dim / 2] = x[d + dim / 2] * cos + first * sin;
+      x[d] = first * cos - x[d + distance] * sin;
+      x[d + distance] = x[d + distance] * cos + first * sin;
     }
     if (layer.scales_queries && head < layer.heads) {
       for (double& value : x) value *= query_scales[positions[token]];

@@ -70,6 +70,7 @@ class Rope : public OpsTest {
             .mean_squares = mean_squares,
             .norm_epsilon = epsilon,
             .rotations = tensor(inputs.rotations, DType::f32, {max_positions, layer.head_dim}),
+            .pair_distance = layer.pair_distance,
             .query_scales = layer.scales_queries ? floats(inputs.query_scales) : TensorView{},
             .mixes_keys = layer.mixes,
             .positions = indices(inputs.positions),
@@ -152,6 +153,22 @@ TEST_P(Rope, MixesQueriesAndKeysAtEveryHeadSize) {
   for (const int head_dim : cases<int>({16, 64, 80, 96, 128, 192, 256, 512}, {2, 24, 72})) {
     check(
         {.heads = 5, .kv_heads = 1, .head_dim = head_dim, .format = weight_dtype(), .mixes = true});
+  }
+}
+
+// 200 tokens take a GPU's other version of the kernel.
+TEST_P(Rope, TurnsPairsWithinEachRunOfAHead) {
+  std::vector<std::int64_t> many(200, -1);
+  many[199] = 3;
+  for (const int head_dim : {256, 512}) {
+    Layer layer{.heads = 2, .head_dim = head_dim, .pair_distance = 64, .bias = true};
+    check(layer);
+    layer.norms = Norms::by_head;
+    layer.mixes = true;
+    check(layer);
+    layer.mixes = false;
+    layer.slots = many;
+    check(layer);
   }
 }
 

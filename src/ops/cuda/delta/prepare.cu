@@ -80,6 +80,23 @@ __device__ __forceinline__ void prepare_head(const DeltaRule& args, const Place&
   });
 }
 
+/// A block reads its heads one after another, so L2 fetches the keys and the values meanwhile.
+__device__ __forceinline__ void prefetch_heads(const DeltaRule& args, const Place& place,
+                                               int first_head) {
+  const DeltaShape& shape = args.shape;
+  if (args.qkvz.splits > 0 || lane_index() >= place.count) return;
+  const auto* row = static_cast<const std::uint16_t*>(args.qkvz.elements.data) +
+                    (place.first_row + lane_index()) * args.qkvz.elements.shape[1];
+  const auto prefetch = [&](int first, int width) {
+    constexpr int stride = 32;  // 64 bytes, which L2 fetches together
+    for (int at = warp_index() * stride; at < width; at += warps * stride)
+      prefetch_to_l2(row + first + at);
+  };
+  const int sharers = value_heads_per_key(shape);
+  prefetch(shape.key_width() + first_head / sharers * shape.key_dim, shape.key_dim);
+  prefetch(2 * shape.key_width() + first_head * shape.value_dim, sharers * shape.value_dim);
+}
+
 /// The warp's rows of QKᵀ or KKᵀ.
 template <DType Math>
 __device__ __forceinline__ void multiply_by_keys(Shared& shared) {
@@ -168,6 +185,7 @@ __global__ void __launch_bounds__(warps* warp_size, 4)
   const auto key_head = static_cast<int>(blockIdx.x);
   const int first_head = key_head * value_heads_per_key(args.shape);
   const int end_head = first_head + value_heads_per_key(args.shape);
+  prefetch_heads(args, place, first_head);
 
 #pragma unroll 1
   for (int part = q_part; part <= k_part; ++part) {

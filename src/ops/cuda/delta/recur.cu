@@ -130,6 +130,7 @@ __global__ void __launch_bounds__(threads, 2)
       chunk.read == chunk.write && accepted == 0 && earlier + firm <= max_delta_updates;
   const DeltaJournal journal(shape, head, chunk.after(args.blocks));
   await_previous_kernel();
+  if constexpr (HasDrafts) intake.look_ahead(chunk);
 
   // Takes token i, and has one warp call `note` with its update.
   const auto advance = [&](int i, bool must_update, auto note) {

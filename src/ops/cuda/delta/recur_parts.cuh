@@ -122,6 +122,17 @@ class Intake {
     }
   }
 
+  /// Starts to fetch the rows after the first, so that no later `read` waits for memory.
+  __device__ __forceinline__ void look_ahead(const Chunk& chunk) const {
+    const int count = min(chunk.count, most_short_tokens);
+    if (own_warp() < gates_warp) {
+#pragma unroll 1
+      for (int i = 1; i < count; ++i) reader_.prefetch(chunk.first_row + i);
+    } else if (own_warp() < gates_warp + 2 && lane_index() < count) {
+      gates_.prefetch(chunk.first_row + lane_index(), own_warp() == gates_warp);
+    }
+  }
+
   __device__ __forceinline__ void read(int row, Token& token) {
     if (own_warp() < gates_warp) {
       Quad input[1];

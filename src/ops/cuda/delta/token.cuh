@@ -153,7 +153,16 @@ class ChannelReader {
     }
   }
 
-  /// Both.
+  /// Brings a row into L1.
+  __device__ __forceinline__ void prefetch(int row) const {
+    if (!channels_.exist) return;
+    const auto height = static_cast<int>(qkvz_.elements.shape[0]);
+#pragma unroll 1
+    for (int split = 0; split < max(qkvz_.splits, 1); ++split)
+      prefetch_to_l1(own_ + std::int64_t{split * height + row} * pitch_);
+  }
+
+  /// `fetch` and `finish`.
   template <int Rows, class RowOf>
   __device__ __forceinline__ void read(DType dtype, RowOf row_of, Quad (&values)[Rows]) const {
     finish(dtype, fetch<Rows>(row_of), row_of, values);
@@ -274,6 +283,17 @@ class GateReader {
     const float a = element(row, args_.shape.value_heads + head_) + step_bias_;
     const float exact = -rate_ * (fmaxf(a, 0) + log1pf(expf(-fabsf(a))));
     return exact < least_log_decay ? least_log_decay : exact;
+  }
+
+  /// Brings into L1 what `strength` or `log_decay` will read.
+  __device__ __forceinline__ void prefetch(std::int64_t row, bool for_decay) const {
+    const Result& ba = args_.ba;
+    const std::int64_t index =
+        row * ba.elements.shape[1] + head_ + (for_decay ? args_.shape.value_heads : 0);
+    if (ba.splits == 0) prefetch_to_l1(static_cast<const std::uint16_t*>(ba.elements.data) + index);
+#pragma unroll 1
+    for (int i = 0; i < ba.splits; ++i)
+      prefetch_to_l1(ba.partials + i * ba.elements.shape[0] * ba.elements.shape[1] + index);
   }
 
  private:
