@@ -12,6 +12,7 @@ from narrow_checkpoints import FORMATS, save_narrow_model
 from running import complete, ids, load, one_line_error
 from safetensors.torch import load_file, save_file
 from test_accuracy import Case, reference_logprobs, save_random_model
+from transformers import AutoConfig
 
 from octavo import EngineArgs, SamplingParams, StructuredOutputsParams
 from octavo._core import engine as native
@@ -24,7 +25,7 @@ NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3} | FI
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
-    save_random_model(Case("llama", {"num_hidden_layers": 7}, {}), folder)
+    save_random_model(Case("llama", {"num_hidden_layers": 7, "intermediate_size": 256}, {}), folder)
     return folder
 
 
@@ -125,6 +126,33 @@ def test_an_mtp_layer_proposes_what_pytorch_does(tmp_path, family, ranks, device
     check_drafts(
         tmp_path, {"method": "mtp"}, Mtp(tmp_path).logits, device, tensor_parallel_size=ranks
     )
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_mtp_layer_may_draft_with_an_output_head_in_fp8(tmp_path, is_tied, device):
+    case = CASES["qwen3.5"]
+    save_family(case._replace(config=case.config | {"tie_word_embeddings": is_tied}), tmp_path)
+    Mtp(tmp_path)
+    wide, narrow = (
+        load(
+            tmp_path,
+            device=device,
+            dtype="float16",
+            skip_tokenizer_init=True,
+            speculative_config={"method": "mtp", "quantization": quantization} | FIXED,
+        )
+        for quantization in (None, "fp8")
+    )
+    sizes = [llm._model.engine.info().weight_bytes for llm in (wide, narrow)]
+    assert sizes[1] - sizes[0] >= 512 * AutoConfig.from_pretrained(tmp_path).hidden_size
+    usual, rounded = (
+        {(text, depth): draft for text, depth, draft, _ in drafts_of(llm, lambda _: None)}
+        for llm in (wide, narrow)
+    )
+    both = usual.keys() & rounded.keys()
+    assert len(both) > 30 and sum(usual[key] == rounded[key] for key in both) > 0.8 * len(both)
+    with pytest.raises(ValueError, match=r"quantization must be .*fp8"):
+        load(tmp_path, speculative_config={"method": "mtp", "quantization": "awq"})
 
 
 def test_a_quantised_model_may_keep_its_mtp_layer_wide_in_a_file_of_its_own(tmp_path):

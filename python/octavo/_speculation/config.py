@@ -20,7 +20,7 @@ _OWN_KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
     "draft_model": ("revision", "quantization"),
     "eagle3": ("revision",),
-    "mtp": (),
+    "mtp": ("quantization",),
 }
 _NO_EFFECT = {
     "draft_tensor_parallel_size": "a drafter is shared among the ranks as the model is",
@@ -64,6 +64,8 @@ class SpeculativeConfig:
         for key in given.keys() & {"revision", "quantization"}:
             if not isinstance(given[key], str):
                 _checks.reject(_name(key), "a string", given[key])
+        if method == "mtp" and "quantization" in given:
+            _checks.choice(_name("quantization"), given["quantization"], ("fp8",))
         drafts = given.get("num_speculative_tokens", _USUAL_DRAFTS)
         return cls(
             method=method,

@@ -108,7 +108,9 @@ class _Mtp(_Head):
 
     def _spec(self) -> ModelSpec:
         source = self._source
-        return heads.mtp(source.config, source.described_weights(quantize=source.asks_for_fp8))
+        head = heads.head_in_fp8(source.stored_spec) if self._config.quantization else None
+        weights = source.described_weights(quantize=source.asks_for_fp8)
+        return heads.mtp(source.config, weights, head)
 
 
 class _Eagle3(_Head):

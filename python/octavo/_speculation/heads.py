@@ -32,8 +32,19 @@ class _MtpWeights(Weights):
         return Module(self, "lm_head")
 
 
-def mtp(model: ModelConfig, weights: Weights) -> spec.ModelSpec:
-    """Qwen3.5's multi-token prediction: one more layer of full attention, under `mtp`."""
+def head_in_fp8(model: spec.ModelSpec) -> spec.WeightSpec | None:
+    """The model's output head, rounded while it loads. None if it is stored in 4 or 8 bits."""
+    table = model.head.table or model.embedding.table
+    return None if table.packing else spec.WeightSpec(tensors=table.tensors, quantize=True)
+
+
+def mtp(
+    model: ModelConfig, weights: Weights, head: spec.WeightSpec | None = None
+) -> spec.ModelSpec:
+    """Qwen3.5's multi-token prediction: one more layer of full attention, under `mtp`.
+
+    Without a `head` of its own, it borrows the model's.
+    """
     if model.model_type not in _MTP_FAMILIES:
         raise ValueError(
             f"the method mtp is for Qwen3.5 and Qwen3-Next, but the model is {model.model_type}; "
@@ -53,11 +64,12 @@ def mtp(model: ModelConfig, weights: Weights) -> spec.ModelSpec:
         norm_epsilon=alone.norm_epsilon,
         ropes=alone.ropes,
         layers=alone.layers,
-        head=spec.HeadSpec(norm=alone.head.norm),
+        head=spec.HeadSpec(norm=alone.head.norm, table=head),
         fusion=spec.FusionSpec(
             embedding_norm=own.decoder.norm("pre_fc_norm_embedding", offset=1),
             hidden_norm=own.decoder.norm("pre_fc_norm_hidden", offset=1),
             projection=(own.decoder / "fc").as_stored(),
+            borrows_head=head is None,
         ),
     )
 
