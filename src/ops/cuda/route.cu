@@ -209,8 +209,9 @@ void route_among(const Route& p, cudaStream_t stream) {
 }  // namespace
 
 void route(const Route& args, cudaStream_t stream) {
-  args.experts <= usual_experts ? route_among<usual_experts>(args, stream)
-                                : route_among<max_experts>(args, stream);
+  if (args.experts <= usual_experts) return route_among<usual_experts>(args, stream);
+  args.experts <= many_experts ? route_among<many_experts>(args, stream)
+                               : route_among<max_experts>(args, stream);
 }
 
 }  // namespace octavo::ops::cuda

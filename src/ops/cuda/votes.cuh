@@ -5,8 +5,9 @@
 
 namespace octavo::ops::cuda {
 
-/// Kernels are compiled for this many experts, and for `max_experts`.
+/// Kernels are compiled for this many experts, most also for twice as many, and for `max_experts`.
 constexpr int usual_experts = 128;
+constexpr int many_experts = 2 * usual_experts;
 
 __device__ __forceinline__ int own_warp() { return static_cast<int>(threadIdx.x / warp_size); }
 

@@ -181,6 +181,7 @@ TEST_P(LoneToken, NoForecastChangesABit) {
       gpu_cases<std::pair<MixtureShape, int>>({{{20, 384, 128}, 2}}, {{{20, 2048, 768}, 8},
                                                                       {{130, 896, 384}, 16},
                                                                       {{17, 2048, 512}, 10},
+                                                                      {{256, 256, 128}, 8},
                                                                       {{512, 256, 128}, 7},
                                                                       {{17, 128, 1408}, 1}});
   for (const auto& [shape, top_k] : tests) {

@@ -89,7 +89,7 @@ __device__ __forceinline__ void prefetch_heads(const DeltaRule& args, const Plac
                     (place.first_row + lane_index()) * args.qkvz.elements.shape[1];
   const auto prefetch = [&](int first, int width) {
     constexpr int stride = 32;  // 64 bytes, which L2 fetches together
-    for (int at = warp_index() * stride; at < width; at += warps * stride)
+    for (int at = own_warp() * stride; at < width; at += warps * stride)
       prefetch_to_l2(row + first + at);
   };
   const int sharers = value_heads_per_key(shape);

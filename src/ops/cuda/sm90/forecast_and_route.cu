@@ -31,11 +31,18 @@ struct Params {
   int width;
 };
 
+/// The runs of `block_experts` that a block takes at once. Up to `many_experts`, its registers then
+/// hold all its share of the router before it waits.
+template <int Experts>
+constexpr int runs = Experts == many_experts ? 2 : 1;
+static_assert(many_experts <= max_blocks * runs<many_experts> * block_experts);
+
 template <int Experts>
 struct Shared {
   WarpValues squares;
   alignas(16) uint2 token[warps][warp_size];  ///< normed
-  float parts[block_experts][warps + 4];      ///< of the logits, padded against bank conflicts
+  /// Of the logits, padded against bank conflicts.
+  float parts[runs<Experts> * block_experts][warps + 4];
   // The first block alone uses these.
   float logits[rounds][Experts];
   Inbox inboxes[rounds];
@@ -101,44 +108,48 @@ class QuadNorm {
   uint2 sum_;
 };
 
-/// A warp's weights: its columns of the 16 experts from `first` on. Past the router's edges it
-/// repeats the last ones, and `send_logits` drops their sums.
+/// A warp's weights: its columns of some runs of experts from `first` on. Past the router's edges
+/// it repeats the last ones, and `send_logits` drops their sums.
+template <int Runs>
 struct RouterPart {
   __device__ __forceinline__ RouterPart(const Params& p, int first) {
     const int column = min(own_warp() * warp_columns, p.width - warp_columns);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2 * Runs; ++half) {
       const int expert = min(first + 8 * half + lane_index() / 4, p.route.experts - 1);
       halves[half] = RowPart::at(p.router + (expert * p.width + column) / Octet::size);
     }
   }
 
-  RowPart halves[2];
+  RowPart halves[2 * Runs];
 };
 
 /// For the whole block, with its first weights. Each warp has written its columns of the token.
 template <DType Type, int Experts>
-__device__ __forceinline__ void send_logits(const Params& p, RouterPart weights, int round,
-                                            Shared<Experts>& shared) {
+__device__ __forceinline__ void send_logits(const Params& p, RouterPart<runs<Experts>> weights,
+                                            int round, Shared<Experts>& shared) {
   const auto token = RowPart::at(reinterpret_cast<const uint4*>(shared.token[own_warp()]));
-  for (int first = blockIdx.x * block_experts;;) {
-    float sums[4] = {};
-    add_products<Type>(weights.halves[0], weights.halves[1], token, sums);
-    if (lane_index() % 4 < 2) {
-      const float sum = lane_index() % 2 == 0 ? sums[0] : sums[2];
-      shared.parts[lane_index() % 2 * 8 + lane_index() / 4][own_warp()] =
-          own_warp() * warp_columns < p.width ? sum : 0;
+  constexpr int at_once = runs<Experts> * block_experts;
+  for (int first = blockIdx.x * at_once;;) {
+#pragma unroll
+    for (int run = 0; run < runs<Experts>; ++run) {
+      float sums[4] = {};
+      add_products<Type>(weights.halves[2 * run], weights.halves[2 * run + 1], token, sums);
+      if (lane_index() % 4 < 2) {
+        const float sum = lane_index() % 2 == 0 ? sums[0] : sums[2];
+        shared.parts[run * block_experts + lane_index() % 2 * 8 + lane_index() / 4][own_warp()] =
+            own_warp() * warp_columns < p.width ? sum : 0;
+      }
     }
     __syncthreads();  // every warp's part is written
-    if (const int expert = first + threadIdx.x;
-        threadIdx.x < block_experts && expert < p.route.experts) {
+    if (const int expert = first + threadIdx.x; threadIdx.x < at_once && expert < p.route.experts) {
       const float logit =
           reinterpret_cast<const WarpValues*>(shared.parts[threadIdx.x])->total(Sum{});
       shared.inboxes[round].send(0, &shared.logits[round][expert], logit);
     }
-    first += max_blocks * block_experts;
-    if (Experts == usual_experts || first >= p.route.experts) return;
-    weights = RouterPart(p, first);
+    first += max_blocks * at_once;
+    if (Experts <= many_experts || first >= p.route.experts) return;
+    weights = RouterPart<runs<Experts>>(p, first);
     __syncthreads();  // the parts have been read
   }
 }
@@ -218,7 +229,7 @@ __global__ void __launch_bounds__(quick_norm_threads, 1)
 #pragma unroll 1
   for (int round = has_time ? 0 : 1; round < rounds; ++round) {
     const bool is_real = round > 0;
-    const RouterPart weights(p, blockIdx.x * block_experts);
+    const RouterPart<runs<Experts>> weights(p, blockIdx.x * runs<Experts> * block_experts);
     if (is_real) await_previous_kernel();
     shared.token[own_warp()][lane_index()] = x = norm.compute(shared.squares, is_real);
     __syncwarp();  // the warp's columns are written
@@ -251,8 +262,9 @@ __global__ void __launch_bounds__(quick_norm_threads, 1)
 
 template <DType Type>
 auto kernel_for(int experts) {
-  return experts <= usual_experts ? forecast_and_route_kernel<Type, usual_experts>
-                                  : forecast_and_route_kernel<Type, max_experts>;
+  if (experts <= usual_experts) return forecast_and_route_kernel<Type, usual_experts>;
+  return experts <= many_experts ? forecast_and_route_kernel<Type, many_experts>
+                                 : forecast_and_route_kernel<Type, max_experts>;
 }
 
 }  // namespace
@@ -260,7 +272,10 @@ auto kernel_for(int experts) {
 void forecast_and_route(const Route& args, const TensorView& router, cudaStream_t stream) {
   const Params params{
       .route = args, .router = router.as<uint4>(), .width = static_cast<int>(router.shape[1])};
-  const int blocks = std::min(ceil_div(args.experts, block_experts), max_blocks);
+  // Every block must send logits, which also tells the first that it has read the residual.
+  const bool has_two_runs = args.experts > usual_experts && args.experts <= many_experts;
+  const int at_once = (has_two_runs ? runs<many_experts> : 1) * block_experts;
+  const int blocks = std::min(ceil_div(args.experts, at_once), max_blocks);
   launch_early(
       router.dtype == DType::bf16 ? kernel_for<DType::bf16>(args.experts)
                                   : kernel_for<DType::f16>(args.experts),
