@@ -24,6 +24,8 @@ struct DeviceCosts {
   double bus_efficiency;  ///< the share of the memory's nominal rate that reads reach
   float memory_latency;   ///< of a read, when the bus is just full
   float join;             ///< for a tile of a cascade: meeting its rows' other levels
+  /// `TileCost::serial_share` of a wide tile with few rows, whose splits merge it together.
+  float few_rows_serial_share;
   Contention contention;
   Speed mma_narrow;
   Speed mma_wide;
@@ -38,6 +40,7 @@ constexpr DeviceCosts h100 = {
     .bus_efficiency = 0.9,
     .memory_latency = 1900,
     .join = 2500,
+    .few_rows_serial_share = 0.15F,
     .contention = {.wide_slowdown = 1.15, .memory_slowdown = 1.08, .narrow_bus_share = 0.85},
     .mma_narrow = {.rate = 26, .start = 3000, .partial = 200},
     .mma_wide = {.rate = 1200, .start = 6000, .partial = 2000},

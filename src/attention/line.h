@@ -88,10 +88,11 @@ struct Line {
     return laps * round.tiles + first_where(1, round.tiles, is_past) - 1;
   }
 
-  /// The fewest steps that a split should take. n splits take longest / n + n × partial, so more
+  /// The fewest steps that a split should take. n splits take longest / n + n × merge, so more
   /// of them would only lengthen the merge.
   OCTAVO_HOST_DEVICE int least_steps() const {
-    const float best = std::sqrt(static_cast<float>(round.longest) * cost.partial / cost.step);
+    const float merge = cost.partial * cost.serial_share;
+    const float best = std::sqrt(static_cast<float>(round.longest) * merge / cost.step);
     return std::max(static_cast<int>(std::round(best)), 1);
   }
 

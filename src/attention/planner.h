@@ -249,8 +249,10 @@ class Planner {
 
   OCTAVO_HOST_DEVICE Part wide_part(const Share& share) const {
     const int late = share.then_wide ? share.narrow_teams : 0;
+    const int tokens = batch_.query_offsets[batch_.requests];
+    const TileCost cost = has_runs_ ? model_.wide : model_.wide_cost(tokens, wide_.tiles);
     return {.is_wide = true,
-            .line = {model_.wide, wide_, model_.rounds(), wide_steps_before()},
+            .line = {cost, wide_, model_.rounds(), wide_steps_before()},
             .queues = {.count = model_.teams - share.narrow_teams + late,
                        .width = model_.teams,
                        .first_piece = model_.narrow_queues * model_.teams,

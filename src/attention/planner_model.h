@@ -74,6 +74,7 @@ struct PlannerModel {
   float memory_latency = h100.memory_latency;
   Contention contention = h100.contention;
   float join = h100.join;
+  float few_rows_serial_share = h100.few_rows_serial_share;
 
   OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
   /// How often the batch's tiles are done, each time for other KV heads.
@@ -143,6 +144,18 @@ struct PlannerModel {
   OCTAVO_HOST_DEVICE TileCost narrow_cost(bool has_runs) const {
     TileCost cost = narrow;
     if (has_runs) cost.start += join;
+    return cost;
+  }
+
+  /// For a batch whose `tokens` can only half fill its wide `tiles`, as drafts do. A split then has
+  /// less to write, and to merge.
+  OCTAVO_HOST_DEVICE TileCost wide_cost(int tokens, int tiles) const {
+    const float filling = static_cast<float>(tokens) * static_cast<float>(group) /
+                          (static_cast<float>(tiles) * static_cast<float>(wide.rows));
+    TileCost cost = wide;
+    if (filling > 0.5F) return cost;
+    cost.partial *= filling;
+    cost.serial_share = few_rows_serial_share;
     return cost;
   }
 

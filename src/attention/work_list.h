@@ -69,6 +69,8 @@ struct TileCost {
   float step = 0;     ///< for each of those steps
   float start = 0;    ///< for each piece: its first loads and its results
   float partial = 0;  ///< for each split: writing its result, and reading it for the merge
+  /// The share of that by which one more split lengthens its tile's merge.
+  float serial_share = 1;
 
   OCTAVO_HOST_DEVICE int steps_of(const Piece& piece) const {
     return ceil_div(piece.keys.size(), key_step);

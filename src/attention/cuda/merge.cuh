@@ -85,16 +85,24 @@ class Delivery {
     return true;
   }
 
-  /// `finish` for a wide tile, which may have segments.
+  /// `finish` for a wide tile, which may have segments. `message` is as in `finish_together`.
   template <int Count, int Batch>
-  __device__ __forceinline__ bool finish_wide() const {
-    if (Kind == Scoring::plain || !task_.params.has_segments) return finish<Count, Batch>();
-    if (task_.piece.splits == Piece::folded) {
+  __device__ __forceinline__ bool finish_wide(unsigned& message) const {
+    constexpr int most_serial_splits = 12;
+    if (Kind == Scoring::plain || !task_.params.has_segments) {
+      if (!merges_together(most_serial_splits)) return finish<Count, Batch>();
+      finish_together(message);
+    } else if (task_.piece.splits == Piece::folded) {
       fold_into_earlier<Count>();
     } else if (task_.piece.splits > 1 && arrives_last()) {
       fold_splits();
     }
     return false;  // there is no cascade to join
+  }
+
+  /// Whether the tile is one for `finish_together`.
+  __device__ __forceinline__ bool merges_together(int most_serial_splits) const {
+    return task_.piece.splits > most_serial_splits && !task_.piece.level.is_cascaded();
   }
 
   /// Must follow a `finish` that returned true.
@@ -239,7 +247,8 @@ class Delivery {
     const Level level = task_.piece.level;
     const auto& sinks = params.scores.sinks;
     if (Kind == Scoring::general && sinks.data != nullptr && !level.is_run()) {
-      state.add_sink(static_cast<const float*>(sinks.data)[sinks.offset(0, place.head)] * log2_e);
+      state.add_sink(
+          __fmul_rn(static_cast<const float*>(sinks.data)[sinks.offset(0, place.head)], log2_e));
     }
     const Results& results = level.is_cascaded() ? params.levels.results : params.results;
     const int token = place.token + level.index() * params.levels.tokens;

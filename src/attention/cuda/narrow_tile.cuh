@@ -72,7 +72,7 @@ struct NarrowTile {
       return merger.finish();
     });
     // Each way, a thread has 16 reads in flight.
-    if (task.piece.splits > most_serial_splits && !task.piece.level.is_cascaded()) {
+    if (delivery.merges_together(most_serial_splits)) {
       delivery.finish_together(shared.merge_shares);
     } else if (task.piece.rows <= 4 ? delivery.template finish<1, 16>()
                                     : delivery.template finish<4, 4>()) {

@@ -4,6 +4,8 @@
 // a softmax of its own, and their results are folded from the first to the last. So a row's bits
 // are the same whether one block takes all its segments in turn, or each is a split.
 
+#include <utility>
+
 #include "attention/cuda/task.cuh"
 
 namespace octavo::attention::cuda {
@@ -21,10 +23,11 @@ class SegmentQueue {
   /// Starts to load the next piece.
   __device__ __forceinline__ void look_ahead() { next_ = PendingPiece(params_, segment_.next); }
 
-  /// A task of this segment, with the place that its results go to.
-  __device__ __forceinline__ Task for_delivery(Task task) const {
+  /// The segment's task, with the place that its results go to.
+  __device__ __forceinline__ Task for_delivery() const {
+    Task task = Task::of(params_, planned_.get());
     if (!has_segments()) return task;
-    const KeyRange whole = planned_.get().keys;
+    const KeyRange whole = std::exchange(task.piece.keys, segment_.keys);
     const bool is_first = segment_.keys.begin == whole.begin;
     task.has_rest = segment_.keys.end < whole.end;
     if (is_first && !task.has_rest) return task;

@@ -72,18 +72,13 @@ struct Softmax {
   __device__ __forceinline__ void weigh_hopefully(const float (&products)[Rows][Keys], bool first,
                                                   Keep keep) {
     float added[Rows];
+    if (first) {
 #pragma unroll
-    for (float& total : added) total = INFINITY;
+      for (int r = 0; r < Rows; ++r)
+        raise_base(r, largest_in_row(peak_of(products, r)) - fresh_peak);
+    }
 #pragma unroll 1
-    for (bool moving = first;; moving = true) {
-      if (moving) {
-#pragma unroll
-        for (int r = 0; r < Rows; ++r) {
-          const float peak = largest_in_row(peak_of(products, r));
-          const bool lost = largest_in_row(added[r]) > (1 << highest_peak);
-          raise_base(r, lost ? peak - fresh_peak : lowest_base);
-        }
-      }
+    for (bool has_moved = first;; has_moved = true) {
       float weights[Rows][Keys];
       bool too_high = false;
 #pragma unroll
@@ -92,7 +87,13 @@ struct Softmax {
         too_high |= added[r] > (1 << highest_peak);
       }
       keep(weights);
-      if (!__any_sync(all_lanes, too_high && !moving)) break;
+      if (!__any_sync(all_lanes, too_high && !has_moved)) break;
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) {
+        const float peak = largest_in_row(peak_of(products, r));
+        const bool lost = largest_in_row(added[r]) > (1 << highest_peak);
+        raise_base(r, lost ? peak - fresh_peak : lowest_base);
+      }
     }
 #pragma unroll
     for (int r = 0; r < Rows; ++r) totals[r] += added[r];

@@ -26,6 +26,17 @@ TEST_P(Sanitize, AMergeInSeveralBlocks) {
   EXPECT_TRUE(is_close(c, solve(c), reference_result(c)));
 }
 
+// Each tile has many splits. The last one's rows reach both of Hopper's consumers.
+TEST_P(Sanitize, AWideTilesMergeInSeveralBlocks) {
+  for (const int head_dim : {64, 128, 256, 512}) {
+    const Case c{.requests = {{7, 6000}}, .heads = 3, .kv_heads = 1, .head_dim = head_dim};
+    EXPECT_TRUE(is_close(c, solve(c), reference_result(c))) << head_dim;
+  }
+  const Case c{
+      .requests = {{35, 60000}}, .heads = 2, .kv_heads = 1, .head_dim = 64, .sinks = {9, -2}};
+  EXPECT_TRUE(is_close(c, solve(c), reference_result(c)));
+}
+
 TEST_P(Sanitize, EveryVariantWithScoreOptions) {
   for (const int head_dim : {64, 128, 256, 512}) {
     for (const DType cache : cache_formats) {

@@ -137,6 +137,15 @@ TEST(Planner, FewTilesGetQueuesOfTheirOwn) {
   for (const auto& queue : planned.queues) EXPECT_LE(queue.size(), 1);
 }
 
+TEST(Planner, ATileOfFewRowsIsSplitFurtherThanAFullOne) {
+  const auto splits = [](int tokens) {
+    const Planned planned(hopper(), Requests{{tokens, 4096}});
+    return planned.queues[planned.model.narrow_queues * planned.model.teams].at(0).splits;
+  };
+  const int full = hopper().wide.rows / hopper().group;
+  EXPECT_GE(splits(full / 4), 3 * splits(full));
+}
+
 TEST(Planner, AShortPromptsTilesStayWhole) {
   const Planned planned(hopper(), {{820, 820}});
   for (const auto& queue : planned.queues) {

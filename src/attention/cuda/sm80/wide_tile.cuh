@@ -45,7 +45,10 @@ class WideTile {
   };
 
   struct Shared {
-    QueryTile<format, head_dim, rows> queries;
+    union {
+      QueryTile<format, head_dim, rows> queries;
+      unsigned merge_shares;
+    };
     Stage ring[stages];  ///< a launch may leave off all but the first
   };
 
@@ -76,7 +79,7 @@ class WideTile {
     sync_group();  // the queries are written
     Rows softmax([&](int r) { return shared_.queries.scales[row_of(r)]; });
     has_one_stage ? walk_keys<true>(softmax) : walk_keys<false>(softmax);
-    deliver(queue.for_delivery(task_), softmax);
+    deliver(queue.for_delivery(), softmax);
   }
 
   /// Each kind of ring has a loop of its own, since choosing at every step is slow.
@@ -235,7 +238,8 @@ class WideTile {
       }
       delivery.template put<slice_dim>(row_of(r), channel, state);
     }
-    if (delivery.template finish_wide<slice_dim / 16, 256 / head_dim + 1>()) delivery.join();
+    if (delivery.template finish_wide<slice_dim / 16, 256 / head_dim + 1>(shared_.merge_shares))
+      delivery.join();
   }
 
   const Task& task_;

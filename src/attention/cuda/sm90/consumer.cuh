@@ -22,12 +22,12 @@ class Consumer {
       queue.look_ahead();
       share(task, queries);
       Rows softmax([&](int r) { return shared_.queries[index_].scales[row_of(r)]; });
-      if (task.piece.rows <= 0) {
+      if (!Tile::fp8_sums && task.piece.rows <= 0) {
         skip(task);
       } else if (task.piece.keys.size() > 0) {
         Walk(intake_, softmax).attend(task);
       }
-      const Task done = queue.for_delivery(task);
+      const Task done = queue.for_delivery().part(index_ * consumer_rows, consumer_rows);
       queue.advance();
       if constexpr (has_room) queries = Queries(own_part(params, queue.segment()));
       deliver(done, softmax);
@@ -48,12 +48,15 @@ class Consumer {
 
   __device__ __forceinline__ void share(const Task& task, const Queries& queries) {
     sync_group();  // every warp is done with the previous task's
-    shared_.queries[index_].fill(task, queries);
+    // By way of a shuffle, or the assembler keeps each store's address from task to task, and
+    // spills.
+    shared_.queries[__shfl_sync(all_lanes, index_, 0)].fill(task, queries);
     publish_to_tensor_cores();
     sync_group();  // they are written
   }
 
-  /// A tile of few rows leaves this consumer none, and so the tensor cores to the other.
+  /// A tile of few rows leaves this consumer none, and so the tensor cores to the other. FP8
+  /// sums are quick enough without this, and have no register for it.
   __device__ __forceinline__ void skip(const Task& task) {
     const KeyRange keys = task.piece.keys;
 #pragma unroll 1
@@ -73,7 +76,8 @@ class Consumer {
       for (int i = 0; i < head_dim / 16; ++i) state.means[i] = four_channels(softmax.sums[r], i);
       delivery.put(row_of(r), first_delivered_channel(arranged, lane_index()), state);
     }
-    if (delivery.template finish_wide<head_dim / 16, 256 / head_dim + 1>()) delivery.join();
+    unsigned& message = shared_.merge_shares[index_];
+    if (delivery.template finish_wide<head_dim / 16, 256 / head_dim + 1>(message)) delivery.join();
   }
 
   /// Four consecutive channels of a row's i-th 16. The producer has arranged that for FP8; else

@@ -109,6 +109,7 @@ struct WideTile {
     AlignedQueries queries[consumers];
     RingBarriers<Keys::stages> key_barriers;
     RingBarriers<Values::stages> value_barriers;
+    unsigned merge_shares[consumers];
   };
 };
 
