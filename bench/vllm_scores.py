@@ -3,7 +3,8 @@
     python bench/vllm_scores.py MODEL --text TEXT --save own.json
     python bench/vllm_scores.py MODEL --text TEXT --save octavo.json \\
         --options '{"attention_backend": "OCTAVO"}'
-    python bench/vllm_scores.py MODEL --compare own.json octavo.json
+    python bench/vllm_scores.py MODEL --compare own.json octavo.json \\
+        --options '{"enforce_eager": true}'
 
 A run scores pieces of the text as chunked prompts, and continues each greedily, so that decodes are
 measured too. `--compare` scores each run's prompts and answers again with a 16-bit cache.

@@ -8,6 +8,8 @@ import torch
 from checkpoints import edit_json, write_json
 from draft_heads import Eagle3, Mtp
 from families import CASES, save_family
+from fp8_checkpoints import FORMATS as FP8_FORMATS
+from fp8_checkpoints import quantize
 from narrow_checkpoints import FORMATS, save_narrow_model
 from running import complete, ids, load, one_line_error
 from safetensors.torch import load_file, save_file
@@ -153,6 +155,23 @@ def test_an_mtp_layer_may_draft_with_an_output_head_in_fp8(tmp_path, is_tied, de
     assert len(both) > 30 and sum(usual[key] == rounded[key] for key in both) > 0.8 * len(both)
     with pytest.raises(ValueError, match=r"quantization must be .*fp8"):
         load(tmp_path, speculative_config={"method": "mtp", "quantization": "awq"})
+
+
+def test_an_output_head_that_is_stored_in_fp8_is_not_copied(tmp_path):
+    case = CASES["qwen3.5"]
+    save_family(case._replace(config=case.config | {"tie_word_embeddings": False}), tmp_path)
+    Mtp(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"], tensors["lm_head.weight_scale"] = quantize(
+        tensors["lm_head.weight"].float(), "row"
+    )
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config=FP8_FORMATS["compressed"].config)
+    llms = (
+        load(tmp_path, skip_tokenizer_init=True, speculative_config={"method": "mtp"} | more)
+        for more in ({}, {"quantization": "fp8"})
+    )
+    assert len({llm._model.engine.info().weight_bytes for llm in llms}) == 1
 
 
 def test_a_quantised_model_may_keep_its_mtp_layer_wide_in_a_file_of_its_own(tmp_path):

@@ -35,7 +35,8 @@ class _MtpWeights(Weights):
 def head_in_fp8(model: spec.ModelSpec) -> spec.WeightSpec | None:
     """The model's output head, rounded while it loads. None if it is stored in 4 or 8 bits."""
     table = model.head.table or model.embedding.table
-    return None if table.packing else spec.WeightSpec(tensors=table.tensors, quantize=True)
+    is_narrow = table.packing or table.quantize or table.tensors[0].scales
+    return None if is_narrow else spec.WeightSpec(tensors=table.tensors, quantize=True)
 
 
 def mtp(
