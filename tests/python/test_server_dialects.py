@@ -152,6 +152,8 @@ def test_a_stream_that_waits_long_is_opened_and_kept_alive(tiny_model, tmp_path)
             early = [next(response).type for _ in range(3)]
             assert early == ["response.created", *["response.in_progress"] * 2]
             assert next(message).type == "message_start"
+            pinged = raw.getresponse()  # Each stream has its own clock, so this one's is awaited.
+            opening = b"".join(pinged.readline() for _ in range(6))
             server.wait_for_load(1, 4)
             in_the_only_seat.close()
 
@@ -159,7 +161,7 @@ def test_a_stream_that_waits_long_is_opened_and_kept_alive(tiny_model, tmp_path)
             final = message.get_final_message()
             assert final.content[0].text == "Yes." and final.usage.cache_read_input_tokens == 16
             assert final.usage == scripted.anthropic.messages.create(**ask).usage
-            kinds = [event["type"] for event in events(raw.getresponse().read())]
+            kinds = [event["type"] for event in events(opening + pinged.read())]
             assert kinds[:2] == ["message_start", "ping"] and kinds.count("message_start") == 1
             assert events(chat.getresponse().read())[0]["choices"][0]["delta"]["role"]
 
