@@ -117,7 +117,7 @@ Decoder::Update Decoder::finish_layer(int index, const Flow& flow, const TensorV
   const ops::Result from_mixer =
       rank_.ops.round_and_linear(mixed, layer.mixer->out(),
                                  {.bias = layer.mixer->out_bias(),
-                                  .residual = direct_residual(flow, layer.after_mixer),
+                                  .residual = direct_residual(flow, layer.after_mixer, 1),
                                   .next = matrix_after_mixer(layer)},
                                  *mixer_scratch_);
   const ops::Norm input =
@@ -126,7 +126,7 @@ Decoder::Update Decoder::finish_layer(int index, const Flow& flow, const TensorV
   const ops::Result from_feed =
       layer.feed->run(input, {.rank = rank_,
                               .scratch = *feed_scratch_,
-                              .residual = direct_residual(flow, layer.after_feed),
+                              .residual = direct_residual(flow, layer.after_feed, layer.scale),
                               .presence = flow.presence,
                               .reached = experts_reached_.pair(0)});
   Update update{layer.feed->sums_over_ranks() ? from_feed : sum_over_ranks(rank_, from_feed),
@@ -146,8 +146,9 @@ const ops::Matrix* Decoder::matrix_after_mixer(const Layer& layer) const {
   return &layer == &weights_.layers.back() ? nullptr : &std::next(&layer)->mixer->first_matrix();
 }
 
-TensorView Decoder::direct_residual(const Flow& flow, const TensorView& after) const {
-  const bool is_added_as_it_is = rank_.communicator.size() == 1 && !after && residual_factor_ == 1;
+TensorView Decoder::direct_residual(const Flow& flow, const TensorView& after, float scale) const {
+  const bool is_added_as_it_is =
+      rank_.communicator.size() == 1 && !after && residual_factor_ == 1 && scale == 1;
   return is_added_as_it_is ? flow.residual : TensorView{};
 }
 

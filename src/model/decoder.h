@@ -88,8 +88,9 @@ class Decoder {
 
   /// The first weights after the mixer's that do not depend on the tokens, if there are any.
   const ops::Matrix* matrix_after_mixer(const Layer& layer) const;
-  /// The residual, if a block's last GEMM may add itself to it, given the norm `after` the block.
-  TensorView direct_residual(const Flow& flow, const TensorView& after) const;
+  /// The residual, if a block's last GEMM may add itself to it, given the norm `after` the block
+  /// and the `scale` of their sum.
+  TensorView direct_residual(const Flow& flow, const TensorView& after, float scale) const;
   /// The norm that begins a block, and adds the last one's `update` to the residual.
   ops::Norm norm_of(const Flow& flow, const Update& update, const TensorView& gains) const;
 

@@ -132,8 +132,8 @@ __global__ void __launch_bounds__(max_row_threads)
 }
 
 /// A block for each row, and a thread for each octet.
-template <Rounding Kind, DType Type, template <DType> class Update>
-__global__ void __maxnreg__(quick_norm_registers)
+template <Rounding Kind, DType Type, template <DType> class Update, int Registers>
+__global__ void __maxnreg__(Registers)
     quick_norm_kernel(const __grid_constant__ Norm norm, const __grid_constant__ Operand out) {
   __shared__ WarpValues squares;
   if (threadIdx.x < quick_norm_warps) squares.values[threadIdx.x] = 0;
@@ -143,17 +143,17 @@ __global__ void __maxnreg__(quick_norm_registers)
   __syncthreads();  // the squares are zeros
   await_inputs();
   const Octet x = own.compute(squares, static_cast<int>(threadIdx.x / warp_size));
-  own.store_residual();
+  if (norm.update.elements.data != nullptr) own.store_residual();
   write_row<Kind>(share, out, [&](Slot) { return x; });
   keep_plain<Kind>(out, column, x);
 }
 
-template <template <DType> class Update>
+template <template <DType> class Update, int Registers = quick_norm_registers>
 void launch_quick_norm(const Norm& norm, const Operand& out, cudaStream_t stream) {
   with_rounding(out.format.rounding, [&](auto kind) {
     launch_early(norm.residual.dtype == DType::bf16
-                     ? quick_norm_kernel<kind.value, DType::bf16, Update>
-                     : quick_norm_kernel<kind.value, DType::f16, Update>,
+                     ? quick_norm_kernel<kind.value, DType::bf16, Update, Registers>
+                     : quick_norm_kernel<kind.value, DType::f16, Update, Registers>,
                  thread_for_each_octet(out), stream, norm, out);
   });
 }
@@ -192,6 +192,9 @@ void norm(const Norm& args, const Operand& out, bool is_invariant, cudaStream_t 
   const bool has_many_terms = has_mixture || update.splits > 0;
   if (is_usual_norm(args) && (has_many_terms || is_invariant || !has_many_rows(out)) &&
       out.width() <= quick_norm_threads * Octet::size) {
+    // The same sums as for few rows, in blocks that hide each other's waits.
+    if (has_many_rows(out) && update.is_settled())
+      return launch_quick_norm<PendingSettledResult, lean_norm_registers>(args, out, stream);
     if (!has_mixture) return launch_quick_norm<PendingResult>(args, out, stream);
     if (update.mixture.top_k <= PendingMixture<DType::bf16>::most_choices) {
       if (update.is_blank) return launch_quick_norm<PendingMixture>(args, out, stream);

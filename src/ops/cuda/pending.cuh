@@ -85,7 +85,22 @@ class PendingResult {
   Octet column_scales_;
 };
 
-/// The same with its bias, if it has one. That waits in L1, to spare registers.
+/// The same for one that is settled, in few registers.
+template <DType Type>
+class PendingSettledResult {
+ public:
+  __device__ __forceinline__ PendingSettledResult(const Result& result, OctetPlace place)
+      : elements_(place.in(result.elements)) {}
+
+  __device__ __forceinline__ Octet load() const {
+    return Octet::unpack(Type, load_if_any(elements_));
+  }
+
+ private:
+  const uint4* elements_;
+};
+
+/// A `PendingResult` with its bias, if it has one. That waits in L1, to spare registers.
 template <DType Type>
 class PendingBiasedResult {
  public:

@@ -8,6 +8,7 @@ namespace octavo::ops::cuda {
 constexpr int quick_norm_warps = 16;
 constexpr int quick_norm_threads = quick_norm_warps * warp_size;
 constexpr int quick_norm_registers = 80;  ///< all that a streamed GEMM's block leaves
+constexpr int lean_norm_registers = 40;   ///< so that three blocks share a multiprocessor
 
 /// Whether it has a residual and gains, and only adds an update.
 inline bool adds_and_norms(const Norm& norm) {

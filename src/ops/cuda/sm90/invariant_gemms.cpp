@@ -32,7 +32,13 @@ class InvariantChoice final : public HopperGemms {
   }
 
   bool rounds(const Gemm& /*gemm*/) const override { return false; }
-  bool add(const Gemm& /*gemm*/, const TensorView& /*residual*/) const override { return false; }
+
+  /// The epilogue rounds the GEMM, and L2 the sum, just as a store and the next norm would.
+  bool add(const Gemm& gemm, const TensorView& residual) const override {
+    if (gemm.weights.outputs % 8 != 0 || !suits_tiles(gemm)) return false;
+    tiled(gemm, {.kind = EpilogueKind::add, .out = {residual}});
+    return true;
+  }
 
   bool gates(const Gemm& gemm, Rounding /*rounding*/) const override {
     return has_whole_halves(gemm.weights);

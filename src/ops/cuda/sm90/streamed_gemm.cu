@@ -273,10 +273,11 @@ __global__ void __launch_bounds__(threads, 1)
   const Gemm& gemm = p.gemm;
   if (!gemm.groups.are_new) release_next_kernel();
   const bool rounds = Ring::can_round && gemm.unrounded.data != nullptr;
+  const int busy_warps = p.shares.tile_rows / consumer_rows * group_warps;
   if (threadIdx.x < Ring::size) {
     ring.has_weights[threadIdx.x].initialise(Ring::has_blocks ? 2 : 1);
     ring.has_x[threadIdx.x].initialise(Ring::has_blocks && !rounds ? 2 : 1);
-    ring.free[threadIdx.x].initialise(consumer_warps);
+    ring.free[threadIdx.x].initialise(busy_warps);
     publish_to_tensor_cores();
   }
   if (threadIdx.x == threads - 1) {
@@ -296,6 +297,7 @@ __global__ void __launch_bounds__(threads, 1)
       await_previous_kernel();
     }
     ring.has_input.arrive();
+    if (warp >= busy_warps) return;
     Consumer<Format, Ring> consumer(p, ring);
     for_each_task<Ring::is_gated>(p, [&](const Task& task) { consumer.compute(task); });
   } else if (lane_index() != 0) {

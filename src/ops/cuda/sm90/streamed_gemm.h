@@ -17,7 +17,7 @@ struct Streamed {
   static constexpr int max_rounding_tokens = 16;
   static constexpr int max_rounding_steps = 12;
 
-  /// Without a gate, `rows` may be half a tile's. The second consumer's sums then go unused.
+  /// Without a gate, `rows` may be half a tile's. The second consumer then has no work.
   static Shares shares(const Gemm& gemm, int outputs, int multiprocessors, int most_splits,
                        int rows = tile_rows) {
     const TensorView& x = gemm.x.elements;
