@@ -4,6 +4,7 @@
 // device run this same code, and make the same plan. It allocates nothing and throws nothing.
 
 #include <algorithm>
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 
@@ -84,14 +85,14 @@ class Planner {
     has_runs_ = batch_.common_pages != nullptr && model_.cascade_tokens > 0 &&
                 Cascade(threads_, model_, batch_, scratch_.members).find_runs();
     spreads_ = model_.spread_rows > 0;
+    allows_medium_ = model_.allow_splits;  // without, a request's bits do not depend on the others
     Census census = {};
-    // A second time if there are more segments than partials.
-    for (bool fits = false; !fits; spreads_ &= fits) {
+    // A second time, without spread segments or medium tiles, if those do not fit the batch.
+    for (bool fits = false; !fits; spreads_ &= fits, allows_medium_ &= fits) {
       census = list_narrow_tiles();
-      fits = !spreads_ ||
-             census.wide_tiles <= static_cast<unsigned>(model_.spread_tiles / model_.rounds());
+      fits = census.wide_tiles <= most_wide_tiles(census);
     }
-    if (census.malformed > 0) return;
+    if (census.is_malformed) return;
     narrow_ = census.narrow;
     wide_ = list_wide_tiles(census.wide_tiles);
     const Share share = divide_teams();
@@ -105,10 +106,12 @@ class Planner {
   struct Census {
     Survey narrow = {};
     unsigned wide_tiles = 0;
-    int malformed = 0;
+    bool has_medium = false;
+    bool is_malformed = false;
 
     OCTAVO_HOST_DEVICE Census operator+(const Census& other) const {
-      return {narrow + other.narrow, wide_tiles + other.wide_tiles, malformed + other.malformed};
+      return {narrow + other.narrow, wide_tiles + other.wide_tiles, has_medium || other.has_medium,
+              is_malformed || other.is_malformed};
     }
   };
 
@@ -119,6 +122,12 @@ class Planner {
     Queues queues = {};
     std::uint8_t depth = 0;
   };
+
+  /// That the batch may have as it was listed. No model has both spreads and medium tiles.
+  OCTAVO_HOST_DEVICE unsigned most_wide_tiles(const Census& census) const {
+    if (spreads_) return model_.spread_tiles / model_.rounds();  // each needs a partial
+    return census.has_medium ? 0 : UINT_MAX;
+  }
 
   /// Readers are numbered: first the requests, and then the runs, most of which have no tokens.
   OCTAVO_HOST_DEVICE int count_readers() const { return (has_runs_ ? 2 : 1) * batch_.requests; }
@@ -153,8 +162,8 @@ class Planner {
             .level = readers.level};
   }
 
-  OCTAVO_HOST_DEVICE Piece narrow_tile_of(const Readers& readers) const {
-    return tile_at(readers, model_.wide_rows_of(readers.tokens * model_.group));
+  OCTAVO_HOST_DEVICE int wide_rows_of(const Readers& readers) const {
+    return model_.wide_rows_of(readers.tokens * model_.group, allows_medium_);
   }
 
   /// Few rows with segments have a wide tile for each of those, which is a split. 0 for others.
@@ -172,7 +181,7 @@ class Planner {
     const Readers readers = readers_at(index);
     const int number = tile - scratch_.wide_tiles_before[index];
     const int segments = spread_of(readers);
-    Piece piece = tile_at(readers, !is_wide ? model_.wide_rows_of(readers.tokens * model_.group)
+    Piece piece = tile_at(readers, !is_wide       ? wide_rows_of(readers)
                                    : segments > 0 ? 0
                                                   : number * model_.wide.rows);
     if (segments <= 1) return piece;
@@ -186,12 +195,15 @@ class Planner {
 
   OCTAVO_HOST_DEVICE Census list_narrow_tiles() const {
     const auto count = [&](int index) {
-      if (index < batch_.requests && batch_.check_lengths(index)) return Census{.malformed = 1};
+      if (index < batch_.requests && batch_.check_lengths(index))
+        return Census{.is_malformed = true};
       const Readers readers = readers_at(index);
-      const Tiles tiles = model_.tiles_of(readers.tokens);
+      const Tiles tiles = model_.tiles_of(readers.tokens, allows_medium_);
       Census own{.wide_tiles = static_cast<unsigned>(std::max(tiles.wide, spread_of(readers)))};
-      if (tiles.narrow > 0)
-        own.narrow = Survey::of_tile(model_.narrow.steps_of(narrow_tile_of(readers)));
+      if (tiles.narrow == 0) return own;
+      const Piece tile = tile_at(readers, wide_rows_of(readers));
+      own.narrow = Survey::of_tile(model_.narrow.steps_of(tile));
+      own.has_medium = tile.rows > model_.narrow.rows;
       return own;
     };
     return threads_.scan(count_readers(), count, [&](int index, Census before, Census own) {
@@ -295,7 +307,8 @@ class Planner {
   Piece* pieces_;
   bool has_runs_ = false;
   bool spreads_ = false;  ///< the segments of few rows
-  Survey narrow_ = {};    ///< of one round
+  bool allows_medium_ = false;
+  Survey narrow_ = {};  ///< of one round
   Survey wide_ = {};
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// What the planner knows of a kernel and a device, and how it shares the teams between the two
-// kinds of tile.
+// What the planner knows of a kernel and a device, and how it shares the teams between narrow
+// and wide tiles.
 //
 // Narrow tiles get just enough teams to finish with the wide ones. So decodes stream from memory on
 // some multiprocessors while chunks keep the tensor cores of the others busy.
@@ -68,6 +68,9 @@ struct PlannerModel {
   int spread_rows = 0;   ///< the most in a tile whose segments are splits
   int spread_tiles = 0;  ///< the most in all rounds of a batch that has such splits, those included
   int cascade_tokens = 0;  ///< only the batch's first so many query tokens can be in a cascade
+  /// The most in a *medium* tile, if the kernel has one. It stands in a narrow queue, and keeps up
+  /// with memory only while all teams read. So a batch has either such tiles or wide ones.
+  int medium_rows = 0;
   TileCost narrow = {};
   TileCost wide = {};
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
@@ -88,17 +91,19 @@ struct PlannerModel {
     model.spread_rows = allow_splits ? narrow.rows : 0;
     model.spread_tiles = 4096 / team_size;
     model.cascade_tokens = 0;
-    model.narrow.rows = 0;
+    model.medium_rows = model.narrow.rows = 0;
     return model;
   }
 
-  /// Rows fill wide tiles; what is left over is narrow if it is few enough.
-  OCTAVO_HOST_DEVICE int wide_rows_of(int rows) const {
+  /// Rows fill wide tiles; what is left over is narrow if it is few enough. A medium tile counts as
+  /// narrow.
+  OCTAVO_HOST_DEVICE int wide_rows_of(int rows, bool allows_medium) const {
+    if (allows_medium && rows <= medium_rows) return 0;
     const int left_over = rows < wide.rows ? rows : rows % wide.rows;
     return left_over <= narrow.rows ? rows - left_over : rows;
   }
-  OCTAVO_HOST_DEVICE Tiles tiles_of(int tokens) const {
-    const int wide_rows = wide_rows_of(tokens * group);
+  OCTAVO_HOST_DEVICE Tiles tiles_of(int tokens, bool allows_medium = false) const {
+    const int wide_rows = wide_rows_of(tokens * group, allows_medium);
     return {.narrow = wide_rows < tokens * group ? 1 : 0, .wide = ceil_div(wide_rows, wide.rows)};
   }
 
@@ -148,12 +153,13 @@ struct PlannerModel {
   }
 
   /// For a batch whose `tokens` can only half fill its wide `tiles`, as drafts do. A split then has
-  /// less to write, and to merge.
+  /// less to write, and to merge. That counts only where splits put idle teams to work: tiles that
+  /// keep them all busy are bound by memory, and gain nothing from being evened out.
   OCTAVO_HOST_DEVICE TileCost wide_cost(int tokens, int tiles) const {
     const float filling = static_cast<float>(tokens) * static_cast<float>(group) /
                           (static_cast<float>(tiles) * static_cast<float>(wide.rows));
     TileCost cost = wide;
-    if (filling > 0.5F) return cost;
+    if (filling > 0.5F || tiles * rounds() >= teams) return cost;
     cost.partial *= filling;
     cost.serial_share = few_rows_serial_share;
     return cost;

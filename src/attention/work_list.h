@@ -53,7 +53,7 @@ struct alignas(16) Piece {
   std::int32_t rows = 0;            ///< 0 at the start of an empty queue
   KeyRange keys = {};
   std::int32_t next = none;  ///< in the queue
-  std::uint8_t depth = 0;    ///< steps that a narrow tile keeps in flight: a power of two
+  std::uint8_t depth = 0;    ///< steps that up to 16 rows keep in flight: a power of two
   Level level = {};
 
   // A tile's splits keep their results in consecutive partials of the workspace.

@@ -36,6 +36,7 @@ PlannerModel make_model(const Kernel& kernel, const CacheSpec& spec, const Optio
       .group = options.num_heads / spec.num_kv_heads,
       .allow_splits = options.allow_splits,
       .cascade_tokens = options.limits.max_cascade_tokens,
+      .medium_rows = kernel.medium_rows,
       .narrow = kernel.narrow,
       .wide = kernel.wide,
       .memory_step = static_cast<float>(step_bytes / memory_bytes_per_ns(spec.device.index))};
@@ -103,8 +104,9 @@ class CudaBackend final : public Backend {
         work_list_(driver_, work_list_bytes(model_, options.limits)),
         device_planner_(*driver_, model_, options.limits.max_requests,
                         options.limits.max_query_tokens),
-        narrow_(make_partials(model_.narrow_queues, model_.spread_tiles, kernel_.narrow)),
-        wide_(make_partials(1, folding_partials * model_.teams, kernel_.wide)),
+        narrow_(make_partials(model_.narrow_queues, model_.spread_tiles,
+                              std::max(kernel_.narrow.rows, model_.medium_rows))),
+        wide_(make_partials(1, folding_partials * model_.teams, kernel_.wide.rows)),
         levels_(*driver_, model_.cascade_tokens, options.num_heads, spec.head_dim),
         soft_cap_(options.soft_cap),
         alibi_slopes_(upload(*driver_, options.alibi_slopes)) {
@@ -193,10 +195,10 @@ class CudaBackend final : public Backend {
  private:
   Piece* pieces() const { return reinterpret_cast<Piece*>(work_list_.device_data()); }
 
-  PartialStore make_partials(int queues_per_team, int for_segments, const TileCost& tile) const {
+  PartialStore make_partials(int queues_per_team, int for_segments, int rows) const {
     const int for_splits = model_.allow_splits ? max_partials(queues_per_team * model_.teams) : 0;
     const int count = model_.has_segments ? for_segments : for_splits;
-    return {*driver_, count * model_.team_size, tile.rows, kernel_.head_dim};
+    return {*driver_, count * model_.team_size, rows, kernel_.head_dim};
   }
 
   void launch(const Kernel& kernel, Params& params, Stream stream) {

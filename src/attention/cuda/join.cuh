@@ -3,6 +3,7 @@
 // The end of a cascade: a row's levels are computed by different tiles, and whichever is done last
 // joins them.
 
+#include <algorithm>
 #include <cmath>
 
 #include "attention/cuda/arrivals.cuh"
@@ -24,13 +25,81 @@ __device__ __forceinline__ int arrive_at_row(unsigned* word, Level level) {
   return static_cast<int>(arrived >> 16) + 1;
 }
 
+/// What each of a row's levels counts for.
+struct LevelWeights {
+  static constexpr int most = Level::most + 1;
+
+  /// `log_sums` are natural, and -inf for the levels that the row does not have.
+  __device__ __forceinline__ explicit LevelWeights(const float (&log_sums)[most]) {
+    float peak = -3e38F;
+#pragma unroll
+    for (const float each : log_sums) peak = fmaxf(peak, each);
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < most; ++i) total += of[i] = __expf(log_sums[i] - peak);
+    const float inverse = total == 0 ? 0 : __fdividef(1, total);
+#pragma unroll
+    for (float& weight : of) weight *= inverse;
+    log_sum = peak + __logf(total);
+  }
+
+  /// Of the same eight channels in each level.
+  __device__ __forceinline__ uint4 mean_of(const uint4 (&words)[most], DType dtype) const {
+    Octet sums = {};
+#pragma unroll
+    for (int i = 0; i < most; ++i) {
+      const Octet part = Octet::unpack(dtype, words[i]);
+#pragma unroll
+      for (int c = 0; c < Octet::size; ++c) sums[c] += of[i] * part[c];
+    }
+    return sums.pack(dtype);
+  }
+
+  float of[most];
+  float log_sum;
+};
+
+/// Joins the `count` results of a row, in every `Lanes`-th octet from `lane` on. A thread reads
+/// `Batch` octets of every level, and their LSEs, before it waits for any.
+template <int Lanes, int Batch>
+__device__ __forceinline__ void join_row(const Params& params, Task::Place place, int count,
+                                         int lane) {
+  constexpr int most = LevelWeights::most;
+  const Results::Row joined = params.results.row(place.token, place.head);
+  const int end = params.cache.head_dim / Octet::size;
+#pragma unroll 1
+  for (int first = lane; first < end; first += Batch * Lanes) {
+    float log_sums[most];
+    uint4 words[Batch][most];
+#pragma unroll
+    for (int i = 0; i < most; ++i) {
+      const Results::Row level = params.levels.row(i, place.token, place.head);
+      log_sums[i] = i < count ? __ldcg(level.lse) : -INFINITY;
+#pragma unroll
+      for (int b = 0; b < Batch; ++b) {
+        const int octet = first + b * Lanes;
+        words[b][i] = i < count && octet < end ? __ldcg(reinterpret_cast<uint4*>(level.out) + octet)
+                                               : uint4{};
+      }
+    }
+    const LevelWeights weights(log_sums);
+    with_16_bit_type(params.dtype, [&](auto dtype) {
+#pragma unroll
+      for (int b = 0; b < Batch; ++b) {
+        const int octet = first + b * Lanes;
+        if (octet < end)
+          reinterpret_cast<uint4*>(joined.out)[octet] = weights.mean_of(words[b], dtype);
+      }
+    });
+    if (first == 0 && joined.lse != nullptr) *joined.lse = weights.log_sum;
+  }
+}
+
 /// For a warpgroup that has written the results of its task, which has at most `Rows` rows.
-template <int Rows>
+template <int HeadDim, int Rows>
 __device__ __forceinline__ void join_levels(const Task& task) {
   constexpr int lanes = group_threads / Rows;  // for each row
-  constexpr int most = Level::most + 1;
-  const Params& params = task.params;
-  const Levels& levels = params.levels;
+  const Levels& levels = task.params.levels;
   const Task::Place place = task.place(thread_index() / lanes);
   const int lane = thread_index() % lanes;
 
@@ -42,45 +111,8 @@ __device__ __forceinline__ void join_levels(const Task& task) {
   }
   __syncwarp();  // and so, for a row that has a count, are those of all its levels
   count = __shfl_sync(all_lanes, count, 0, lanes);
-
-  const auto offset_in = [&](const cuda::Rows& rows, int level) {
-    return rows.offset(level * levels.tokens + place.token, place.head);
-  };
-  const auto* lse = static_cast<const float*>(levels.results.lse.data);
-  float weights[most];
-  float peak = -3e38F;
-#pragma unroll
-  for (int i = 0; i < most; ++i) {
-    weights[i] = i < count ? __ldcg(lse + offset_in(levels.results.lse, i)) : -INFINITY;
-    peak = fmaxf(peak, weights[i]);
-  }
-  float total = 0;
-#pragma unroll
-  for (float& weight : weights) total += weight = __expf(weight - peak);
-  const float inverse = total == 0 ? 0 : __fdividef(1, total);
-
-  const auto* parts = static_cast<const std::uint16_t*>(levels.results.out.data);
-  auto* out = static_cast<std::uint16_t*>(params.results.out.data) +
-              params.results.out.offset(place.token, place.head);
-  const int end = count > 0 ? params.cache.head_dim : 0;
-#pragma unroll 2
-  for (int channel = lane * Octet::size; channel < end; channel += lanes * Octet::size) {
-    Octet sums = {};
-#pragma unroll
-    for (int i = 0; i < most; ++i) {
-      const auto* source =
-          reinterpret_cast<const uint4*>(parts + offset_in(levels.results.out, i) + channel);
-      const Octet part = Octet::unpack(params.dtype, i < count ? __ldcg(source) : uint4{});
-#pragma unroll
-      for (int c = 0; c < Octet::size; ++c) sums.values[c] += weights[i] * inverse * part.values[c];
-    }
-    *reinterpret_cast<uint4*>(out + channel) = sums.pack(params.dtype);
-  }
-  if (count > 0 && lane == 0 && params.results.lse.data != nullptr) {
-    static_cast<float*>(
-        params.results.lse.data)[params.results.lse.offset(place.token, place.head)] =
-        peak + __logf(total);
-  }
+  if (count > 0)
+    join_row<lanes, std::min(HeadDim / Octet::size / lanes, 4)>(task.params, place, count, lane);
   __syncwarp();  // the barriers that follow need whole warps
 }
 

@@ -20,6 +20,7 @@ struct Kernel {
   int head_dim = 0;  ///< smaller heads are padded to this
   Math math = Math::exact;
   bool starts_early = false;  ///< it waits for the previous kernel itself, once it is set up
+  int medium_rows = 0;        ///< as in `PlannerModel`
   TileCost narrow = {};
   TileCost wide = {};
 };

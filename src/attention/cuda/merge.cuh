@@ -107,7 +107,7 @@ class Delivery {
 
   /// Must follow a `finish` that returned true.
   __device__ __forceinline__ void join() const {
-    if (task_.piece.level.is_cascaded()) join_levels<Rows>(task_);
+    if (task_.piece.level.is_cascaded()) join_levels<HeadDim, Rows>(task_);
   }
 
   /// `finish` for a tile of many splits, outside a cascade, of which the last few each merge some
@@ -206,8 +206,9 @@ class Delivery {
     return static_cast<int>(partial * gridDim.x + blockIdx.x);
   }
   __device__ __forceinline__ int index_of(int partial, int row) const {
-    return index_of(partial) * (Kind == Scoring::plain ? Parts * Rows : partials_.rows) +
-           part_ * Rows + row;
+    // Narrow and medium tiles share their partials, and so do a wide tile's segments.
+    constexpr bool has_own = Kind == Scoring::plain && Rows > medium_rows;
+    return index_of(partial) * (has_own ? Parts * Rows : partials_.rows) + part_ * Rows + row;
   }
 
   template <int Span, int Count>
@@ -250,10 +251,11 @@ class Delivery {
       state.add_sink(
           __fmul_rn(static_cast<const float*>(sinks.data)[sinks.offset(0, place.head)], log2_e));
     }
-    const Results& results = level.is_cascaded() ? params.levels.results : params.results;
-    const int token = place.token + level.index() * params.levels.tokens;
-    auto* out = static_cast<std::uint16_t*>(results.out.data) +
-                results.out.offset(token, place.head) + channel;
+    Results::Row results = params.results.row(place.token, place.head);
+    if (level.is_cascaded()) [[unlikely]] {
+      results = params.levels.row(level.index(), place.token, place.head);
+    }
+    std::uint16_t* out = results.out + channel;
     with_16_bit_type(params.dtype, [&](auto dtype) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
@@ -263,10 +265,7 @@ class Delivery {
           *reinterpret_cast<uint2*>(out + i * stride) = words;
       }
     });
-    if (channel == 0 && results.lse.data != nullptr) {
-      static_cast<float*>(results.lse.data)[results.lse.offset(token, place.head)] =
-          state.log_sum * (1 / log2_e);
-    }
+    if (channel == 0 && results.lse != nullptr) *results.lse = state.log_sum * (1 / log2_e);
   }
 
   /// Counts this split as done. The count wraps to 0, ready for the next launch.

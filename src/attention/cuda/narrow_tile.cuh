@@ -16,6 +16,7 @@
 #include "attention/cuda/score_exchange.cuh"
 #include "attention/cuda/scores.cuh"
 #include "attention/cuda/softmax.cuh"
+#include "device/cuda/early_start.cuh"
 
 namespace octavo::attention::cuda {
 
@@ -93,6 +94,7 @@ struct NarrowTile {
           pages_(task, place_.crew * warp_keys, key_step, place_.slice * slice_bytes) {}
 
     __device__ __forceinline__ void attend() {
+      await_previous_kernel();
       const QueryRows<head_dim, rows> queries(task_);
       for (int stage = 0; stage < depth_; ++stage) {
         fetch_keys(ring(stage));

@@ -26,6 +26,17 @@ struct Rows {
 struct Results {
   Rows out = {};
   Rows lse = {};  ///< its data may be null
+
+  struct Row {
+    std::uint16_t* out;
+    float* lse;  ///< may be null
+  };
+
+  OCTAVO_HOST_DEVICE Row row(int token, int head) const {
+    return {
+        static_cast<std::uint16_t*>(out.data) + out.offset(token, head),
+        lse.data == nullptr ? nullptr : static_cast<float*>(lse.data) + lse.offset(token, head)};
+  }
 };
 
 /// Where the levels of a cascade's rows wait for each other.
@@ -33,7 +44,14 @@ struct Levels {
   Results results = {};  ///< level i of token t stands as token i × tokens + t
   int tokens = 0;
   unsigned* arrivals = nullptr;  ///< laid out as one level of the LSE. 0 at rest
+
+  OCTAVO_HOST_DEVICE Results::Row row(int level, int token, int head) const {
+    return results.row(level * tokens + token, head);
+  }
 };
+
+/// The most rows of a tile in a narrow queue: see sm90/medium_tile.cuh.
+constexpr int medium_rows = 32;
 
 /// The most warpgroups that deliver the rows of one tile.
 constexpr int max_tile_parts = 2;

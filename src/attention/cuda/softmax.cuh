@@ -18,6 +18,18 @@ __device__ __forceinline__ Fragment pack_weights(const float (&weights)[Rows][Ke
            pack_pair(Math, top[2], top[3]), pack_pair(Math, bottom[2], bottom[3])}};
 }
 
+/// A softmax's `Peers` are other warps that hold the same rows, and so must keep the same bases.
+/// This is for a warp that has none.
+struct NoPeers {
+  __device__ __forceinline__ static bool any(bool condition) {
+    return __any_sync(all_lanes, condition);
+  }
+
+  /// Combines each of a thread's values with those of the same lane in its peers.
+  template <int Rows, class Combine>
+  __device__ __forceinline__ static void combine(float (&)[Rows], Combine) {}
+};
+
 /// A thread's share of a running softmax: `Rows` rows, and `Channels` of their weighted sums of
 /// values. Lanes whose indices differ only in the bits `RowLanes` hold the same rows.
 ///
@@ -46,8 +58,8 @@ struct Softmax {
   }
 
   /// Turns products into weights, in place.
-  template <int Keys>
-  __device__ __forceinline__ void weigh(float (&products)[Rows][Keys]) {
+  template <int Keys, class Peers = NoPeers>
+  __device__ __forceinline__ void weigh(float (&products)[Rows][Keys], Peers&& peers = {}) {
     float peaks[Rows];
     bool too_high = false;
 #pragma unroll
@@ -55,7 +67,8 @@ struct Softmax {
       peaks[r] = peak_of(products, r);
       too_high |= peaks[r] - bases[r] > highest_peak;
     }
-    if (__any_sync(all_lanes, too_high)) {
+    if (peers.any(too_high)) {
+      peers.combine(peaks, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
       for (int r = 0; r < Rows; ++r) {
         const float peak = largest_in_row(peaks[r]);
@@ -72,10 +85,10 @@ struct Softmax {
   __device__ __forceinline__ void weigh_hopefully(const float (&products)[Rows][Keys], bool first,
                                                   Keep keep) {
     float added[Rows];
-    if (first) {
+    if (first) {  // there are no sums to rescale yet
 #pragma unroll
       for (int r = 0; r < Rows; ++r)
-        raise_base(r, largest_in_row(peak_of(products, r)) - fresh_peak);
+        bases[r] = fmaxf(largest_in_row(peak_of(products, r)) - fresh_peak, lowest_base);
     }
 #pragma unroll 1
     for (bool has_moved = first;; has_moved = true) {
@@ -142,7 +155,7 @@ struct Softmax {
   /// Turns a row's sums into its weighted mean × `value_scale`, and returns its log2-sum-exp.
   __device__ __forceinline__ float finish(int r, float value_scale) {
     const float total = across_row(totals[r], [](float a, float b) { return a + b; });
-    const float factor = total == 0 ? 0 : value_scale / total;
+    const float factor = total == 0 ? 0 : __fdividef(value_scale, total);
 #pragma unroll
     for (float& sum : sums[r]) sum *= factor;
     return bases[r] + __log2f(total);

@@ -87,6 +87,18 @@ TEST_P(SanitizeCascade, EqualsThePlainCall) {
   expect_reference(sharing({.query = DType::e4m3, .math = Math::fast}));
 }
 
+// The run has 28 rows, so on Hopper it is a medium tile, and so are the last request's own keys.
+TEST_P(SanitizeCascade, OfFewRows) {
+  for (const int head_dim : {64, 128}) {
+    for (const std::vector<float>& sinks : {std::vector<float>(), {6, 0}}) {
+      SCOPED_TRACE(concat("head size ", head_dim, ", ", sinks.size(), " sinks"));
+      Case c = sharing({.head_dim = head_dim, .sinks = sinks});
+      c.requests = {{1, 641}, {3, 2700}, {10, 660}};
+      expect_reference(c);
+    }
+  }
+}
+
 TEST_P(Cascade, WithHeadsOf512) {
   for (const DType cache : {DType::e4m3, DType::bf16}) {
     SCOPED_TRACE(cache);

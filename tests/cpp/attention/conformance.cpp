@@ -175,8 +175,11 @@ Result Conformance::solve(const Case& c, const Route* route) const {
 
   const Plan plan = problem.plan(attention);
   if (route != nullptr && on_gpu()) {
-    EXPECT_EQ(plan.narrow_tiles > 0, route->rows <= 16) << plan;
-    EXPECT_EQ(plan.wide_tiles > 0, route->rows > 16) << plan;
+    const bool has_medium_tiles =
+        plan.kernels.starts_with("cuda wgmma") && size_of(c.cache) == 1 && c.head_dim <= 128;
+    const bool is_narrow = route->rows <= (has_medium_tiles ? 32 : 16);
+    EXPECT_EQ(plan.narrow_tiles > 0, is_narrow) << plan;
+    EXPECT_EQ(plan.wide_tiles > 0, !is_narrow) << plan;
     EXPECT_EQ(plan.splits > 0, route->split) << plan;
   }
   if (!c.allow_splits) {

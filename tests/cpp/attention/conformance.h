@@ -18,19 +18,21 @@ inline constexpr std::array cache_formats = {DType::e4m3, DType::e5m2, DType::bf
 /// A way through the GPU's kernels. The other back ends just get the shapes that lead there.
 struct Route {
   const char* name;
-  int rows;  ///< query tokens × head group; up to 16 make a narrow tile
+  int rows;  ///< query tokens × head group; up to 16 make a narrow tile, and up to 32 may
   bool split;
 
   /// `c` with one request that takes this route.
   Case shape(Case c) const;
 };
 
-inline constexpr std::array<Route, 6> routes = {{{"narrow, up to 8 rows", 6, false},
+inline constexpr std::array<Route, 7> routes = {{{"narrow, up to 8 rows", 6, false},
                                                  {"narrow, up to 8 rows, split", 6, true},
                                                  {"narrow, up to 16 rows", 14, false},
                                                  {"narrow, up to 16 rows, split", 14, true},
+
+                                                 {"medium, or wide, split", 22, true},
                                                  {"wide", 150, false},
-                                                 {"wide, split", 18, true}}};
+                                                 {"wide, split", 54, true}}};
 
 /// The reference back end's answer, in float32 and from a plain layout.
 Result reference_result(Case c);

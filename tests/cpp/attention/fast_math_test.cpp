@@ -70,7 +70,7 @@ TEST_P(FastMath, ScoresThatRiseAndFallSteeply) {
 // Beside the peak, FP8 would flush these weights to 0. Only they carry a value.
 TEST_P(FastMath, ProbabilitiesFarBelowThePeakAreKept) {
   constexpr int keys = 32768;
-  const Case c{.requests = {{20, keys}},
+  const Case c{.requests = {{40, keys}},
                .heads = 1,
                .kv_heads = 1,
                .causal = false,

@@ -158,10 +158,11 @@ TEST_P(Numbers, KeysAndValuesFillTheFormatsRange) {
 
 // The 8,191 small probabilities weigh as much as the large one.
 TEST_P(Numbers, SmallProbabilitiesAreKept) {
-  for (const bool allow_splits : {false, true}) {
+  for (const auto& [tokens, allow_splits] : {std::pair(40, false), {40, true}, {20, true}}) {
     for (const int peak : {0, 8100}) {
-      SCOPED_TRACE(concat("peak at ", peak, allow_splits ? ", split" : ", unsplit"));
-      Case c{.requests = {{1, 8192}, {20, 8192}},
+      SCOPED_TRACE(
+          concat(tokens, " tokens, peak at ", peak, allow_splits ? ", split" : ", unsplit"));
+      Case c{.requests = {{1, 8192}, {tokens, 8192}},
              .heads = 1,
              .kv_heads = 1,
              .causal = false,

@@ -29,12 +29,28 @@ TEST_P(Sanitize, AMergeInSeveralBlocks) {
 // Each tile has many splits. The last one's rows reach both of Hopper's consumers.
 TEST_P(Sanitize, AWideTilesMergeInSeveralBlocks) {
   for (const int head_dim : {64, 128, 256, 512}) {
-    const Case c{.requests = {{7, 6000}}, .heads = 3, .kv_heads = 1, .head_dim = head_dim};
+    const Case c{.requests = {{12, 6000}}, .heads = 3, .kv_heads = 1, .head_dim = head_dim};
     EXPECT_TRUE(is_close(c, solve(c), reference_result(c))) << head_dim;
   }
   const Case c{
       .requests = {{35, 60000}}, .heads = 2, .kv_heads = 1, .head_dim = 64, .sinks = {9, -2}};
   EXPECT_TRUE(is_close(c, solve(c), reference_result(c)));
+}
+
+// On Hopper, tiles of up to 16 and of up to 32 rows share their queues and their partials.
+TEST_P(Sanitize, MediumTilesAmongNarrowOnes) {
+  for (const int head_dim : {64, 80, 128}) {
+    SCOPED_TRACE(concat("head size ", head_dim));
+    const Case c{.requests = {{7, 12000}, {1, 3000}, {10, 70}, {5, 3000}, {6, 0}, {8, 2500}},
+                 .heads = 3,
+                 .kv_heads = 1,
+                 .head_dim = head_dim};
+    expect_reference(c);
+    const Problem problem(driver(), c);
+    Attention attention = make_attention(problem.cache().spec(), c.options());
+    const Plan plan = problem.plan(attention);
+    EXPECT_TRUE(plan.wide_tiles == 0 || !plan.kernels.starts_with("cuda wgmma")) << plan;
+  }
 }
 
 TEST_P(Sanitize, EveryVariantWithScoreOptions) {

@@ -38,7 +38,8 @@ void expect_valid(const Planned& planned) {
     const bool wide = planned.is_wide(queue);
     for (const Piece& piece : planned.queues[queue]) {
       ASSERT_GT(piece.rows, 0);
-      ASSERT_LE(piece.rows, wide ? model.wide.rows : model.narrow.rows);
+      ASSERT_LE(piece.rows,
+                wide ? model.wide.rows : std::max(model.narrow.rows, model.medium_rows));
       ASSERT_TRUE(wide || std::has_single_bit(static_cast<unsigned>(piece.depth)));
       auto& tile = tiles[{piece.first_token, piece.first_head, piece.first_row}];
       ASSERT_TRUE(tile.emplace(piece.keys.begin, piece).second);
@@ -81,6 +82,7 @@ TEST(Planner, CoversEveryRowAndKeyOnceWithinItsBounds) {
     model.narrow_queues = pick({1, 3});
     model.narrow.key_step = pick({16, 32, 64});
     model.wide.rows = pick({32, 64, 128});
+    model.medium_rows = pick({0, 32});
     const Mask mask = {.causal = pick({0, 1, 1}) == 1, .window = pick({0, 0, 1, 700})};
     model.allow_splits = pick({0, 1, 1}) == 1;
     Requests requests(up_to({2, 8, 60}));
@@ -144,6 +146,34 @@ TEST(Planner, ATileOfFewRowsIsSplitFurtherThanAFullOne) {
   };
   const int full = hopper().wide.rows / hopper().group;
   EXPECT_GE(splits(full / 4), 3 * splits(full));
+}
+
+TEST(Planner, TilesOfFewRowsStayWholeIfTheyKeepEveryTeamBusy) {
+  PlannerModel model = hopper();
+  model.wide.partial = h100.wgmma_wide.partial;
+  const Planned planned(model, Requests(64, {6, 4096}));
+  for (const auto& queue : planned.queues) {
+    for (const Piece& piece : queue) EXPECT_EQ(piece.splits, 1);
+  }
+}
+
+TEST(Planner, DraftsTakeMediumTilesUnlessTheBatchHasWideOnes) {
+  PlannerModel model = hopper();
+  model.medium_rows = 32;
+  const auto most_narrow_rows = [&](const Requests& requests) {
+    const Planned planned(model, requests);
+    expect_valid(planned);
+    int most = 0;
+    for (int queue = 0; queue < model.narrow_queues * model.teams; ++queue) {
+      for (const Piece& piece : planned.queues[queue]) most = std::max(most, piece.rows);
+    }
+    return most;
+  };
+  EXPECT_EQ(most_narrow_rows({{1, 900}, {8, 4000}, {5, 70}}), 32);
+  EXPECT_EQ(most_narrow_rows({{1, 900}, {8, 4000}, {9, 70}}), 4);
+  EXPECT_EQ(most_narrow_rows({{32 + 5, 4000}}), 0);
+  model.allow_splits = false;
+  EXPECT_EQ(most_narrow_rows({{1, 900}, {8, 4000}}), 4);
 }
 
 TEST(Planner, AShortPromptsTilesStayWhole) {

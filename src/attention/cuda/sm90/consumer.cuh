@@ -3,6 +3,7 @@
 #include "attention/cuda/merge.cuh"
 #include "attention/cuda/segments.cuh"
 #include "attention/cuda/sm90/walks.cuh"
+#include "device/cuda/early_start.cuh"
 
 namespace octavo::attention::cuda::sm90 {
 
@@ -16,6 +17,7 @@ class Consumer {
   /// Walks a queue. A task's queries are loaded while the previous task's rows are delivered.
   __device__ __forceinline__ void compute(const Params& params, PendingPiece first) {
     SegmentQueue<Tile::scoring> queue(params, first);
+    await_previous_kernel();
     Queries queries(own_part(params, queue.segment()));
     while (queue.segment().rows > 0) {
       const Task task = own_part(params, queue.segment());
@@ -67,6 +69,7 @@ class Consumer {
     const Delivery<head_dim, consumer_rows, Tile::scoring, consumers> delivery(
         task, wide_partials<Tile::scoring>(task), index_);
     const float scale = task.params.cache.v_scale.at(task.kv_head);
+    const auto lane = static_cast<int>(held_lane_index());
     constexpr bool arranged = Tile::Values::change != Change::none;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -74,8 +77,11 @@ class Consumer {
       state.log_sum = softmax.finish(r, scale);
 #pragma unroll
       for (int i = 0; i < head_dim / 16; ++i) state.means[i] = four_channels(softmax.sums[r], i);
-      delivery.put(row_of(r), first_delivered_channel(arranged, lane_index()), state);
+      delivery.put(row_of(r), first_delivered_channel(arranged, lane), state);
     }
+    // Most tiles end here, and a short one would feel the jumps past the code for the others.
+    if (task.piece.splits == 1 && !task.piece.level.is_cascaded()) [[likely]]
+      return;
     unsigned& message = shared_.merge_shares[index_];
     if (delivery.template finish_wide<head_dim / 16, 256 / head_dim + 1>(message)) delivery.join();
   }

@@ -87,6 +87,7 @@ struct WideTile {
   /// FP8 sums need registers of their own, which the largest heads do not leave.
   static constexpr bool fp8_sums = fast && HeadDim <= 128;
   static constexpr int head_dim = HeadDim;
+  static constexpr int row_bytes = HeadDim * size_of(Format);
   static constexpr int rows = consumers * consumer_rows;
   static constexpr int key_step = HeadDim <= 128 ? 128 : 64;
   static constexpr int depth = fp8_sums ? 2 : 1;

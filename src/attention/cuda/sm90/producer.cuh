@@ -2,6 +2,7 @@
 
 #include "attention/cuda/page_reader.cuh"
 #include "attention/cuda/sm90/pipeline.cuh"
+#include "device/cuda/early_start.cuh"
 
 namespace octavo::attention::cuda::sm90 {
 
@@ -144,6 +145,7 @@ class Producer {
 
   __device__ __forceinline__ void feed(const Task& task) {
     Reader pages(task, first_row_, Tile::key_step);
+    await_previous_kernel();
     prefetch_queries(task);
     for (int key = task.piece.keys.begin; key < task.piece.keys.end; key += Tile::key_step) {
       pages.advance();
