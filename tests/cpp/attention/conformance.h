@@ -29,7 +29,6 @@ inline constexpr std::array<Route, 7> routes = {{{"narrow, up to 8 rows", 6, fal
                                                  {"narrow, up to 8 rows, split", 6, true},
                                                  {"narrow, up to 16 rows", 14, false},
                                                  {"narrow, up to 16 rows, split", 14, true},
-
                                                  {"medium, or wide, split", 22, true},
                                                  {"wide", 150, false},
                                                  {"wide, split", 54, true}}};
