@@ -41,15 +41,18 @@ Queue::Queue(const EngineConfig& config, Pager& pager)
       least_saving_(std::max(config.token_budget() / short_steps_per_budget, 1)) {}
 
 void Queue::add(std::shared_ptr<Request> request) {
+  review_.note_change();
   request->number = arrivals_++;
   insert_in_order(waiting_, std::move(request));
 }
 
 void Queue::remove(const Request& request) {
+  review_.note_change();
   request.state == State::waiting ? erase_from(waiting_, request) : erase_from(running_, request);
 }
 
 Request& Queue::demote_last() {
+  review_.note_change();
   Request& request = *running_.back();
   request.state = State::waiting;
   request.wait.preempted_in = round_;
@@ -62,10 +65,11 @@ int Queue::free_seats(const Kept& kept) const {
   return max_running_ - static_cast<int>(running_.size()) - kept.seats;
 }
 
-bool Queue::keep_for(Request& request, Kept& kept) const {
+bool Queue::keep_for(Request& request, Kept& kept) {
   Wait& wait = request.wait;
   const auto leader = wait.leader.lock();
   if (!leader || !leader->is_running() || leader->cache.computed >= wait.shared) {
+    if (std::exchange(wait.shared, 0) > 0) review_.note_change();
     wait.leader.reset();
     return false;
   }
@@ -99,10 +103,13 @@ bool Queue::choose_leader(Request& request, const Hit& hit) const {
 
 std::optional<int> Queue::begin_round(std::int64_t steps) {
   ++round_;
+  review_.begin_round(steps);
   Kept kept;
   for (const auto& request : waiting_) {
     if (running_.empty() || running_.back()->order() < request->order()) break;
     if (keep_for(*request, kept)) continue;
+    if (request->wait.due && steps >= *request->wait.due) review_.note_change();
+    if (!review_.is_on()) break;
     const Hit hit = pager_.look_up(*request);
     if (choose_leader(*request, hit) && keep_for(*request, kept)) continue;
 
@@ -134,12 +141,14 @@ void Queue::admit(std::int64_t max_tokens) {
     }
     // One that passes leaves a frame to each that runs, or it would be preempted at once.
     const int spare = kept.frames + (passed > 0 ? static_cast<int>(running_.size()) : 0);
-    if (passed == 0 || request.wait.frames + spare <= pager_.store().pool().num_available()) {
+    const bool may_fit = request.wait.frames + spare <= pager_.store().pool().num_available();
+    if (may_fit || (passed == 0 && review_.is_on())) {
       const Hit hit = pager_.look_up(request);
       if (choose_leader(request, hit)) continue;
       const Pager::Verdict verdict = pager_.admit(request, hit, spare, max_tokens);
       if (verdict == Pager::Verdict::too_long) return;
       if (verdict == Pager::Verdict::admitted) {
+        review_.note_change();
         max_tokens -= request.remaining();
         request.state = State::prefilling;
         request.wait = {};

@@ -9,6 +9,7 @@
 
 #include "engine/config.h"
 #include "engine/pager.h"
+#include "engine/review.h"
 
 namespace octavo::engine {
 
@@ -21,6 +22,9 @@ namespace octavo::engine {
 ///   A seat and frames are kept for it, and those behind it go ahead.
 /// - While a request waits for the frames of earlier ones, later ones that fit may *pass* it. That
 ///   ends once only later ones are in its way, and these get `EngineConfig::grace_steps` to finish.
+///
+/// Judging a request reads its cached prefix, and may count all that the others hold. So one that
+/// was refused is judged again only in a `Review`, or once the frames that it needed are free.
 class Queue {
  public:
   using Requests = std::vector<std::shared_ptr<Request>>;
@@ -52,7 +56,7 @@ class Queue {
   };
 
   /// Whether the request is still a follower. If so, its needs are added to `kept`.
-  bool keep_for(Request& request, Kept& kept) const;
+  bool keep_for(Request& request, Kept& kept);
   /// Makes it the follower of the running request that saves it most, if that is worth the wait.
   bool choose_leader(Request& request, const Hit& hit) const;
   int free_seats(const Kept& kept) const;
@@ -65,6 +69,7 @@ class Queue {
   int least_saving_;
   std::int64_t arrivals_ = 0;
   std::int64_t round_ = 0;
+  Review review_;
   Requests running_;
   std::deque<std::shared_ptr<Request>> waiting_;
 };

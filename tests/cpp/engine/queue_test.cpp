@@ -2,6 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "engine/scenarios.h"
 
 namespace octavo::engine {
@@ -141,6 +144,52 @@ TEST(Queue, ThoseThatPassedArePreemptedAfterTheirGrace) {
   EXPECT_EQ(share_of(2, simulator.step()), 440);
   expect_right(simulator, {1, 2, 3, 4});
   EXPECT_EQ(simulator.stats().preemptions, 1);
+}
+
+TEST(Queue, ARequestThatWaitsForPagesIsNotLookedUpInEveryStep) {
+  for (const bool is_passed : {false, true}) {
+    int hashed = 0;
+    EngineConfig config = pool(60, 1024);
+    config.prefix_hash = [&](const PageKey& key) {
+      ++hashed;
+      return hash_page(key);
+    };
+    Simulator simulator(config);
+    const Tokens prefix = random_tokens(320, 9);
+    simulator.add(ask(0, prefix, 1));
+    simulator.finish();
+    simulator.add(ask(1, 120, 200));
+    simulator.add(ask(2, prefix + random_tokens(560, 8), 1));
+    if (is_passed) simulator.add(ask(3, 20, 200));
+    for (int step = 0; step < 50; ++step) simulator.step();
+
+    hashed = 0;
+    for (int step = 0; step < 96; ++step) simulator.step();
+    EXPECT_EQ(simulator.state(2), State::waiting);
+    EXPECT_LT(hashed, 8 * 20) << "each look-up hashes the prefix's 20 pages";
+    expect_right(simulator, {1, 2});
+    EXPECT_EQ(simulator.answer(2).num_cached_tokens, 320);
+  }
+}
+
+TEST(Queue, AnUrgentRequestStartsSoonThoughAnotherBrieflyHoldsASecondState) {
+  int fitting_pools = 0;
+  for (int frames = 10; frames < 30; ++frames) {
+    std::vector<int> waits;
+    for (int phase = 0; phase < 16; ++phase) {
+      Simulator simulator(pool(frames, 512), recurrent);
+      simulator.add(with_priority(-2, ask(0, 33, 100)));
+      simulator.add(ask(1, 20, 100));
+      for (int step = 0; step < 8 + phase; ++step) simulator.step();
+      simulator.add(with_priority(-1, ask(2, 200, 1)));
+      waits.push_back(steps_to_first_token(simulator, 2));
+    }
+    if (waits.back() > 10) continue;  // it does not fit beside request 0
+    ++fitting_pools;
+    EXPECT_LE(std::ranges::max(waits), 10) << frames << " frames";
+  }
+  EXPECT_GT(fitting_pools, 0);
+  EXPECT_LT(fitting_pools, 20) << "no pool was tight";
 }
 
 TEST(Queue, LowerPrioritiesStartFirst) {
