@@ -157,10 +157,19 @@ struct NarrowTile {
       commit_copies();
     }
 
-    /// A wait takes only a constant, so this waits for each depth down to the task's.
+    /// A wait takes only a constant, so this waits for each depth down to the task's. Only the
+    /// smallest rows have deep rings, and a step of theirs is too short for that many branches.
     template <int Depth = stages>
     __device__ __forceinline__ void await_oldest() const {
-      if (depth_ <= Depth) wait_for_copies<2 * Depth - 1>();
+      constexpr bool is_deep = Depth >= 8;
+      if constexpr (is_deep) {
+        if (depth_ == Depth) {
+          wait_for_copies<2 * Depth - 1>();
+          return __syncwarp();
+        }
+      } else if (depth_ <= Depth) {
+        wait_for_copies<2 * Depth - 1>();
+      }
       if constexpr (Depth > 1) {
         await_oldest<Depth / 2>();
       } else {

@@ -116,10 +116,10 @@ struct Softmax {
     float of[Rows];
   };
 
-  /// Turns products into weights for FP8, whose range is too short for one base. These keys get
-  /// bases of their own, which are returned, and count for nothing until `add_apart`.
+  /// For weights in FP8, whose range is too short for one base. These keys get bases of their own,
+  /// and count for nothing until `add_apart`.
   template <int Keys>
-  __device__ __forceinline__ Bases weigh_apart(float (&products)[Rows][Keys]) {
+  __device__ __forceinline__ Bases set_apart(const float (&products)[Rows][Keys]) {
     static_assert(RowLanes == 0b11);
     Bases own;
     bool too_high = false;
@@ -135,12 +135,15 @@ struct Softmax {
 #pragma unroll
       for (int r = 0; r < Rows; ++r) raise_base(r, own.of[r]);
     }
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) exponentiate(products[r], r, own.of[r], products[r]);
     return own;
   }
 
-  /// Adds the sums under such weights. `part[r][Channels]` is this thread's share of their total.
+  __device__ __forceinline__ float weight(float product, int r, float base) const {
+    return fast_exp2(fmaf(product, scales[r], -base));
+  }
+
+  /// Adds the sums under bases that were set apart. `part[r][Channels]` is this thread's share of
+  /// their weights' total.
   template <int Count>
   __device__ __forceinline__ void add_apart(const float (&part)[Rows][Count], const Bases& own) {
 #pragma unroll
@@ -189,7 +192,7 @@ struct Softmax {
   __device__ __forceinline__ float exponentiate(const float (&products)[Keys], int r, float base,
                                                 float (&weights)[Keys]) const {
 #pragma unroll
-    for (int k = 0; k < Keys; ++k) weights[k] = fast_exp2(fmaf(products[k], scales[r], -base));
+    for (int k = 0; k < Keys; ++k) weights[k] = weight(products[k], r, base);
     float total = weights[0];
 #pragma unroll
     for (int k = 1; k < Keys; ++k) total += weights[k];

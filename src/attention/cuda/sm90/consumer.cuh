@@ -25,7 +25,7 @@ class Consumer {
       share(task, queries);
       Rows softmax([&](int r) { return shared_.queries[index_].scales[row_of(r)]; });
       if (!Tile::fp8_sums && task.piece.rows <= 0) {
-        skip(task);
+        if constexpr (!Tile::fp8_sums) skip(task);
       } else if (task.piece.keys.size() > 0) {
         Walk(intake_, softmax).attend(task);
       }

@@ -27,9 +27,13 @@ class Intake {
   __device__ __forceinline__ void await_turn() const { sync_two_groups(4 + consumer_); }
   __device__ __forceinline__ void pass_turn() const { arrive_for_two_groups(5 - consumer_); }
 
-  /// A step's keys come after the previous step's values, so this awaits those too.
+  /// A step's keys come after the previous step's values, so this awaits those too. With FP8 sums
+  /// it awaits the step's own values, which are never awaited apart.
   __device__ __forceinline__ void await_keys() const { await(shared_.key_barriers, keys_); }
-  __device__ __forceinline__ void await_values() const { await(shared_.value_barriers, values_); }
+  __device__ __forceinline__ void await_values() const {
+    static_assert(!Tile::fp8_sums);
+    await(shared_.value_barriers, values_);
+  }
 
   __device__ __forceinline__ void start_scores(Scores& scores) const {
     using Keys = typename Tile::Keys;

@@ -113,7 +113,8 @@ class MediumTile {
       Scores scores = {};
       await_oldest();
       score(stage, scores);
-      fetch_keys(stage);  // only this warp has read its keys, and its GEMM has ended
+      __syncwarp();  // every lane has read these keys, and no other warp reads them
+      fetch_keys(stage);
       if (key < plain.begin || key + key_step > plain.end) shape(scores, softmax, key);
       softmax.weigh(scores, shared_.peers);
       share(scores);

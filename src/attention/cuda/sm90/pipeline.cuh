@@ -12,7 +12,7 @@ constexpr int consumers = 2;
 constexpr int consumer_rows = 64;
 
 /// The barriers of a ring of tiles. A stage is `full` once the producer has written it, and `free`
-/// once both consumers have read it.
+/// once both consumers have read it. Transposed values are full when their keys are.
 template <int Stages>
 struct RingBarriers {
   PhaseBarrier full[Stages];

@@ -27,22 +27,60 @@ class Feeder {
   /// Hands over the oldest tile, if `primed`, and calls `copy(pass, address)` for a new one.
   template <class Copy>
   __device__ __forceinline__ void step(bool primed, Copy copy) {
+    static_assert(Ring::change != Change::transpose);
     wait_for_copies<2 * Ring::depth - 1>();  // every other group is the other ring's
     if constexpr (Ring::change == Change::none) {
-      if (primed) hand_over();
-      await_free(target_);
-      copy_all(ring_.stage(target_.stage), copy);
+      if (primed) publish();
+      refill(copy);
       commit_copies();
     } else {
       // Until it is primed the landing holds nothing, and the stage will be written again.
-      if constexpr (Ring::change == Change::widen) {
-        widen_landing(ring_.landing(target_.stage), copy);
-      } else {
-        transpose_landing(ring_.landing(target_.stage), copy);
-      }
+      widen_landing(ring_.landing(target_.stage), copy);
       commit_copies();
-      if (primed) hand_over();
+      if (primed) publish();
+      target_ = target_.next();
     }
+  }
+
+  /// A warp turns its 32 keys into 32 bytes of each channel's row, 16 channels at a time. Keys take
+  /// the order in which a consumer's threads hold their weights, and channels `value_channel`'s.
+  __device__ __forceinline__ void transpose_oldest() {
+    const SharedAddress landed =
+        shared_address(ring_.landing(target_.stage)) + first_row_ * Stored::pitch;
+    Fragment pairs[Stored::units];
+    __syncwarp();  // the other lanes' copies have landed too
+#pragma unroll
+    for (int unit = 0; unit < Stored::units; ++unit) {
+      pairs[unit] = load_four_matrices<true>(landed + Stored::offset(lane_, unit));
+    }
+    __syncwarp();  // every lane has read what `refill` overwrites
+    await_free(cursor_);
+    const SharedAddress row = shared_address(ring_.stage(cursor_.stage)) +
+                              Layout::offset(lane_ % 16, first_row_ / unit_bytes + lane_ / 16);
+#pragma unroll
+    for (int unit = 0; unit < Stored::units; ++unit) {
+      const Fragment& p = pairs[unit];
+      store_four_matrices(row + unit * 16 * Layout::pitch,
+                          {{__byte_perm(p[0], p[1], 0x6420), __byte_perm(p[0], p[1], 0x7531),
+                            __byte_perm(p[2], p[3], 0x6420), __byte_perm(p[2], p[3], 0x7531)}});
+    }
+    cursor_ = cursor_.next();
+  }
+
+  /// The oldest tile must have been published to the tensor cores.
+  __device__ __forceinline__ void hand_over() {
+    barriers_.full[cursor_.stage].arrive();
+    cursor_ = cursor_.next();
+  }
+
+  /// Calls `copy(pass, address)` for a new tile.
+  template <class Copy>
+  __device__ __forceinline__ void refill(Copy copy) {
+    constexpr bool lands = Ring::change != Change::none;
+    if constexpr (!lands) await_free(target_);
+    const std::byte* tile = lands ? ring_.landing(target_.stage) : ring_.stage(target_.stage);
+#pragma unroll
+    for (int pass = 0; pass < Reader::passes; ++pass) copy(pass, shared_address(tile));
     target_ = target_.next();
   }
 
@@ -54,16 +92,9 @@ class Feeder {
     barriers_.free[cursor.stage].wait(cursor.lap ^ 1);
   }
 
-  template <class Copy>
-  __device__ __forceinline__ static void copy_all(std::byte* tile, Copy copy) {
-#pragma unroll
-    for (int pass = 0; pass < Reader::passes; ++pass) copy(pass, shared_address(tile));
-  }
-
-  __device__ __forceinline__ void hand_over() {
+  __device__ __forceinline__ void publish() {
     publish_to_tensor_cores();
-    barriers_.full[cursor_.stage].arrive();
-    cursor_ = cursor_.next();
+    hand_over();
   }
 
   /// Each thread widens what it copied itself, so it need not wait for the others, and can refill
@@ -99,31 +130,6 @@ class Feeder {
     };
     at(Reader::unit_of(lane_)) = {a.x, b.x, c.x, d.x};
     at(Reader::unit_of(lane_) + Stored::units) = {a.y, b.y, c.y, d.y};
-  }
-
-  /// A warp turns its 32 keys into 32 bytes of each channel's row, 16 channels at a time. Keys take
-  /// the order in which a consumer's threads hold their weights, and channels `value_channel`'s.
-  template <class Copy>
-  __device__ __forceinline__ void transpose_landing(std::byte* landing, Copy copy) const {
-    const SharedAddress landed = shared_address(landing) + first_row_ * Stored::pitch;
-    Fragment pairs[Stored::units];
-    __syncwarp();  // the other lanes' copies have landed too
-#pragma unroll
-    for (int unit = 0; unit < Stored::units; ++unit) {
-      pairs[unit] = load_four_matrices<true>(landed + Stored::offset(lane_, unit));
-    }
-    __syncwarp();  // every lane has read what is overwritten
-    copy_all(landing, copy);
-    await_free(cursor_);
-    const SharedAddress row = shared_address(ring_.stage(cursor_.stage)) +
-                              Layout::offset(lane_ % 16, first_row_ / unit_bytes + lane_ / 16);
-#pragma unroll
-    for (int unit = 0; unit < Stored::units; ++unit) {
-      const Fragment& p = pairs[unit];
-      store_four_matrices(row + unit * 16 * Layout::pitch,
-                          {{__byte_perm(p[0], p[1], 0x6420), __byte_perm(p[0], p[1], 0x7531),
-                            __byte_perm(p[2], p[3], 0x6420), __byte_perm(p[2], p[3], 0x7531)}});
-    }
   }
 
   Ring& ring_;
@@ -167,8 +173,20 @@ class Producer {
 
   template <class CopyKeys, class CopyValues>
   __device__ __forceinline__ void step(CopyKeys copy_keys, CopyValues copy_values) {
-    keys_.step(steps_ >= Tile::depth, copy_keys);
-    values_.step(steps_ >= Tile::depth, copy_values);
+    if constexpr (Tile::fp8_sums) {  // a step's values share its keys' fence and barrier
+      wait_for_copies<Tile::depth - 1>();
+      if (steps_ >= Tile::depth) {
+        values_.transpose_oldest();
+        publish_to_tensor_cores();
+        keys_.hand_over();
+      }
+      keys_.refill(copy_keys);
+      values_.refill(copy_values);
+      commit_copies();
+    } else {
+      keys_.step(steps_ >= Tile::depth, copy_keys);
+      values_.step(steps_ >= Tile::depth, copy_values);
+    }
     ++steps_;
   }
 

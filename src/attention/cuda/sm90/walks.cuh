@@ -93,18 +93,16 @@ class Fp8Walk {
     const KeyRange plain = task.plain_keys<Tile::scoring>(0, consumer_rows);
     Scores scores;
     Part part;
-    typename ConsumerRows<Tile>::Bases bases;
+    Bases bases;
 
     intake_.await_keys();
     intake_.await_turn();
     intake_.start_scores(scores);
-    intake_.await_values();
     for (int key = keys.begin;;) {
       intake_.template finish_scores<0>(scores, softmax_.scales, task, key, plain);
       intake_.pass_turn();
-      bases = softmax_.weigh_apart(scores);
-      pack(scores);
-      start_sums(part);
+      bases = softmax_.set_apart(scores);
+      start_sums(scores, bases, part);
       key += Tile::key_step;
       if (key >= keys.end) break;
 
@@ -113,7 +111,6 @@ class Fp8Walk {
       await_products<0>(part);
       intake_.start_scores(scores);
       intake_.release_values();
-      intake_.await_values();  // here, it also keeps the assembler from adding between the products
       softmax_.add_apart(part, bases);
       pin(softmax_.sums);
     }
@@ -124,33 +121,44 @@ class Fp8Walk {
 
  private:
   using Scores = typename Intake<Tile>::Scores;
+  using Bases = typename ConsumerRows<Tile>::Bases;
   using Part = float[2][(Tile::head_dim + total_channels) / 4];
 
-  __device__ __forceinline__ void pack(const Scores& weights) {
+  /// The weights of the 32 keys from `key` on, as the A operand of their product with V.
+  __device__ __forceinline__ Fragment weigh(const Scores& scores, const Bases& bases,
+                                            int key) const {
+    float weights[2][8];
 #pragma unroll
-    for (int key = 0; key < Tile::key_step; key += 32) {
-      const float* top = &weights[0][key / 4];
-      const float* bottom = &weights[1][key / 4];
-      weights_[key / 32] = {
-          {pack_e4m3(top), pack_e4m3(bottom), pack_e4m3(top + 4), pack_e4m3(bottom + 4)}};
-      pin(weights_[key / 32]);
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        weights[r][k] = softmax_.weight(scores[r][key / 4 + k], r, bases.of[r]);
+      }
     }
+    const auto& [top, bottom] = weights;
+    return {{pack_e4m3(top), pack_e4m3(bottom), pack_e4m3(top + 4), pack_e4m3(bottom + 4)}};
   }
 
-  __device__ __forceinline__ void start_sums(Part& part) const {
+  /// Each product starts as soon as it has its weights, and runs while the next ones are made.
+  __device__ __forceinline__ void start_sums(const Scores& scores, const Bases& bases,
+                                             Part& part) const {
     const MatrixDescriptor<typename Tile::Values::Layout> values(intake_.values());
-    begin_products();
-    multiply_fp8_registers<false>(weights_[0], values.columns_from(0), part);
 #pragma unroll
-    for (int key = 32; key < Tile::key_step; key += 32) {
-      multiply_fp8_registers<true>(weights_[key / 32], values.columns_from(key), part);
+    for (int key = 0; key < Tile::key_step; key += 32) {
+      Fragment weights = weigh(scores, bases, key);
+      pin(weights);
+      begin_products();
+      if (key == 0) {
+        multiply_fp8_registers<false>(weights, values.columns_from(key), part);
+      } else {
+        multiply_fp8_registers<true>(weights, values.columns_from(key), part);
+      }
     }
     commit_products();
   }
 
   Intake<Tile>& intake_;
   ConsumerRows<Tile>& softmax_;
-  Fragment weights_[Tile::key_step / 32];
 };
 
 }  // namespace octavo::attention::cuda::sm90
