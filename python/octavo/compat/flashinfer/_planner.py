@@ -33,15 +33,17 @@ class Outputs(NamedTuple):
             raise ValueError(f"run: lse_base is {self.lse_base!r}, not 'log2' or 'ln'")
         if self.lse_layout not in ("NH", "HN"):
             raise ValueError(f"run: lse_layout is {self.lse_layout!r}, not 'NH' or 'HN'")
-        lse, shape = self.lse, q.shape[:2] if self.lse_layout == "NH" else q.shape[1::-1]
-        if lse is None and self.return_lse:
-            lse = q.new_empty(shape, dtype=torch.float32)
-        if lse is not None and lse.shape != shape:
+        out = q.new_empty(q.shape, dtype=dtype) if self.out is None else self.out
+        if self.lse is None and not self.return_lse:
+            return out, None
+        shape = q.shape[:2] if self.lse_layout == "NH" else q.shape[1::-1]
+        lse = q.new_empty(shape, dtype=torch.float32) if self.lse is None else self.lse
+        if lse.shape != shape:
             raise ValueError(
                 f"run: lse is {list(lse.shape)}, but lse_layout {self.lse_layout!r} "
                 f"needs {list(shape)}"
             )
-        return q.new_empty(q.shape, dtype=dtype) if self.out is None else self.out, lse
+        return out, lse
 
 
 class Planner:
@@ -154,18 +156,26 @@ class Planner:
         if scoring.pos_encoding_mode == "ALIBI":  # FlashInfer's scores differ by a constant a row
             refuse("run with ALIBI", return_lse=lse, sinks=sinks)
 
-        if isinstance(scales[0], Tensor) and scales[0].numel() != 1:
-            raise NotImplementedError("run: Octavo does not support a q_scale for each head")
-        q_scale, k_scale, v_scale = (1.0 if scale is None else scale for scale in scales)
-        sm_scale = shape.head_dim**-0.5 if scoring.sm_scale is None else scoring.sm_scale
+        q_scale, k_scale, v_scale = scales
+        scale = shape.head_dim**-0.5 if scoring.sm_scale is None else scoring.sm_scale
+        if q_scale is not None:
+            if isinstance(q_scale, Tensor) and q_scale.numel() != 1:
+                raise NotImplementedError("run: Octavo does not support a q_scale for each head")
+            scale = scale * float(q_scale)
+        k_scale = 1.0 if k_scale is None else k_scale
+        v_scale = 1.0 if v_scale is None else v_scale
         cache = KvCache(*halves, layout=self._layout, k_scale=k_scale, v_scale=v_scale)
         by_token = lse.T if lse is not None and outputs.lse_layout == "HN" else lse
-        self._attend(q, cache, (out, by_token), sm_scale * float(q_scale), sinks)
+        if len(self._runs) == 1:
+            attention, mask = self._runs[0]
+            attention.run(q, cache, out, lse=by_token, softmax_scale=scale, sinks=sinks, mask=mask)
+        else:
+            self._run_and_merge(q, cache, (out, by_token), scale, sinks)
         if lse is not None and outputs.lse_base == "log2":
             lse.div_(math.log(2))
         return (out, lse) if outputs.return_lse else out
 
-    def _attend(
+    def _run_and_merge(
         self,
         q: Tensor,
         cache: KvCache,
@@ -173,10 +183,9 @@ class Planner:
         scale: float,
         sinks: Tensor | None,
     ) -> None:
-        states: list[tuple[Tensor, Tensor]] = [result]
-        if len(self._runs) > 1:
-            states = [Outputs(return_lse=True).tensors(q, result[0].dtype) for _ in self._runs]
+        states: list[tuple[Tensor, Tensor]] = [
+            Outputs(return_lse=True).tensors(q, result[0].dtype) for _ in self._runs
+        ]
         for (attention, mask), (out, lse) in zip(self._runs, states, strict=True):
             attention.run(q, cache, out, lse=lse, softmax_scale=scale, sinks=sinks, mask=mask)
-        if len(states) > 1:
-            merge(states, result[0], lse=result[1])
+        merge(states, result[0], lse=result[1])
