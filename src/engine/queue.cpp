@@ -104,6 +104,9 @@ bool Queue::choose_leader(Request& request, const Hit& hit) const {
 std::optional<int> Queue::begin_round(std::int64_t steps) {
   ++round_;
   review_.begin_round(steps);
+  // A window gives back many pages where a prompt ends.
+  const auto prefilling = std::ranges::count(running_, State::prefilling, &Request::state);
+  if (std::exchange(prefilling_, prefilling) != prefilling) review_.note_change();
   Kept kept;
   for (const auto& request : waiting_) {
     if (running_.empty() || running_.back()->order() < request->order()) break;

@@ -70,6 +70,7 @@ class Queue {
   std::int64_t arrivals_ = 0;
   std::int64_t round_ = 0;
   Review review_;
+  std::ptrdiff_t prefilling_ = 0;  ///< requests, when the round began
   Requests running_;
   std::deque<std::shared_ptr<Request>> waiting_;
 };

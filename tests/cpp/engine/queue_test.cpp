@@ -192,6 +192,19 @@ TEST(Queue, AnUrgentRequestStartsSoonThoughAnotherBrieflyHoldsASecondState) {
   EXPECT_LT(fitting_pools, 20) << "no pool was tight";
 }
 
+TEST(Queue, AnUrgentRequestStartsSoonAfterALongPromptShrinksToItsWindow) {
+  Simulator simulator(pool(500, 256), windowed);
+  simulator.add(ask(1, 1000, 600));
+  steps_to_first_token(simulator, 1);
+  simulator.add(with_priority(-2, ask(0, 20'000, 100)));
+  simulator.add(with_priority(-1, ask(2, 8500, 1)));
+  while (simulator.state(0) != State::decoding) simulator.step();
+  ASSERT_EQ(simulator.state(2), State::waiting);
+  for (int step = 0; step < 4; ++step) simulator.step();
+  EXPECT_EQ(simulator.state(2), State::prefilling);
+  EXPECT_EQ(simulator.stats().preemptions, 1);
+}
+
 TEST(Queue, LowerPrioritiesStartFirst) {
   EngineConfig config = pool(100, 64);
   config.max_num_seqs = 1;
