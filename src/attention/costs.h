@@ -2,6 +2,8 @@
 
 // Every measured number that planning rests on. Times are in nanoseconds.
 
+#include <cstdint>
+
 namespace octavo::attention {
 
 /// How fast one kind of tile is computed while every multiprocessor is full.
@@ -20,6 +22,16 @@ struct Contention {
   double narrow_bus_share;  ///< that narrow tiles should try to fill beside wide ones
 };
 
+/// Hopper's narrow tiles, when they are so few that each has a queue to itself.
+struct LoneTiles {
+  float least_step;    ///< however few its bytes
+  float step_share;    ///< of `TileCost::step`, which is for a full multiprocessor
+  float many_rows;     ///< a step of over eight rows takes so many times as long
+  float drift;         ///< and all their reads do, since no cut evens the queues out
+  float merge;         ///< what splitting them would add
+  std::uint8_t depth;  ///< as in `Piece`. A longer prologue costs more than it hides
+};
+
 struct DeviceCosts {
   double bus_efficiency;  ///< the share of the memory's nominal rate that reads reach
   float memory_latency;   ///< of a read, when the bus is just full
@@ -27,6 +39,7 @@ struct DeviceCosts {
   /// `TileCost::serial_share` of a wide tile with few rows, whose splits merge it together.
   float few_rows_serial_share;
   Contention contention;
+  LoneTiles lone;
   Speed mma_narrow;
   Speed mma_wide;
   Speed wgmma_narrow;
@@ -42,6 +55,12 @@ constexpr DeviceCosts h100 = {
     .join = 2500,
     .few_rows_serial_share = 0.15F,
     .contention = {.wide_slowdown = 1.15, .memory_slowdown = 1.08, .narrow_bus_share = 0.85},
+    .lone = {.least_step = 490,
+             .step_share = 0.6F,
+             .many_rows = 1.45F,
+             .drift = 1.08F,
+             .merge = 2000,
+             .depth = 2},
     .mma_narrow = {.rate = 26, .start = 3000, .partial = 200},
     .mma_wide = {.rate = 1200, .start = 6000, .partial = 2000},
     .wgmma_narrow = {.rate = 20, .start = 3000, .partial = 500},

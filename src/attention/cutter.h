@@ -35,6 +35,12 @@ class Cutter {
     if (!cut_each_tile_evenly()) cut_anywhere();
   }
 
+  /// Gives each tile a queue, from the first on, so that they spread over the teams.
+  OCTAVO_HOST_DEVICE void cut_at_each_tile() const {
+    threads_.for_each(queues_.count + 1,
+                      [&](int queue) { cuts_[queue] = {std::min(queue, line_.tiles())}; });
+  }
+
  private:
   // In units of `TileCost::partial`.
   static constexpr float halving = 1.5F;  ///< what two splits add to a tile's time

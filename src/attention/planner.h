@@ -94,6 +94,7 @@ class Planner {
     }
     if (census.is_malformed) return;
     narrow_ = census.narrow;
+    narrow_rows_ = census.narrow_rows;
     wide_ = list_wide_tiles(census.wide_tiles);
     const Share share = divide_teams();
     // A loop, since a GPU takes longer to fetch this code than to run it.
@@ -106,12 +107,12 @@ class Planner {
   struct Census {
     Survey narrow = {};
     unsigned wide_tiles = 0;
-    bool has_medium = false;
+    std::uint8_t narrow_rows = 0;  ///< the most in a narrow or medium tile
     bool is_malformed = false;
 
     OCTAVO_HOST_DEVICE Census operator+(const Census& other) const {
-      return {narrow + other.narrow, wide_tiles + other.wide_tiles, has_medium || other.has_medium,
-              is_malformed || other.is_malformed};
+      return {narrow + other.narrow, wide_tiles + other.wide_tiles,
+              std::max(narrow_rows, other.narrow_rows), is_malformed || other.is_malformed};
     }
   };
 
@@ -121,12 +122,13 @@ class Planner {
     Line line = {};
     Queues queues = {};
     std::uint8_t depth = 0;
+    bool is_lone = false;  ///< each tile has a queue to itself
   };
 
   /// That the batch may have as it was listed. No model has both spreads and medium tiles.
   OCTAVO_HOST_DEVICE unsigned most_wide_tiles(const Census& census) const {
     if (spreads_) return model_.spread_tiles / model_.rounds();  // each needs a partial
-    return census.has_medium ? 0 : UINT_MAX;
+    return census.narrow_rows > model_.narrow.rows ? 0 : UINT_MAX;
   }
 
   /// Readers are numbered: first the requests, and then the runs, most of which have no tokens.
@@ -203,7 +205,7 @@ class Planner {
       if (tiles.narrow == 0) return own;
       const Piece tile = tile_at(readers, wide_rows_of(readers));
       own.narrow = Survey::of_tile(model_.narrow.steps_of(tile));
-      own.has_medium = tile.rows > model_.narrow.rows;
+      own.narrow_rows = static_cast<std::uint8_t>(tile.rows);
       return own;
     };
     return threads_.scan(count_readers(), count, [&](int index, Census before, Census own) {
@@ -254,9 +256,13 @@ class Planner {
     TileCost cost = model_.narrow_cost(has_runs_);
     const float excess = share.narrow_time * static_cast<float>(queues.count) - all.work(cost);
     if (all.steps > 0) cost.step += std::max(excess, 0.0F) / static_cast<float>(all.steps);
-    return {.line = {cost, narrow_, model_.rounds(), scratch_.steps_before},
-            .queues = queues,
-            .depth = model_.depth_for(all, queues.count, wide_.tiles > 0)};
+    const bool is_lone =
+        wide_.tiles == 0 && !has_runs_ && model_.is_faster_unsplit(all, narrow_rows_);
+    return {
+        .line = {cost, narrow_, model_.rounds(), scratch_.steps_before},
+        .queues = queues,
+        .depth = is_lone ? model_.lone.depth : model_.depth_for(all, queues.count, wide_.tiles > 0),
+        .is_lone = is_lone};
   }
 
   OCTAVO_HOST_DEVICE Part wide_part(const Share& share) const {
@@ -275,8 +281,12 @@ class Planner {
 
   /// Every piece starts either a tile, or a queue in the middle of a tile.
   OCTAVO_HOST_DEVICE void fill(const Part& part) const {
-    Cutter(threads_, part.line, part.queues, scratch_.cuts, scratch_.queues_before)
-        .cut(model_.allow_splits);
+    const Cutter cutter(threads_, part.line, part.queues, scratch_.cuts, scratch_.queues_before);
+    if (part.is_lone) {
+      cutter.cut_at_each_tile();
+    } else {
+      cutter.cut(model_.allow_splits);
+    }
     const QueueWriter writer{
         .queues = part.queues,
         .cuts = scratch_.cuts,
@@ -308,7 +318,8 @@ class Planner {
   bool has_runs_ = false;
   bool spreads_ = false;  ///< the segments of few rows
   bool allows_medium_ = false;
-  Survey narrow_ = {};  ///< of one round
+  int narrow_rows_ = 0;  ///< as in `Census`
+  Survey narrow_ = {};   ///< of one round
   Survey wide_ = {};
 };
 

@@ -76,6 +76,7 @@ struct PlannerModel {
   float memory_step = 0;  ///< nanoseconds of the whole device's bandwidth in a team's narrow step
   float memory_latency = h100.memory_latency;
   Contention contention = h100.contention;
+  LoneTiles lone = h100.lone;
   float join = h100.join;
   float few_rows_serial_share = h100.few_rows_serial_share;
 
@@ -185,6 +186,21 @@ struct PlannerModel {
     // Between equal ends, prefer slack on both sides: the costs are only estimates.
     constexpr float slack_weight = 0.01F;
     return {count, time, then_wide, std::max(time, wide_time) + slack_weight * (alone + wide_time)};
+  }
+
+  /// Whether a batch of these tiles alone, of up to `rows` each, ends soonest if each has a queue
+  /// and is not split. Splits only help until memory is the limit, and they cost a merge. With one
+  /// queue a team, as in the `mma.sync` kernel, the cutter's own choice measured as well or better.
+  OCTAVO_HOST_DEVICE bool is_faster_unsplit(const Survey& narrow_tiles, int rows) const {
+    if (narrow_queues == 1 || rows > narrow.rows) return false;
+    if (narrow_tiles.tiles > teams * narrow_queues) return false;
+    const auto steps = static_cast<float>(narrow_tiles.steps);
+    const float mean = steps / static_cast<float>(narrow_tiles.tiles);
+    const float step =
+        std::max(lone.least_step, lone.step_share * narrow.step) * (rows > 8 ? lone.many_rows : 1);
+    const float together = std::max(mean * step, lone.drift * steps * memory_step);
+    const float tail = (static_cast<float>(narrow_tiles.longest) - mean) * step;
+    return together + tail <= steps * memory_step + lone.merge;
   }
 
   /// Just enough reads in flight to fill the bus, or the narrow tiles' share of it. More would only

@@ -139,6 +139,34 @@ TEST(Planner, FewTilesGetQueuesOfTheirOwn) {
   for (const auto& queue : planned.queues) EXPECT_LE(queue.size(), 1);
 }
 
+int most_splits(const Planned& planned) {
+  int most = 0;
+  for (const auto& queue : planned.queues) {
+    for (const Piece& piece : queue) most = std::max<int>(most, piece.splits);
+  }
+  return most;
+}
+
+TEST(Planner, ShortDecodesThatFillMemoryStayWholeAndSpreadOverTheTeams) {
+  for (const Requests& requests :
+       {Requests(6, {1, 250}), Requests(16, {1, 300}), Requests(30, {1, 1000})}) {
+    const Planned planned(hopper(), requests);
+    expect_valid(planned);
+    EXPECT_EQ(most_splits(planned), 1);
+    const int tiles = static_cast<int>(requests.size()) * planned.model.rounds();
+    EXPECT_EQ(planned.busy_teams(), std::min(tiles, planned.model.teams));
+  }
+}
+
+TEST(Planner, DecodesAreSplitWhereWholeOnesWouldLeaveMemoryIdle) {
+  Requests with_a_straggler(15, {1, 300});
+  with_a_straggler.push_back({1, 1500});
+  EXPECT_GT(most_splits(Planned(hopper(), with_a_straggler)), 1);
+  EXPECT_GT(most_splits(Planned(hopper(), Requests(4, {1, 1000}))), 1);
+  EXPECT_EQ(most_splits(Planned(hopper(), Requests(12, {1, 1000}))), 1);
+  EXPECT_GT(most_splits(Planned(hopper(), Requests(12, {4, 1000}))), 1);  // its steps are slower
+}
+
 TEST(Planner, ATileOfFewRowsIsSplitFurtherThanAFullOne) {
   const auto splits = [](int tokens) {
     const Planned planned(hopper(), Requests{{tokens, 4096}});
@@ -152,9 +180,7 @@ TEST(Planner, TilesOfFewRowsStayWholeIfTheyKeepEveryTeamBusy) {
   PlannerModel model = hopper();
   model.wide.partial = h100.wgmma_wide.partial;
   const Planned planned(model, Requests(64, {6, 4096}));
-  for (const auto& queue : planned.queues) {
-    for (const Piece& piece : queue) EXPECT_EQ(piece.splits, 1);
-  }
+  EXPECT_EQ(most_splits(planned), 1);
 }
 
 TEST(Planner, DraftsTakeMediumTilesUnlessTheBatchHasWideOnes) {
