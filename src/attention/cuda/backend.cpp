@@ -81,6 +81,16 @@ Scoring scoring_of(const Options& options) {
   return plain ? Scoring::plain : Scoring::general;
 }
 
+/// Where each key is followed by its value, as in vLLM's cache, memory serves a short pair faster
+/// if both halves are asked for at about the same time. With one step in flight, a warp asks for
+/// its next values only when the last have arrived, long after their keys. With two, it seldom
+/// waits.
+int least_depth(const Pages& cache) {
+  constexpr int longest_short_row = 128;
+  const int row_bytes = cache.head_dim * cache.element_bytes;
+  return cache.v == cache.k + row_bytes && row_bytes <= longest_short_row ? 2 : 1;
+}
+
 /// Absent if there are no values.
 device::Tensor upload(const device::Driver& driver, const std::vector<float>& values) {
   if (values.empty()) return {};
@@ -171,6 +181,7 @@ class CudaBackend final : public Backend {
             " is float32, but a GPU takes bfloat16 or float16");
     require_aligned("attention.run", "q", call.q);
     require_aligned("attention.run", "out", call.out);
+    const Pages cache = Pages::of("attention.run", call.cache);
     Params params{.pieces = pieces(),
                   .team_stride = team_stride_,
                   .q = Rows::of(call.q),
@@ -183,12 +194,13 @@ class CudaBackend final : public Backend {
                   .scores = {soft_cap_, alibi_slopes_.as<float>(), call.mask,
                              Rows{call.sinks.data, 0, call.sinks.strides[0]}},
                   .softmax_scale = call.softmax_scale,
-                  .cache = Pages::of("attention.run", call.cache),
+                  .cache = cache,
                   .has_segments = model_.has_segments,
                   .narrow = narrow_.view(),
                   .wide = wide_.view(),
                   .levels = levels_.view(),
-                  .stages = kernel_.stages};
+                  .stages = kernel_.stages,
+                  .least_depth = least_depth(cache)};
     launch(call.sinks ? sink_kernel_ : kernel_, params, stream);
   }
 

@@ -247,7 +247,9 @@ struct NarrowTile {
     const int warp_ = warp_index();
     const WarpPlace<Slices> place_{warp_};
     /// The stages in use.
-    const int depth_ = min(min(int{task_.piece.depth}, task_.params.stages.narrow), stages);
+    const int depth_ =
+        min(min(max(int{task_.piece.depth}, task_.params.least_depth), task_.params.stages.narrow),
+            stages);
     PageReader<typename Reader::Layout, warp_keys, Reuse::unlikely> pages_;
     Fragment queries_[slice_dim / 16];
   };

@@ -101,6 +101,7 @@ struct Params {
   Partials wide = {};
   Levels levels = {};
   Stages stages = {};
+  int least_depth = 1;  ///< of a narrow tile, whatever its `Piece::depth`
 };
 
 }  // namespace octavo::attention::cuda

@@ -163,7 +163,7 @@ TEST_P(Append, DividesByTheScales) {
 }
 
 TEST_P(Append, FollowsTheCachesStrides) {
-  for (const Layout layout : {Layout::nhd, Layout::hnd, Layout::interleaved}) {
+  for (const Layout layout : {Layout::nhd, Layout::hnd, Layout::interleaved, Layout::paired}) {
     for (const int head_dim : {16, 80, 128, 256, 512}) {
       EXPECT_TRUE(stores_as_defined(driver(), {.head_dim = head_dim, .layout = layout}));
     }

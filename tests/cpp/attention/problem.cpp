@@ -138,6 +138,7 @@ void Mirror::download() const {
 
 KvCache cache_in(const TensorView& pool, Layout layout) {
   if (is_interleaved(layout)) return {.k = pool.select(2, 0), .v = pool.select(2, 1)};
+  if (layout == Layout::paired) return {.k = pool.select(3, 0), .v = pool.select(3, 1)};
   const TensorView nhd = layout == Layout::hnd ? pool.transpose(2, 3) : pool;
   return {.k = nhd.select(0, 0), .v = nhd.select(0, 1)};
 }
@@ -145,6 +146,7 @@ KvCache cache_in(const TensorView& pool, Layout layout) {
 Mirror make_pool(const device::Driver& driver, const CacheSpec& spec, Layout layout) {
   const auto [device, dtype, pages, slots, heads, dim] = spec;
   if (is_interleaved(layout)) return {driver, dtype, {pages, slots, 2, heads, dim}};
+  if (layout == Layout::paired) return {driver, dtype, {pages, slots, heads, 2, dim}};
   if (layout == Layout::hnd) return {driver, dtype, {2, pages, heads, slots, dim}};
   return {driver, dtype, {2, pages, slots, heads, dim}};
 }

@@ -42,6 +42,7 @@ enum class Layout : std::uint8_t {
   nhd,
   hnd,
   interleaved,  ///< each slot holds its keys, then its values
+  paired,       ///< each key is followed by its value, as in vLLM
   ragged,       ///< as `interleaved`, without pages, and with unused rows after each request
 };
 

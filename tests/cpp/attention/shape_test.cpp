@@ -74,6 +74,14 @@ TEST_P(Shapes, PageSizes) {
 
 TEST_P(Shapes, HeadMajorPages) { expect_reference_on_every_route({.layout = Layout::hnd}); }
 
+TEST_P(Shapes, EachKeyFollowedByItsValue) {
+  expect_reference_on_every_route({.layout = Layout::paired});
+  // So many decodes that their plan asks for one step in flight, which this layout raises.
+  Case c{.head_dim = 128, .layout = Layout::paired};
+  for (int i = 0; i < 210; ++i) c.requests.push_back({1, 200 + i});
+  expect_reference(c);
+}
+
 TEST_P(Shapes, FusedQueriesAndInterleavedCache) {
   expect_reference_on_every_route({.layout = Layout::interleaved, .strided = true});
 }
