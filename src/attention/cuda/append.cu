@@ -3,6 +3,7 @@
 #include "device/cuda/cache_write.cuh"
 #include "device/cuda/early_start.cuh"
 #include "device/cuda/launch.h"
+#include "device/cuda/ptx.cuh"
 
 namespace octavo::attention::cuda {
 namespace {
@@ -20,6 +21,9 @@ constexpr int threads = 128;
 
 /// A block for each token, a thread for each eight channels.
 __global__ void __launch_bounds__(threads) append_kernel(const __grid_constant__ AppendParams p) {
+  // Other layers have pushed the scales out of L2, and each would otherwise be waited for in turn.
+  if (p.cache.k_scale.per_head != nullptr) prefetch_to_l2(p.cache.k_scale.per_head);
+  if (p.cache.v_scale.per_head != nullptr) prefetch_to_l2(p.cache.v_scale.per_head);
   device::cuda::await_inputs();  // and attention, which usually follows, may start early too
   const int token = static_cast<int>(blockIdx.x);
   const std::int64_t slot = p.slots[token * p.slot_stride];
