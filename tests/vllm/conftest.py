@@ -41,6 +41,8 @@ def make_llm():
     # Only vLLM's CPU builds have this operator, which binds memory to NUMA nodes.
     torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
     torch.library.impl("_C::init_cpu_memory_env", "CompositeImplicitAutograd", lambda nodes: None)
+    # Nor do the others have the GEMMs that vLLM would choose on a CPU with AMX.
+    torch.cpu._is_amx_tile_supported = lambda: False
 
     def make(model, **options):
         return vllm.LLM(
