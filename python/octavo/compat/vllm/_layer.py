@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from octavo.attention import KvCache, append
 from octavo.compat._arguments import refuse
 from octavo.compat._settings import Settings
+from octavo.compat.vllm._pages import is_only_reader, keys_and_values
 from octavo.compat.vllm._plans import OctavoMetadata
 
 NAME = "the OCTAVO attention back end"
@@ -44,6 +46,7 @@ class OctavoImpl(AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sinks = sinks
+        self._vllm_config = get_current_vllm_config_or_none()
         self._float_sinks: Tensor | None = None
         self._borrowed: tuple[weakref.ref[Tensor], KvCache] | None = None
         self.fp8_dtype = FP8_TYPES.get(kv_cache_dtype)  # vLLM allocates these as bytes
@@ -94,14 +97,14 @@ class OctavoImpl(AttentionImpl):
         )
 
     def _cache(self, layer: Any, kv_cache: Tensor) -> KvCache:
-        """`kv_cache` is [pages, kv_heads, slots, 2 x head_size], with each key before its value."""
         if self._borrowed is not None and self._borrowed[0]() is kv_cache:
             return self._borrowed[1]
-        stored = kv_cache.detach()  # the views must not keep vLLM's tensor alive
+        # Detached, since the views must not keep vLLM's tensor alive.
+        stored = kv_cache.detach().view(self.fp8_dtype or kv_cache.dtype)
+        k, v = keys_and_values(stored, may_reorder=is_only_reader(self, self._vllm_config))
         if self.fp8_dtype is None:
-            cache = KvCache(*stored.chunk(2, -1), layout="HND")
+            cache = KvCache(k, v, layout="HND")
         else:
-            k, v = stored.view(self.fp8_dtype).chunk(2, -1)
             cache = KvCache(k, v, layout="HND", k_scale=layer._k_scale, v_scale=layer._v_scale)
         self._borrowed = (weakref.ref(kv_cache, self._give_back), cache)
         return cache
