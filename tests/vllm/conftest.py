@@ -59,3 +59,27 @@ def make_llm():
         )
 
     return make
+
+
+@pytest.fixture(scope="session")
+def gemma(make_llm, tmp_path_factory):
+    import torch
+    import transformers
+
+    folder = tmp_path_factory.mktemp("gemma")
+    torch.manual_seed(0)
+    config = transformers.Gemma2Config(
+        vocab_size=99,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        initializer_range=0.2,
+        sliding_window=20,
+        attn_logit_softcapping=1.5,
+        query_pre_attn_scalar=16,
+    )
+    transformers.Gemma2ForCausalLM(config).bfloat16().save_pretrained(folder)
+    return make_llm(folder, kv_cache_dtype="fp8", skip_tokenizer_init=True)

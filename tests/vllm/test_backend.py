@@ -16,7 +16,7 @@ import transformers
 import vllm
 from huggingface_hub import hf_hub_download
 from oracle import Requests, assert_near, attend
-from vllm.config import AttentionConfig, KVTransferConfig
+from vllm.config import AttentionConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers.attention.chunked_local_attention import (
     create_chunked_local_attention_backend,
@@ -145,27 +145,6 @@ def test_real_model(make_llm, monkeypatch, kv_cache_dtype):
     assert witness.saw_a_mixed_batch()
 
 
-@pytest.fixture(scope="module")
-def gemma(make_llm, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gemma")
-    torch.manual_seed(0)
-    config = transformers.Gemma2Config(
-        vocab_size=99,
-        hidden_size=64,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=32,
-        initializer_range=0.2,
-        sliding_window=20,
-        attn_logit_softcapping=1.5,
-        query_pre_attn_scalar=16,
-    )
-    transformers.Gemma2ForCausalLM(config).bfloat16().save_pretrained(folder)
-    return make_llm(folder, kv_cache_dtype="fp8", skip_tokenizer_init=True)
-
-
 def gemma_options(layer):
     return {"scale": 0.25, "cap": 1.5, "window": 20 if "0" in layer.layer_name else 0}
 
@@ -176,50 +155,6 @@ def test_windows_and_a_soft_cap(gemma, monkeypatch):
     gemma.generate(prompts, vllm.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))
     assert len(witness.slots) == 2
     assert witness.saw_a_mixed_batch()
-
-
-def ones_after_one_key(layer, cache):
-    """Stores a key of ones and a value of zeros in page 1's second slot, and finds the ones."""
-    key = torch.ones(1, 2, 32, dtype=torch.bfloat16)
-    layer.impl.do_kv_cache_update(layer, key, 0 * key, cache, torch.tensor([17]))
-    return cache != 0
-
-
-def in_vllms_order(cache):
-    ones = torch.zeros_like(cache, dtype=torch.bool)
-    ones[1, :, 1, :32] = True
-    return ones
-
-
-@pytest.fixture
-def layers(gemma):
-    config = gemma.llm_engine.vllm_config
-    return list(config.compilation_config.static_forward_context.values())
-
-
-@pytest.mark.parametrize("heads_first", [True, False])
-def test_a_page_holds_its_keys_and_then_its_values(layers, heads_first):
-    padded = torch.zeros(3, 2048 + 64, dtype=torch.uint8)
-    pages = padded[:, :2048]
-    cache = pages.view(3, 2, 16, 64) if heads_first else pages.view(3, 16, 2, 64).transpose(1, 2)
-    ones_after_one_key(layers[0], cache)
-    assert (padded != 0).nonzero().tolist() == [[1, i] for i in [*range(32, 64), *range(544, 576)]]
-
-
-def test_a_page_that_is_in_pieces_keeps_vllms_order(layers):
-    cache = torch.zeros(2, 3, 16, 64, dtype=torch.uint8).transpose(0, 1)
-    assert ones_after_one_key(layers[0], cache).equal(in_vllms_order(cache))
-
-
-@pytest.mark.parametrize("reader", ["connector", "another back end"])
-def test_pages_that_others_read_keep_vllms_order(gemma, layers, monkeypatch, reader):
-    if reader == "connector":
-        connector = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both")
-        monkeypatch.setattr(gemma.llm_engine.vllm_config, "kv_transfer_config", connector)
-    else:
-        monkeypatch.setattr(layers[1], "impl", object())
-    cache = torch.zeros(3, 2, 16, 64, dtype=torch.uint8)
-    assert ones_after_one_key(layers[0], cache).equal(in_vllms_order(cache))
 
 
 def test_drafts_from_n_grams_are_verified(make_llm, gemma, monkeypatch):

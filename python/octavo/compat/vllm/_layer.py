@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from octavo.attention import KvCache, append
 from octavo.compat._arguments import refuse
 from octavo.compat._settings import Settings
-from octavo.compat.vllm._pages import is_only_reader, keys_and_values
+from octavo.compat.vllm._pages import keys_and_values, owns_pages
 from octavo.compat.vllm._plans import OctavoMetadata
 
 NAME = "the OCTAVO attention back end"
@@ -101,7 +101,7 @@ class OctavoImpl(AttentionImpl):
             return self._borrowed[1]
         # Detached, since the views must not keep vLLM's tensor alive.
         stored = kv_cache.detach().view(self.fp8_dtype or kv_cache.dtype)
-        k, v = keys_and_values(stored, may_reorder=is_only_reader(self, self._vllm_config))
+        k, v = keys_and_values(stored, may_reorder=owns_pages(self, self._vllm_config))
         if self.fp8_dtype is None:
             cache = KvCache(k, v, layout="HND")
         else:

@@ -16,6 +16,7 @@ from octavo.attention import CacheSpec
 from octavo.compat._arguments import format_of
 from octavo.compat._settings import Limits, Settings
 from octavo.compat.vllm._layer import FP8_TYPES, NAME, OctavoImpl
+from octavo.compat.vllm._options import option
 from octavo.compat.vllm._plans import OctavoMetadata, SharedPlan
 
 __all__ = ["OctavoBackend"]
@@ -39,8 +40,7 @@ class OctavoMetadataBuilder(AttentionMetadataBuilder):
             head_dim=kv_cache_spec.head_size,
         )
         self._limits = _limits_of(vllm_config)
-        extra = vllm_config.additional_config
-        self._math: Any = extra.get("octavo_math", "exact") if isinstance(extra, dict) else "exact"
+        self._math = option(vllm_config, "octavo_math")
         self._shared: dict[Settings, SharedPlan] = {}
         self._plans = {True: self._make_plans(causal=True)}
 
