@@ -24,11 +24,11 @@ struct Contention {
 
 /// Hopper's narrow tiles, when they are so few that each has a queue to itself.
 struct LoneTiles {
-  float least_step;    ///< however few its bytes
-  float step_share;    ///< of `TileCost::step`, which is for a full multiprocessor
+  float least_step;    ///< the shortest that a step takes, even if it reads few bytes
+  float step_share;    ///< a step's time over `TileCost::step`, which is for a full multiprocessor
   float many_rows;     ///< a step of over eight rows takes so many times as long
-  float drift;         ///< and all their reads do, since no cut evens the queues out
-  float merge;         ///< what splitting them would add
+  float drift;         ///< whole tiles read memory so many times as slowly as evenly cut ones
+  float merge;         ///< the time that splitting them would add
   std::uint8_t depth;  ///< as in `Piece`. A longer prologue costs more than it hides
 };
 
