@@ -9,6 +9,8 @@ from vllm import ModelRegistry
 from vllm.config import KVTransferConfig
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
+from octavo.compat.vllm._pages import keys_and_values
+
 
 class PluggedInLlama(LlamaForCausalLM):
     pass
@@ -52,6 +54,16 @@ def test_a_page_that_is_in_pieces_keeps_vllms_order(layers):
     assert keeps_vllms_order(
         layers[0], torch.zeros(2, 3, 16, 64, dtype=torch.uint8).transpose(0, 1)
     )
+
+
+@pytest.mark.parametrize(
+    ("head_size", "gibibytes", "is_reordered"), [(80, 63, True), (80, 64, False), (128, 64, True)]
+)
+def test_so_does_a_cache_too_large_to_address_otherwise(head_size, gibibytes, is_reordered):
+    pages = torch.empty(gibibytes << 10, 1 << 20, dtype=torch.uint8, device="meta")
+    cache = pages[:, : 8 * 16 * 2 * head_size].unflatten(1, (8, 16, -1))
+    keys, _ = keys_and_values(cache, may_reorder=True)
+    assert keys.stride(2) == (head_size if is_reordered else 2 * head_size)
 
 
 def test_a_connector_gets_vllms_order(config, layers, monkeypatch):

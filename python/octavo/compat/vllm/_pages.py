@@ -4,6 +4,7 @@ vLLM puts each key before its value. Decodes read faster if a page holds all its
 its values, so Octavo orders a page's bytes that way wherever nothing else looks inside one.
 """
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,8 +47,16 @@ def keys_and_values(kv_cache: Tensor, may_reorder: bool) -> tuple[Tensor, ...]:
     """Two views, each [pages, kv_heads, slots, head_size]."""
     page = kv_cache[0]
     is_dense = page.is_contiguous() or page.transpose(0, 1).is_contiguous()
-    if not (may_reorder and is_dense):
+    if not (may_reorder and is_dense and _is_addressable(kv_cache)):
         return tuple(kv_cache.chunk(2, -1))
     pages, heads, slots, _ = kv_cache.shape
     flat = kv_cache.as_strided((pages, page.numel()), (kv_cache.stride(0), 1))
     return tuple(flat.unflatten(1, (2, heads, slots, -1)).unbind(1))
+
+
+def _is_addressable(kv_cache: Tensor) -> bool:
+    """Kernels count offsets in 32 bits, in units that divide the page and slot strides. Reordering
+    shortens the slot stride to one head's size, and so may shrink the unit."""
+    pages, page_stride = kv_cache.shape[0], kv_cache.stride(0)
+    unit = math.gcd(page_stride, kv_cache.shape[-1] // 2, 1 << 20)
+    return bool((pages + 1) * page_stride // unit < 1 << 32)
