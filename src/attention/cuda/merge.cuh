@@ -139,6 +139,25 @@ class Delivery {
   }
 
  private:
+  /// A row of a partial result, from some channel on.
+  struct PartialRow {
+    float4* means;
+    float* log_sum;
+
+    __device__ __forceinline__ PartialRow after(int steps, std::int64_t rows_a_step) const {
+      return {means + steps * (HeadDim / 4) * rows_a_step, log_sum + steps * rows_a_step};
+    }
+
+    template <int Count>
+    __device__ __forceinline__ State<Count> load() const {
+      State<Count> state;
+#pragma unroll
+      for (int i = 0; i < Count; ++i) state.means[i] = __ldcg(means + i * HeadDim / Count / 4);
+      state.log_sum = __ldcg(log_sum);
+      return state;
+    }
+  };
+
   template <int Count>
   __device__ __forceinline__ void fold_into_earlier() const {
     const Piece& piece = task_.piece;
@@ -176,12 +195,18 @@ class Delivery {
   template <int Count, int Batch>
   __device__ __forceinline__ State<Count> merge_splits(int first, int stride, int row,
                                                        int channel) const {
+    const int distance = index_of(stride, 0) - index_of(0, 0);
     Merger<Count> merger;
     for (int split = first; split < task_.piece.splits; split += Batch * stride) {
+      // Few warps merge, so their instructions count: each address takes one, from the first's.
+      const PartialRow source = partial_row(task_.piece.first_partial + split, row, channel);
+      const int left = task_.piece.splits - split;
       State<Count> states[Batch];
 #pragma unroll
-      for (int s = 0; s < Batch; ++s)
-        states[s] = load_split<Count>(split + s * stride, row, channel);
+      for (int s = 0; s < Batch; ++s) {
+        states[s] = s * stride < left ? source.after(s, distance).template load<Count>()
+                                      : State<Count>::empty();
+      }
       merger.add(states);
     }
     return merger.finish();
@@ -211,14 +236,19 @@ class Delivery {
     return index_of(partial) * (has_own ? Parts * Rows : partials_.rows) + part_ * Rows + row;
   }
 
+  __device__ __forceinline__ PartialRow partial_row(int partial, int row, int channel) const {
+    const int index = index_of(partial, row);
+    return {reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel),
+            partials_.log_sums + index};
+  }
+
   template <int Span, int Count>
   __device__ __forceinline__ void store_partial(int partial, int row, int channel,
                                                 const State<Count>& state) const {
-    const int index = index_of(partial, row);
-    auto* target = reinterpret_cast<float4*>(partials_.values + index * HeadDim + channel);
+    const PartialRow target = partial_row(partial, row, channel);
 #pragma unroll
-    for (int i = 0; i < Count; ++i) __stcg(target + i * Span / Count / 4, state.means[i]);
-    if (channel == 0) __stcg(partials_.log_sums + index, state.log_sum);
+    for (int i = 0; i < Count; ++i) __stcg(target.means + i * Span / Count / 4, state.means[i]);
+    if (channel == 0) __stcg(target.log_sum, state.log_sum);
   }
 
   template <int Count>
@@ -229,14 +259,7 @@ class Delivery {
 
   template <int Count>
   __device__ __forceinline__ State<Count> load_partial(int partial, int row, int channel) const {
-    State<Count> state;
-    const int index = index_of(partial, row);
-    const auto* source =
-        reinterpret_cast<const float4*>(partials_.values + index * HeadDim + channel);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) state.means[i] = __ldcg(source + i * HeadDim / Count / 4);
-    state.log_sum = __ldcg(partials_.log_sums + index);
-    return state;
+    return partial_row(partial, row, channel).template load<Count>();
   }
 
   template <int Span, int Count>
@@ -280,5 +303,22 @@ class Delivery {
   const Partials& partials_;
   int part_;
 };
+
+/// Ends a task from a narrow queue, of up to `Rows` rows, whose results have been put. `message` is
+/// as in `finish_together`.
+template <int HeadDim, int Rows, Scoring Kind>
+__device__ __forceinline__ void finish_narrow_task(const Task& task, unsigned& message) {
+  const Delivery<HeadDim, Rows, Kind> delivery(task, task.params.narrow);
+  const bool is_medium = Rows == medium_rows && task.piece.rows > medium_rows / 2;
+  const int most_serial_splits = is_medium ? 12 : 16;  // that one warpgroup merges alone
+  // Each way, a thread has 16 reads in flight.
+  if (delivery.merges_together(most_serial_splits)) {
+    delivery.finish_together(message);
+  } else if (task.piece.rows > 4 ? delivery.template finish<4, 4>()
+                                 : delivery.template finish<1, 16>()) {
+    delivery.join();
+  }
+  sync_group();  // the results are read, and the next task may overwrite them
+}
 
 }  // namespace octavo::attention::cuda

@@ -31,7 +31,6 @@ struct NarrowTile {
   static constexpr int slice_dim = head_dim / Slices;
   static constexpr int rows = 16;
   static constexpr int warp_keys = 16;
-  static constexpr int most_serial_splits = 16;  ///< that one warpgroup merges alone
   static constexpr int key_step = crews * warp_keys;
   static constexpr int row_bytes = head_dim * size_of(format);
   static constexpr int slice_bytes = row_bytes / Slices;
@@ -56,14 +55,26 @@ struct NarrowTile {
   };
 
   __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
-    if (task.piece.rows <= 8) {
-      Warp<1>(task, shared).attend();
-    } else {
+    if (task.piece.rows > 8) {
       Warp<2>(task, shared).attend();
+    } else {
+      Warp<1>(task, shared).attend();
     }
+    put_results(task, shared);
+    finish_narrow_task<head_dim, rows, Kind>(task, shared.merge_shares);
+  }
+
+  /// What comes before `finish_narrow_task`, for up to `Eights` × 8 rows.
+  template <int Eights>
+  __device__ __forceinline__ static void attend(const Task& task, Shared& shared) {
+    Warp<Eights>(task, shared).attend();
+    put_results(task, shared);
+  }
+
+ private:
+  __device__ __forceinline__ static void put_results(const Task& task, Shared& shared) {
     sync_group();  // every warp's results are written
-    const Delivery<head_dim, rows, Kind> delivery(task, task.params.narrow);
-    delivery.put_all([&](int row, int channel) {
+    Delivery<head_dim, rows, Kind>(task, task.params.narrow).put_all([&](int row, int channel) {
       State<1> states[crews];
 #pragma unroll
       for (int crew = 0; crew < crews; ++crew)
@@ -72,17 +83,8 @@ struct NarrowTile {
       merger.add(states);
       return merger.finish();
     });
-    // Each way, a thread has 16 reads in flight.
-    if (delivery.merges_together(most_serial_splits)) {
-      delivery.finish_together(shared.merge_shares);
-    } else if (task.piece.rows <= 4 ? delivery.template finish<1, 16>()
-                                    : delivery.template finish<4, 4>()) {
-      delivery.join();
-    }
-    sync_group();  // the results are read, and the next task may overwrite them
   }
 
- private:
   /// One warp's part, for `Eights` × 8 rows. A thread holds two rows of each eight, two keys of
   /// each run, and two channels of each 16 in its slice.
   template <int Eights>

@@ -28,12 +28,21 @@ struct NarrowOrMedium {
     typename Medium::Shared medium;
   };
 
+  /// Between other kernels, a tile takes microseconds longer if its instructions lie past the
+  /// kernel's first 64 KiB or so. The compiler puts an `else` first and ignores `[[likely]]`, so
+  /// this order gives that room to the loops of decodes and of drafts.
   __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
-    if (task.piece.rows <= Narrow::rows) {
-      Narrow::compute(task, shared.narrow);
+    if (task.piece.rows > 8) {
+      if (task.piece.rows <= Narrow::rows) {
+        Narrow::template attend<2>(task, shared.narrow);
+      } else {
+        Medium::attend(task, shared.medium);
+      }
     } else {
-      Medium::compute(task, shared.medium);
+      Narrow::template attend<1>(task, shared.narrow);
     }
+    // Either tile is done with its memory, so the narrow one's word serves both.
+    finish_narrow_task<HeadDim, Medium::rows, Kind>(task, shared.narrow.merge_shares);
   }
 };
 

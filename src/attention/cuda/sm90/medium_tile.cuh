@@ -64,37 +64,30 @@ class MediumTile {
     alignas(1024) std::byte probabilities[Probabilities::bytes];
     alignas(1024) Queries queries;
     GroupPeers<own_rows> peers;
-    unsigned merge_shares;
     union {
       Stage ring[stages];
       ResultTile<HeadDim, rows> results;
     };
   };
 
-  __device__ __forceinline__ static void compute(const Task& task, Shared& shared) {
-    MediumTile(task, shared).attend();
+  /// What comes before `finish_narrow_task`.
+  __device__ __forceinline__ static void attend(const Task& task, Shared& shared) {
+    MediumTile(task, shared).walk();
     sync_group();  // every warp's results are written
     const Delivery<HeadDim, rows, Kind> delivery(task, task.params.narrow);
     delivery.put_all([&](int row, int channel) { return shared.results.at(row, channel); });
-    if (delivery.merges_together(most_serial_splits)) {
-      delivery.finish_together(shared.merge_shares);
-    } else if (delivery.template finish<4, 4>()) {
-      delivery.join();
-    }
-    sync_group();  // the results are read, and the next task may overwrite them
   }
 
  private:
   static constexpr DType math = math_type(Format);
-  static constexpr int most_serial_splits = 12;  ///< that one warpgroup merges alone
-  static constexpr int span = 64;                ///< `wgmma`'s M, and the depth of a `multiply`
+  static constexpr int span = 64;  ///< `wgmma`'s M, and the depth of a `multiply`
   using Scores = float[own_rows][2];
   using Running = Softmax<own_rows, 2 * HeadDim / span, 0b11100>;
 
   __device__ __forceinline__ MediumTile(const Task& task, Shared& shared)
       : task_(task), shared_(shared), pages_(task, first_key_, key_step) {}
 
-  __device__ __forceinline__ void attend() {
+  __device__ __forceinline__ void walk() {
     await_previous_kernel();
     const QueryRows<HeadDim, rows> queries(task_);
     for (Stage& stage : shared_.ring) {
