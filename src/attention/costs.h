@@ -38,6 +38,7 @@ struct DeviceCosts {
   float join;             ///< for a tile of a cascade: meeting its rows' other levels
   /// `TileCost::serial_share` of a wide tile with few rows, whose splits merge it together.
   float few_rows_serial_share;
+  float spare_queues;  ///< the share of Hopper's narrow queues that a full bus does not need
   Contention contention;
   LoneTiles lone;
   Speed mma_narrow;
@@ -54,6 +55,7 @@ constexpr DeviceCosts h100 = {
     .memory_latency = 1900,
     .join = 2500,
     .few_rows_serial_share = 0.15F,
+    .spare_queues = 0.1F,
     .contention = {.wide_slowdown = 1.15, .memory_slowdown = 1.08, .narrow_bus_share = 0.85},
     .lone = {.least_step = 490,
              .step_share = 0.6F,

@@ -47,7 +47,7 @@ class Cutter {
   static constexpr float sliver = 0.75F;  ///< less work than this is not worth a split
 
   /// With few tiles, each gets queues of its own, so that no queue pays for two starts. Returns
-  /// false if that would end later than cutting anywhere.
+  /// false if that would end later than cutting anywhere, and leave more than the spare ones idle.
   OCTAVO_HOST_DEVICE bool cut_each_tile_evenly() const {
     const TileCost& cost = line_.cost;
     const int tiles = line_.round.tiles;
@@ -56,7 +56,9 @@ class Cutter {
     // Cuts that fall anywhere are rounded to steps, and leave some queues a second piece.
     const double anywhere =
         queues_.share_of(line_.length() - cost.start) + cost.partial + (cost.step + cost.start) / 2;
-    const auto most = static_cast<int>(std::min<double>(anywhere / cost.step, line_.round.longest));
+    const double in_fewer = static_cast<double>(line_.round.steps) / room / (1 - queues_.spare);
+    const auto most = static_cast<int>(
+        std::min<double>(std::max(anywhere / cost.step, in_fewer), line_.round.longest));
     const auto even = static_cast<int>(ceil_div(line_.round.steps, room));
     const int end = std::max(most, line_.least_steps()) + 1;
     const auto count_queues = [&](int steps) {

@@ -34,6 +34,7 @@ struct Queues {
   int teams = 0;    ///< in the whole grid
   int late = 0;     ///< this many, the last ones, start after other work
   float delay = 0;  ///< which takes this long
+  float spare = 0;  ///< the share of them that can stay idle at no cost
 
   OCTAVO_HOST_DEVICE int head_of(int queue) const {
     return first_piece + queue / width * teams + queue % width;

@@ -247,17 +247,18 @@ class Planner {
   }
 
   OCTAVO_HOST_DEVICE Part narrow_part(const Share& share) const {
-    const Queues queues{.count = share.narrow_teams * model_.narrow_queues,
-                        .width = share.narrow_teams,
-                        .first_piece = model_.teams - share.narrow_teams,
-                        .teams = model_.teams};
+    Queues queues{.count = share.narrow_teams * model_.narrow_queues,
+                  .width = share.narrow_teams,
+                  .first_piece = model_.teams - share.narrow_teams,
+                  .teams = model_.teams};
     // Where memory is the limit, steps are slower than one warpgroup alone would make them.
     const Survey all = narrow_.times(model_.rounds());
     TileCost cost = model_.narrow_cost(has_runs_);
     const float excess = share.narrow_time * static_cast<float>(queues.count) - all.work(cost);
     if (all.steps > 0) cost.step += std::max(excess, 0.0F) / static_cast<float>(all.steps);
-    const bool is_lone =
-        wide_.tiles == 0 && !has_runs_ && model_.is_faster_unsplit(all, narrow_rows_);
+    const bool is_all = wide_.tiles == 0 && !has_runs_;  // that the batch has
+    if (is_all) queues.spare = model_.spare_share(cost.step, narrow_rows_);
+    const bool is_lone = is_all && model_.is_faster_unsplit(all, narrow_rows_);
     return {
         .line = {cost, narrow_, model_.rounds(), scratch_.steps_before},
         .queues = queues,

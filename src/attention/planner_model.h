@@ -79,6 +79,7 @@ struct PlannerModel {
   LoneTiles lone = h100.lone;
   float join = h100.join;
   float few_rows_serial_share = h100.few_rows_serial_share;
+  float spare_queues = h100.spare_queues;
 
   OCTAVO_HOST_DEVICE constexpr int queues() const { return (narrow_queues + 1) * teams; }
   /// How often the batch's tiles are done, each time for other KV heads.
@@ -201,6 +202,13 @@ struct PlannerModel {
     const float together = std::max(mean * step, lone.drift * steps * memory_step);
     const float tail = (static_cast<float>(narrow_tiles.longest) - mean) * step;
     return together + tail <= steps * memory_step + lone.merge;
+  }
+
+  /// The share of the queues that a batch of narrow tiles alone, of up to `rows` each, can leave
+  /// idle. Memory has slowed its steps to `step`, and they are quicker in fewer queues.
+  OCTAVO_HOST_DEVICE float spare_share(float step, int rows) const {
+    if (narrow_queues == 1 || rows > narrow.rows) return 0;
+    return std::min(spare_queues, 1 - narrow.step / step);
   }
 
   /// Just enough reads in flight to fill the bus, or the narrow tiles' share of it. More would only

@@ -139,6 +139,16 @@ TEST(Planner, FewTilesGetQueuesOfTheirOwn) {
   for (const auto& queue : planned.queues) EXPECT_LE(queue.size(), 1);
 }
 
+TEST(Planner, LongDecodesLeaveAFewQueuesIdleRatherThanStartTwice) {
+  for (const Requests& requests : {Requests(8, {1, 32768}), Requests(46, {1, 4096})}) {
+    const Planned planned(hopper(), requests);
+    expect_valid(planned);
+    for (const auto& queue : planned.queues) EXPECT_LE(queue.size(), 1);
+  }
+  const auto has_two = [](const auto& queue) { return queue.size() > 1; };
+  EXPECT_TRUE(std::ranges::any_of(Planned(hopper(), Requests(35, {1, 4096})).queues, has_two));
+}
+
 int most_splits(const Planned& planned) {
   int most = 0;
   for (const auto& queue : planned.queues) {
