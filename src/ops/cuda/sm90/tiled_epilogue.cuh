@@ -18,6 +18,27 @@ constexpr int held = half_columns / 4;  ///< sums of a token and a half in each 
 using Sums = float[2][2 * held];
 using HalfOfOutput = TileLayout<warp_tokens, 2 * half_columns>;
 
+/// The scales of a thread's two tokens, and of a tile's rows of weights. Those are dealt among the
+/// warp's lanes in pairs, so that they can wait in registers while the tile is multiplied.
+struct RowScales {
+  static constexpr int pairs = Tiles::size / 2 / warp_size;
+
+  template <int Half>
+  __device__ __forceinline__ void apply(float factor, Sums& sums) const {
+#pragma unroll
+    for (int i = Half * held; i < (Half + 1) * held; ++i) {
+      const float2 pair = rows[accumulator_column(0, i) / 2 / warp_size];
+      const int holder = accumulator_column(0, i) / 2 % warp_size + lane_index() % 4;
+      const float scale = __shfl_sync(all_lanes, i % 2 == 0 ? pair.x : pair.y, holder);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) sums[r][i] = sums[r][i] * (tokens[r] * factor) * scale;
+    }
+  }
+
+  float tokens[2];
+  float2 rows[pairs];
+};
+
 /// Leaves the results in the first half of the sums.
 template <Activation Kind>
 __device__ __forceinline__ void apply_gate(Sums& sums) {

@@ -173,17 +173,16 @@ class Consumer {
     for_each_part(p_, [&](const Part& part) {
       if (part.token + warp_ / group_warps * consumer_tokens >= part.end) return sit_out();
       Sums sums = {};
-      if constexpr (HasBlocks) {
-        multiply_blocks(sums);
-      } else {
-        multiply_rows(part, sums);
-      }
-      if (part.token + warp_ * warp_tokens < part.end) write(writer, part, sums);
+      const RowScales scales = has_row_scales ? fetch_row_scales(part) : RowScales{};
+      HasBlocks ? multiply_blocks(sums) : multiply_rows(sums);
+      if (part.token + warp_ * warp_tokens < part.end) write(writer, part, scales, sums);
     });
     writer.finish();
   }
 
  private:
+  static constexpr bool has_row_scales = Format == DType::e4m3 && !HasBlocks;
+
   __device__ __forceinline__ void release(int stage) const {
     if (lane_index() < p_.members) shared_.free[stage].arrive_in_block(lane_index());
   }
@@ -207,9 +206,7 @@ class Consumer {
 
   /// For weights and tokens that have at most one scale each. Each step's products are queued
   /// before the previous step's are awaited.
-  __device__ __forceinline__ void multiply_rows(const Part& part, Sums& sums) {
-    float token_scales[2] = {1, 1};
-    if constexpr (Format == DType::e4m3) fetch_row_scales(part, token_scales);
+  __device__ __forceinline__ void multiply_rows(Sums& sums) {
     int previous = 0;
     for (int step = 0; step < p_.steps; ++step, previous = at_.stage, at_ = at_.next()) {
       shared_.full[at_.stage].wait(at_.lap);
@@ -219,7 +216,6 @@ class Consumer {
     }
     await_products<0>(sums);
     release(previous);
-    if constexpr (Format == DType::e4m3) apply_row_scales(part, token_scales, sums);
   }
 
   /// Registers have room for the unscaled sums of only half a tile. While one consumer scales them,
@@ -250,52 +246,57 @@ class Consumer {
     }
   }
 
-  /// Starts on the scales that `apply_row_scales` will need.
-  __device__ __forceinline__ void fetch_row_scales(const Part& part,
-                                                   float (&token_scales)[2]) const {
-    const Gemm& gemm = p_.gemm;
+  __device__ __forceinline__ RowScales fetch_row_scales(const Part& part) const {
+    const Weights& weights = p_.gemm.weights;
+    const float* of_tokens = p_.gemm.x.scales;
+    RowScales scales;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (gemm.x.scales == nullptr) continue;
-      token_scales[r] = gemm.x.scales[min(
-          part.token + warp_ * warp_tokens + 8 * r + lane_index() / 4, part.end - 1)];
+      const int token = part.token + warp_ * warp_tokens + 8 * r + lane_index() / 4;
+      scales.tokens[r] = of_tokens == nullptr ? 1 : of_tokens[min(token, part.end - 1)];
     }
-    const int row =
-        min(p_.first_row(part.column, warp_ % 2) + 4 * lane_index(), gemm.weights.outputs - 1);
-    prefetch_to_l1(gemm.weights.scales + part.first_stacked_row + row);
+#pragma unroll
+    for (int i = 0; i < RowScales::pairs; ++i) {
+      const int column = 2 * (i * warp_size + lane_index());
+      const int row = p_.first_row(part.column, 2 * i / RowScales::pairs) + column % half_columns;
+      scales.rows[i] = __ldg(reinterpret_cast<const float2*>(
+          weights.scales + part.first_stacked_row + min(row, weights.outputs - 2)));
+    }
+    return scales;
   }
 
-  __device__ __forceinline__ void apply_row_scales(const Part& part, const float (&token_scales)[2],
-                                                   Sums& sums) const {
-    const Weights& weights = p_.gemm.weights;
-    const float* row_scales = pinned(weights.scales + part.first_stacked_row);
-#pragma unroll
-    for (int i = 0; i < 2 * held; i += 2) {
-      const int row =
-          p_.first_row(part.column, i / held) + accumulator_column(lane_index(), i % held);
-      const float2 scales =
-          __ldg(reinterpret_cast<const float2*>(row_scales + min(row, weights.outputs - 2)));
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        sums[r][i] = sums[r][i] * (token_scales[r] * weights.factor) * scales.x;
-        sums[r][i + 1] = sums[r][i + 1] * (token_scales[r] * weights.factor) * scales.y;
-      }
-    }
+  template <int Half>
+  __device__ __forceinline__ void scale(const RowScales& scales, Sums& sums) const {
+    if constexpr (has_row_scales) scales.apply<Half>(p_.gemm.weights.factor, sums);
+  }
+
+  /// With no branch between them, the gate's special functions run beside the scaling.
+  template <Activation Kind>
+  __device__ __forceinline__ void scale_and_gate(const RowScales& scales, Sums& sums) const {
+    scale<0>(scales, sums);
+    scale<1>(scales, sums);
+    apply_gate<Kind>(sums);
   }
 
   __device__ __forceinline__ void write(const WarpWriter& writer, const Part& part,
-                                        Sums& sums) const {
+                                        const RowScales& scales, Sums& sums) const {
     const int token = part.token + warp_ * warp_tokens;
     const int column = p_.first_row(part.column, 0);
     const DType dtype = p_.epilogue.out.elements.dtype;
     if constexpr (Gated) {
-      p_.epilogue.activation == Activation::silu ? apply_gate<Activation::silu>(sums)
-                                                 : apply_gate<Activation::gelu_tanh>(sums);
+      p_.epilogue.activation == Activation::silu
+          ? scale_and_gate<Activation::silu>(scales, sums)
+          : scale_and_gate<Activation::gelu_tanh>(scales, sums);
       if (dtype == DType::e4m3) return writer.write_codes(token, column, sums);
+    } else {
+      scale<0>(scales, sums);
     }
     with_16_bit_type(dtype, [&](auto type) {
       writer.write<type.value, 0>(token, column, sums);
-      if constexpr (!Gated) writer.write<type.value, 1>(token, column + half_columns, sums);
+      if constexpr (!Gated) {
+        scale<1>(scales, sums);  // while the first half leaves the buffer
+        writer.write<type.value, 1>(token, column + half_columns, sums);
+      }
     });
   }
 
