@@ -18,6 +18,8 @@ struct GemmCosts {
   /// A gate makes the streamed GEMM's shares twice as large, so it needs enough waves of them.
   double least_gated_waves;
   double least_gated_expert_waves;
+  /// With a scale for each row, up to so many gain nothing from a gate in the streamed GEMM.
+  int most_rows_of_gating_pass;
   /// The most rows that experts have on average where groups of 16, 32 and 64 rows are best.
   /// Beyond, the tiled GEMM takes them.
   std::array<int, 3> mean_rows_of_groups;
@@ -38,6 +40,7 @@ constexpr GemmCosts h100 = {.least_gated_filling = 0.8,
                             .least_waves = 3,
                             .least_gated_waves = 0.7,
                             .least_gated_expert_waves = 5,
+                            .most_rows_of_gating_pass = 16,
                             .mean_rows_of_groups = {6, 18, 40},
                             .most_router_tokens = 256,
                             .most_mma_tokens = 256,

@@ -77,10 +77,13 @@ TEST_P(Epilogues, ABiasIsAddedToEveryKindOfResult) {
 }
 
 TEST_P(Epilogues, AGatedGemmMatchesPlainSums) {
-  // Hopper takes its own kernel for shapes that fill it, as the last does whatever its size.
-  const auto tests = gpu_cases<GemmCase>(
-      {{3, 48, 64}, {130, 144, 272}},
-      {{250, 8400, 48}, {500, 14320, 144}, {4130, 2064, 48}, {2000, 5600, 528}});
+  // Hopper takes its own kernels for shapes that fill it, as the last does whatever its size.
+  const auto tests = gpu_cases<GemmCase>({{3, 48, 64}, {130, 144, 272}}, {{17, 14336, 48},
+                                                                          {40, 14336, 48},
+                                                                          {250, 8400, 48},
+                                                                          {500, 14320, 144},
+                                                                          {4130, 2064, 48},
+                                                                          {2000, 5600, 528}});
   for (GemmCase test : tests) {
     for (const Encoding encoding : tiled_encodings) {
       test.encoding = encoding;

@@ -60,12 +60,15 @@ class Choice final : public HopperGemms {
     if (rounding == Rounding::per_group && gemm.weights.outputs / 2 % group_columns != 0)
       return false;
     if (suits_tiles(gemm, EpilogueKind::gate)) return true;
-    // Rounding by row takes a pass of its own anyway, which may as well apply the gate.
-    if (!suits_stream(gemm) || !has_whole_halves(gemm.weights) || rounding == Rounding::per_row)
+    if (!suits_stream(gemm) || !has_whole_halves(gemm.weights)) return false;
+    // Rounding by row takes a pass of its own anyway, which may as well apply the gate, unless that
+    // keeps many rows waiting.
+    const bool has_experts = gemm.groups.list != nullptr;
+    if (rounding == Rounding::per_row &&
+        (has_experts || gemm.x.rows() <= h100.most_rows_of_gating_pass))
       return false;
     const Shares shares = gated_shares(gemm);
-    const double least_waves =
-        gemm.groups.list != nullptr ? h100.least_gated_expert_waves : h100.least_gated_waves;
+    const double least_waves = has_experts ? h100.least_gated_expert_waves : h100.least_gated_waves;
     return shares.count >= least_waves * multiprocessors_;
   }
 
