@@ -1,6 +1,6 @@
 target_sources(octavo_ops PRIVATE
-  compare.cu cublaslt.cpp gemms.cpp matrix.cpp matrix_maker.cpp norm.cu ops.cpp rope.cu route.cu
-  router_logits.cu rows.cu sample.cu sandwich_norm.cu seats.cu
+  compare.cu cublaslt.cpp gemms.cpp matrix.cpp matrix_maker.cpp norm.cu ops.cpp plain_rows.cu
+  rope.cu route.cu router_logits.cu rows.cu sample.cu sandwich_norm.cu seats.cu
   delta/prepare.cu delta/recur.cu delta/rule.cpp delta/scan.cu
   packed/columns.cpp packed/gemms.cpp packed/matrix.cpp packed/mma_bf16.cu packed/mma_f16.cu
   packed/pack.cu packed/passes.cu)

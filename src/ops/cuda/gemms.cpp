@@ -71,7 +71,7 @@ void Gemms::gated_linear(const Gemm& gemm, const Epilogue& epilogue,
     // Until a row's scale is known, its values need more range than FP16 has.
     const TensorView plain = scratch.tensor(DType::bf16, out.rows(), out.width());
     hopper_->gate(gemm, epilogue.activation, {plain});
-    queue_.launch(plain, convert_rows, Result{plain}, out);
+    queue_.launch(plain, round_rows, plain, out);
   }
 }
 

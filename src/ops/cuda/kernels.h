@@ -39,8 +39,14 @@ void apply_gate(const Result& gate_up, const GateRule& gate, const Operand& out,
 /// Adds to each of the groups' rows of `x` its expert's row of `biases`.
 void add_expert_biases(const TensorView& x, const Groups& groups, const float* biases,
                        cudaStream_t stream);
-/// out = x, which it may overwrite, and which has no mixture, nor a bias if `out` is rounded.
-void convert_rows(const Result& x, const Operand& out, cudaStream_t stream);
+/// Writes the values of a result without a mixture to its elements.
+void settle_rows(const Result& result, cudaStream_t stream);
+/// out = x, which is dense and 16-bit.
+void round_rows(const TensorView& x, const Operand& out, cudaStream_t stream);
+bool suits_norm_rows(const Operand& out);
+/// The same through an RMS norm. Any `out.plain` has the type of x.
+void norm_rows(const TensorView& x, const TensorView& gains, float epsilon, const Operand& out,
+               cudaStream_t stream);
 void apply_logit_rule(const TensorView& logits, const LogitRule& rule, cudaStream_t stream);
 void sample(const TensorView& logits, const TensorView& scratch, const SampleRule* rules,
             Sample* samples, bool is_invariant, cudaStream_t stream);

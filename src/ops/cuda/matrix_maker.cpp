@@ -47,7 +47,7 @@ class Lane {
       convert(stored.data(), source.dtype, rows, dtype_, wide.elements());
     };
     upload(stored.empty() ? source : RowSource{dtype_, read_converted}, first, wide);
-    Queue(driver_.device(), *stream_).launch(wide, convert_rows, Result{wide}, target);
+    Queue(driver_.device(), *stream_).launch(wide, round_rows, wide, target);
     driver_.synchronize(*stream_);
   }
 

@@ -74,7 +74,7 @@ class MixtureReader {
 };
 
 /// A block for each row. Without a residual, the sum goes to the update's elements. The `Usual`
-/// kernel takes no mixture either, which would cost it registers.
+/// kernel takes no mixture and keeps no plain output either, which would cost it registers.
 template <Rounding Kind, int Held, bool Usual>
 __global__ void __launch_bounds__(max_row_threads)
     norm_kernel(const __grid_constant__ Norm norm, const __grid_constant__ Operand out) {
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(max_row_threads)
     const Octet own_gains = Held == 1 ? only_gains : gains_at(slot);
 #pragma unroll
     for (int i = 0; i < Octet::size; ++i) x[i] *= factor * own_gains[i];
-    keep_plain<Kind>(out, slot.column, x);
+    if constexpr (!Usual) keep_plain<Kind>(out, slot.column, x);
     return x;
   });
 }
@@ -188,6 +188,8 @@ __global__ void __launch_bounds__(row_threads)
 void norm(const Norm& args, const Operand& out, bool is_invariant, cudaStream_t stream) {
   const Result& update = args.update;
   const bool has_mixture = update.mixture.outputs != nullptr;
+  if (is_usual_norm(args) && !update && !is_invariant && suits_norm_rows(out))
+    return norm_rows(args.residual, args.gains, args.epsilon, out, stream);
   // Then one octet a thread already keeps many loads in flight, however many rows there are.
   const bool has_many_terms = has_mixture || update.splits > 0;
   if (is_usual_norm(args) && (has_many_terms || is_invariant || !has_many_rows(out)) &&
@@ -205,7 +207,7 @@ void norm(const Norm& args, const Operand& out, bool is_invariant, cudaStream_t 
   }
   launch_whole_rows(out, (is_invariant || out.rows() > most_wide_blocks) && !has_many_terms,
                     [&](auto kind, auto held, const Launch& launch) {
-                      launch_early(is_usual_norm(args) && !has_mixture
+                      launch_early(is_usual_norm(args) && !has_mixture && !out.plain
                                        ? norm_kernel<kind.value, held.value, true>
                                        : norm_kernel<kind.value, held.value, false>,
                                    launch, stream, args, out);

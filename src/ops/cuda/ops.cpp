@@ -123,7 +123,7 @@ class CudaOps final : public Ops {
     if (format.rounding == Rounding::none) return {x};
     Operand out = scratch.operand(format, x.shape[0], x.shape[1]);
     if (out.plain) out.plain = x;
-    queue_.launch(x, convert_rows, Result{x}, out);
+    queue_.launch(x, round_rows, x, out);
     return out;
   }
 
@@ -131,7 +131,7 @@ class CudaOps final : public Ops {
     if (result.mixture.outputs != nullptr) {
       norm({.update = result}, {result.elements});
     } else if (!result.is_settled()) {
-      queue_.launch(result.elements, convert_rows, result, Operand{result.elements});
+      queue_.launch(result.elements, settle_rows, result);
     }
     return result.elements;
   }
@@ -171,7 +171,7 @@ class CudaOps final : public Ops {
     if (gemms_.rounds(gemm)) {
       gemm.unrounded = x;
     } else {
-      queue_.launch(x, convert_rows, Result{x}, gemm.x);
+      queue_.launch(x, round_rows, x, gemm.x);
     }
     return gemms_.linear(gemm, epilogue, scratch);
   }

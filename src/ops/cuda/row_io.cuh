@@ -172,23 +172,38 @@ struct OwnRow {
   }
 };
 
+/// Stores `words`, which stand for one octet, in each of the rows that `targets` visits.
+template <class Words, class Targets>
+__device__ __forceinline__ void store_octet(const Operand& out, Slot slot, Words words,
+                                            Targets targets) {
+  targets([&](std::int64_t row) {
+    static_cast<Words*>(out.elements.data)[(row * out.width() + slot.column) / Octet::size] = words;
+  });
+}
+
+/// `write_row` with `Rounding::per_row`, for threads that know their largest magnitude.
+template <int Held, class Compute, class Targets>
+__device__ __forceinline__ void write_row_with_peak(const RowShare<Held>& share, const Operand& out,
+                                                    float peak, Compute compute, Targets targets) {
+  const float scale = scale_for_peak(reduce_block(peak, Max{}));
+  if (threadIdx.x == 0) targets([&](std::int64_t row) { out.scales[row] = scale; });
+  share.for_each(
+      [&](Slot slot) { store_octet(out, slot, codes_of(compute(slot), scale), targets); });
+}
+
 /// Fills each of the rows that `targets` visits with `compute(slot)`, which may be asked twice.
 /// With `Rounding::per_row`, one block must have the whole row.
 template <Rounding Kind, int Held, class Compute, class Targets = OwnRow>
 __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Operand& out,
                                           Compute compute, Targets targets = {}) {
-  const auto store = [&]<class Words>(Slot slot, Words words) {
-    targets([&](std::int64_t row) {
-      static_cast<Words*>(out.elements.data)[(row * out.width() + slot.column) / Octet::size] =
-          words;
-    });
-  };
   const auto store_codes = [&](Slot slot, const Octet& octet, float scale) {
-    store(slot, codes_of(octet, scale));
+    store_octet(out, slot, codes_of(octet, scale), targets);
   };
 
   if constexpr (Kind == Rounding::none) {
-    share.for_each([&](Slot slot) { store(slot, compute(slot).pack(out.elements.dtype)); });
+    share.for_each([&](Slot slot) {
+      store_octet(out, slot, compute(slot).pack(out.elements.dtype), targets);
+    });
   } else if constexpr (Kind == Rounding::fixed) {
     share.for_each([&](Slot slot) { store_codes(slot, compute(slot), out.format.fixed_scale); });
   } else if constexpr (Kind == Rounding::per_group) {
@@ -212,10 +227,10 @@ __device__ __forceinline__ void write_row(const RowShare<Held>& share, const Ope
       peak = max(peak, held[slot.index].peak());
     });
     share.for_each_other([&](Slot slot) { peak = max(peak, compute(slot).peak()); });
-    const float scale = scale_for_peak(reduce_block(peak, Max{}));
-    if (threadIdx.x == 0) targets([&](std::int64_t row) { out.scales[row] = scale; });
-    share.for_each_held([&](Slot slot) { store_codes(slot, held[slot.index], scale); });
-    share.for_each_other([&](Slot slot) { store_codes(slot, compute(slot), scale); });
+    const auto again = [&](Slot slot) {
+      return slot.index < Held ? held[slot.index % Held] : compute(slot);
+    };
+    write_row_with_peak(share, out, peak, again, targets);
   }
 }
 

@@ -67,12 +67,12 @@ __global__ void apply_logit_rule_kernel(float* logits, std::int64_t count, Logit
   logits[i] = rule.cap > 0 ? rule.cap * tanhf(logit / rule.cap) : logit;
 }
 
-template <Rounding Kind, int Held>
+template <int Held>
 __global__ void __launch_bounds__(max_row_threads, 1)
-    convert_rows_kernel(const __grid_constant__ Result x, const __grid_constant__ Operand out) {
+    settle_rows_kernel(const __grid_constant__ Result x, const __grid_constant__ Operand out) {
   const RowShare<Held> share(out.elements);
   await_inputs();
-  write_row<Kind>(share, out, read_row<Kind == Rounding::none>(share, RowReader(x)));
+  write_row<Rounding::none>(share, out, read_row(share, RowReader(x)));
 }
 
 template <Rounding Kind, int Held, bool HasBias>
@@ -148,9 +148,10 @@ void apply_logit_rule(const TensorView& logits, const LogitRule& rule, cudaStrea
                                                               rule);
 }
 
-void convert_rows(const Result& x, const Operand& out, cudaStream_t stream) {
-  launch_rows(out, [&](auto kind, auto held, const Launch& launch) {
-    launch_early(convert_rows_kernel<kind.value, held.value>, launch, stream, x, out);
+void settle_rows(const Result& result, cudaStream_t stream) {
+  const Operand out{result.elements};
+  launch_rows(out, [&](auto, auto held, const Launch& launch) {
+    launch_early(settle_rows_kernel<held.value>, launch, stream, result, out);
   });
 }
 

@@ -159,6 +159,29 @@ TEST_P(Results, NormMayKeepItsOutputPlainToo) {
   }
 }
 
+// As after a GEMM that has added itself to the residual.
+TEST_P(Results, MayBeAbsentFromANormOfManyRows) {
+  for (const auto& [rows, width] : gpu_cases<std::pair<int, int>>(
+           {{600, 400}}, {{513, 8}, {515, 4112}, {513, 32768}, {513, 32776}})) {
+    const Case scope(*this, concat(rows, " x ", width));
+    const auto gains = random_values(width, DType::f32, 6);
+    const auto values = random_values(rows * width, activation_dtype(), 10);
+    const Norm norm = {
+        .residual = activations(values, rows, width), .gains = floats(gains), .epsilon = 0.01F};
+    const auto exact = rms_norm(values, gains, norm.epsilon);
+    const std::vector<float> normed(exact.begin(), exact.end());
+    for (const InputFormat format : input_formats()) {
+      Operand out = blank_operand(format, rows, width);
+      if (format.rounding != Rounding::none && width < 8192)
+        out.plain = blank_operand({}, rows, width).elements;
+      ops->norm(norm, out);
+      EXPECT_TRUE(decode(out).is_rounding_of(normed, 1e-4));
+      EXPECT_TRUE(!out.plain || decode({out.plain}).is_rounding_of(normed, 1e-4));
+    }
+    EXPECT_EQ(read(norm.residual), values);
+  }
+}
+
 // A GPU does all of this in one kernel, or rounds the update before its norm and after.
 TEST_P(Results, MayGetANormOfTheirOwnBeforeTheyAreAdded) {
   constexpr float epsilon = 0.01F;

@@ -95,6 +95,22 @@ TEST_P(Rows, NormTakesRowsBelowEpsilonAndSquaresPastFloat16) {
   }
 }
 
+TEST_P(Rows, AreRoundedToEveryFormat) {
+  for (const auto& [rows, width] : {std::pair(3, 400), {64, 14336}, {600, 4112}, {2, 33024}}) {
+    const Case scope(*this, concat(rows, " x ", width));
+    auto values = random_values(rows * width, activation_dtype(), 4);
+    for (int row = 0; row < rows; ++row) {  // so that every place in an octet has a row's peak
+      values[(row + 1) * width - 1 - row % 8] = row % 3 == 0 ? -6 : 7;
+    }
+    const TensorView x = activations(values, rows, width);
+    for (const InputFormat format : input_formats()) {
+      Scratch& scratch =
+          scratch_for(ScratchNeed::of_operand(format, activation_dtype(), rows, width));
+      EXPECT_TRUE(decode(ops->round(x, format, scratch)).is_rounding_of(values, 1e-6));
+    }
+  }
+}
+
 TEST_P(Rows, GatherRows) {
   const std::vector<std::int32_t> chosen = {6, 0, -1, 6, 3, -70000};
   for (const int width : widths()) {
