@@ -56,7 +56,8 @@ class Cutter {
     // Cuts that fall anywhere are rounded to steps, and leave some queues a second piece.
     const double anywhere =
         queues_.share_of(line_.length() - cost.start) + cost.partial + (cost.step + cost.start) / 2;
-    const double in_fewer = static_cast<double>(line_.round.steps) / room / (1 - queues_.spare);
+    const double needed = queues_.count * (1.0 - queues_.spare);
+    const double in_fewer = static_cast<double>(line_.round.steps) * line_.rounds / needed;
     const auto most = static_cast<int>(
         std::min<double>(std::max(anywhere / cost.step, in_fewer), line_.round.longest));
     const auto even = static_cast<int>(ceil_div(line_.round.steps, room));

@@ -149,6 +149,14 @@ TEST(Planner, LongDecodesLeaveAFewQueuesIdleRatherThanStartTwice) {
   EXPECT_TRUE(std::ranges::any_of(Planned(hopper(), Requests(35, {1, 4096})).queues, has_two));
 }
 
+TEST(Planner, ALongChunkBesideDecodesLeavesNoTeamIdle) {
+  Requests requests(8, {1, 8192});
+  requests.push_back({64, 65536});
+  const Planned planned(hopper(32, 32), requests);
+  expect_valid(planned);
+  EXPECT_EQ(planned.busy_teams(), planned.model.teams);
+}
+
 int most_splits(const Planned& planned) {
   int most = 0;
   for (const auto& queue : planned.queues) {
