@@ -9,7 +9,7 @@
 namespace octavo::ops::cuda {
 namespace {
 
-/// So that a block of any size can start beside a streamed GEMM's.
+/// So that even the largest block can start beside most streamed GEMMs of up to 16 tokens.
 constexpr int rounding_registers = 40;
 
 /// Blocks take the rows from last to first. The previous kernel's last writes are then read while
