@@ -89,8 +89,8 @@ class Cutter {
   /// Every queue but the first is expected to start inside a tile, and so to pay for a start.
   OCTAVO_HOST_DEVICE void cut_anywhere() const {
     const TileCost& cost = line_.cost;
-    const double share = queues_.share_of(line_.length() - cost.start);
     const double least = static_cast<double>(line_.least_steps()) * cost.step;
+    const double share = queues_.share_of(line_.length() - cost.start, least);
     threads_.for_each(queues_.count + 1, [&](int queue) {
       const double mark = queue == 0 ? 0 : cost.start + queues_.mark_of(queue, share, least);
       cuts_[queue] = queue == queues_.count ? Cut{line_.tiles()} : cut_near(mark);

@@ -42,10 +42,11 @@ struct Queues {
   OCTAVO_HOST_DEVICE int early() const { return count - late; }
   OCTAVO_HOST_DEVICE float start_of(int queue) const { return queue < early() ? 0 : delay; }
 
-  /// What each queue that starts at once must do, so that all finish `work` together.
-  OCTAVO_HOST_DEVICE double share_of(double work) const {
+  /// What each queue that starts at once must do, so that all finish `work` together. A late one
+  /// does at least `least` of it, or nothing.
+  OCTAVO_HOST_DEVICE double share_of(double work, double least = 0) const {
     const double share = (work + static_cast<double>(late) * delay) / count;
-    return share < delay && early() > 0 ? work / early() : share;
+    return share < delay + least && early() > 0 ? std::min(work / early(), delay + least) : share;
   }
 
   /// Where on the line a queue starts if each before it does its `share`, but no less than `least`.

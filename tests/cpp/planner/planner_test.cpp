@@ -249,6 +249,29 @@ TEST(Planner, RunsDecodesBesideChunks) {
   EXPECT_EQ(planned.busy_teams(), 33);
 }
 
+TEST(Planner, TeamsThatGoOnToChunksEndWithTheOthers) {
+  PlannerModel model = hopper(8, 1);
+  model.wide.partial = h100.wgmma_wide.partial;
+  for (int decodes = 20; decodes <= 400; decodes += 5) {
+    Requests requests(decodes, {1, 600});
+    requests.push_back({500, 24000});
+    const Planned planned(model, requests);
+    ASSERT_NO_FATAL_FAILURE(expect_valid(planned));
+    double chunks_end = 0;
+    double decoders_end = 0;
+    for (int team = 0; team < model.teams; ++team) {
+      double delay = 0;
+      for (int i = 0; i < model.narrow_queues; ++i) {
+        delay = std::max(delay, planned.cost_of(i * model.teams + team));
+      }
+      double& end = delay > 0 ? decoders_end : chunks_end;
+      end = std::max(end, delay + planned.cost_of(model.narrow_queues * model.teams + team));
+    }
+    const double expected = model.contention.wide_slowdown * chunks_end;
+    EXPECT_LT(decoders_end, expected + model.wide.start) << decodes;
+  }
+}
+
 TEST(Planner, DecodesThatTakeLongerFillMemoryAndThenTakeNoChunks) {
   for (const int chunk_tokens : {64, 700}) {
     Requests requests(70, {1, 15000});
