@@ -47,7 +47,7 @@ class Cutter {
   static constexpr float sliver = 0.75F;  ///< less work than this is not worth a split
 
   /// With few tiles, each gets queues of its own, so that no queue pays for two starts. Returns
-  /// false if that would end later than cutting anywhere, and leave more than the spare ones idle.
+  /// false if that would end later than cutting anywhere, even with the spare queues left idle.
   OCTAVO_HOST_DEVICE bool cut_each_tile_evenly() const {
     const TileCost& cost = line_.cost;
     const int tiles = line_.round.tiles;

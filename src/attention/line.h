@@ -42,8 +42,8 @@ struct Queues {
   OCTAVO_HOST_DEVICE int early() const { return count - late; }
   OCTAVO_HOST_DEVICE float start_of(int queue) const { return queue < early() ? 0 : delay; }
 
-  /// What each queue that starts at once must do, so that all finish `work` together. A late one
-  /// does at least `least` of it, or nothing.
+  /// What each queue that starts at once must do, so that all finish `work` together. If that
+  /// would leave the late ones less than `least`, only some of them work.
   OCTAVO_HOST_DEVICE double share_of(double work, double least = 0) const {
     const double share = (work + static_cast<double>(late) * delay) / count;
     return share < delay + least && early() > 0 ? std::min(work / early(), delay + least) : share;
